@@ -1,0 +1,34 @@
+"""Teach language models to use tools by reinforcement learning.
+
+The names in `__all__` are public. All modules below this one are internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from agentrl.environment import Environment, Observation, Step, Tool
+from agentrl.episode import Call, Episode, Reply, StopReason, Task, Turn
+
+if TYPE_CHECKING:
+    from agentrl.tooling.calls import offered_tools, run_calls
+
+__all__ = [
+    "Call",
+    "Environment",
+    "Episode",
+    "Observation",
+    "Reply",
+    "Step",
+    "StopReason",
+    "Task",
+    "Tool",
+    "Turn",
+    "offered_tools",
+    "run_calls",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'agentrl' has no attribute {name!r}")
+    return getattr(importlib.import_module("agentrl.tooling.calls"), name)  # late, so that tool workers start fast

@@ -1,0 +1,44 @@
+"""agentrl tools"""
+
+import argparse
+import asyncio
+from collections.abc import Sequence
+
+from agentrl import strict_json
+from agentrl.episode import Call
+from agentrl.errors import InputError
+from agentrl.run.display import printable
+from agentrl.settings import ToolSettings
+from agentrl.tooling.calls import observe
+from agentrl.tooling.plugins import open_tools
+
+
+def _call(name: str, text: str) -> Call:
+    try:
+        arguments = strict_json.loads(text)
+    except ValueError as error:
+        raise InputError(f"the arguments are not valid JSON: {error}") from None
+    return Call(name, arguments) if isinstance(arguments, dict) else Call(name, {}, "arguments must be an object")
+
+
+def run(flags: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="agentrl tools",
+        usage="%(prog)s (list | call NAME JSON) [--tools PATH]",
+        description="List the tools, or call one and print what the model would see.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("action", choices=("list", "call"))
+    parser.add_argument("name", nargs="?", help="the tool to call")
+    parser.add_argument("arguments", nargs="?", default="{}", help="its arguments, as a JSON object")
+    parser.add_argument("--tools", action="append", default=[], metavar="PATH", help="a schema file, or a folder")
+    options = parser.parse_intermixed_args(flags)
+    if (options.action == "call") != (options.name is not None):
+        parser.error("call takes a tool's name, and list takes none")
+    with open_tools(options.tools, ToolSettings()) as tools:
+        if options.action == "call":
+            result = asyncio.run(observe(_call(options.name, options.arguments), tools))
+            print(printable(strict_json.dumps(result)))
+        else:
+            for tool in tools:
+                print(printable(f"{tool.name}({', '.join(tool.parameters.get('properties', {}))})  {tool.description}"))

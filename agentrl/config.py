@@ -1,0 +1,165 @@
+"""All settings of a run, from defaults, a YAML recipe and flags, in rising precedence."""
+
+import argparse
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import jsonargparse
+import yaml
+
+from agentrl import settings
+from agentrl.errors import InputError, suggest
+from agentrl.files import content, locate, read_text
+from agentrl.settings import bounded
+
+jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
+
+
+@dataclass(frozen=True)
+class Config:
+    """Settings. Each has a flag and a YAML key."""
+
+    env: str = "tools"
+    """A built-in environment, or a Python file that defines one."""
+    engine: Literal["local", "sglang"] = "local"
+    """What samples the replies."""
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A hub name or a folder."""
+    data: str = "train"
+    """A task file, or the name of one of the environment's."""
+    tools: list[str] = field(default_factory=list)
+    """A tool's schema file, or a folder of them. The flag can be repeated."""
+    template: str | None = None
+    """A Jinja chat template to use in place of the model's, or chatml for the shipped one."""
+    out: str | None = None
+    """A new folder for the run. Default: runs/DATE-TIME."""
+    seed: int = bounded(0, least=0, most=2**32 - 1)
+    """Seeds the adapters, the order of tasks and the local engine's sampling."""
+    steps: int = bounded(30, least=0)
+    """RL steps."""
+    batch: int = bounded(8, least=1)
+    """Tasks in a step."""
+    group: int = bounded(8, least=1)
+    """Rollouts of each task."""
+    rollout: settings.RolloutSettings = field(default_factory=settings.RolloutSettings)
+    tool: settings.ToolSettings = field(default_factory=settings.ToolSettings)
+    reward: settings.RewardSettings = field(default_factory=settings.RewardSettings)
+    loss: settings.LossSettings = field(default_factory=settings.LossSettings)
+    optim: settings.OptimSettings = field(default_factory=settings.OptimSettings)
+    lora: settings.LoraSettings = field(default_factory=settings.LoraSettings)
+    compute: settings.ComputeSettings = field(default_factory=settings.ComputeSettings)
+    warm_start: settings.WarmStartSettings = field(default_factory=settings.WarmStartSettings)
+    eval: settings.EvalSettings = field(default_factory=settings.EvalSettings)
+    checkpoint: settings.CheckpointSettings = field(default_factory=settings.CheckpointSettings)
+    local: settings.LocalSettings = field(default_factory=settings.LocalSettings)
+    sglang: settings.SglangSettings = field(default_factory=settings.SglangSettings)
+
+    def __post_init__(self) -> None:
+        for name, spec, value in leaves(self):
+            if value == "" or (value is None and spec.default is not None):
+                raise InputError(f"{name} needs a value")
+            if spec.metadata and value is not None:
+                _check_range(name, value, **spec.metadata)
+        for term, weight in self.reward.weights.items():
+            _check_range(f"reward.weights.{term}", weight)
+        if self.optim.minibatches > self.batch:
+            raise InputError(f"optim.minibatches can't exceed batch ({self.batch}), since groups stay whole")
+        if self.sglang.url and self.engine != "sglang":
+            raise InputError("sglang.url is set, but the engine is local. Add --engine sglang.")
+
+
+def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any], Any]]:
+    """Every setting's dotted name, field and value."""
+    for spec in dataclasses.fields(section):
+        value = getattr(section, spec.name)
+        if dataclasses.is_dataclass(value):
+            yield from leaves(value, f"{prefix}{spec.name}.")
+        else:
+            yield prefix + spec.name, spec, value
+
+
+def _check_range(
+    name: str, value: float, least: float | None = None, above: float | None = None, most: float = math.inf
+) -> None:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise InputError(f"{name} must be a finite number, not {value}")
+    if least is not None and value < least:
+        raise InputError(f"{name} must be at least {least}, not {value}")
+    if above is not None and value <= above:
+        raise InputError(f"{name} must be above {above}, not {value}")
+    if value > most:
+        raise InputError(f"{name} must be at most {most}, not {value}")
+
+
+def _require_known(name: str, where: str = "") -> None:
+    known = [name for name, _, _ in leaves(Config())]
+    if name not in known and not name.startswith("reward.weights."):
+        inside = [other for other in known if other.startswith(f"{name}.")]
+        hint = f" It is a section, with {', '.join(inside)}." if inside else suggest(name, known)
+        raise InputError(f"{where}unknown setting {name}.{hint}")
+
+
+class _RecipeLoader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} appears twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _read_recipe(path: Path) -> dict[str, Any]:
+    """The recipe's values by dotted name."""
+
+    def flatten(mapping: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for key, value in mapping.items():
+            name = f"{prefix}{key}"
+            if isinstance(value, dict) and name != "reward.weights":
+                yield from flatten(value, f"{name}.")
+            else:
+                _require_known(name, f"{path}: ")
+                yield name, [value] if name == "tools" and isinstance(value, str) else value
+
+    try:
+        recipe = yaml.load(read_text(path), _RecipeLoader) or {}
+    except yaml.YAMLError as error:
+        line = f":{mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+        raise InputError(f"{path}{line}: not valid YAML: {getattr(error, 'problem', error)}") from None
+    if not isinstance(recipe, dict):
+        raise InputError(f"{path}: a recipe holds settings, as in `steps: 10`")
+    return dict(flatten(recipe, ""))
+
+
+def parse_config(flags: Sequence[str], prog: str = "agentrl train") -> Config:
+    # These two are taken out first: flags win over the recipe wherever it stands, and --tools adds up.
+    first = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    first.add_argument("--config")
+    first.add_argument("--tools", action="append")
+    parser = jsonargparse.ArgumentParser(
+        prog=prog,
+        usage="%(prog)s [--config RECIPE|FILE] [--SETTING VALUE ...]",
+        description=f"Recipes: {', '.join(sorted(path.stem for path in content('trainer').glob('*.yaml')))}.",
+        exit_on_error=False,
+    )
+    parser.add_class_arguments(Config)
+    try:
+        taken, rest = first.parse_known_args(flags)
+        for flag in rest:
+            if flag.startswith("--") and flag != "--help":
+                _require_known(flag[2:].partition("=")[0])
+        recipe = _read_recipe(locate(taken.config, content("trainer"), ".yaml", "--config")) if taken.config else {}
+        if taken.tools:
+            recipe["tools"] = taken.tools
+        values = parser.parse_args(rest, namespace=parser.parse_object(recipe)).as_dict()
+    except (argparse.ArgumentError, jsonargparse.ArgumentError) as error:
+        raise InputError(" ".join(str(error).replace("Parser key", "setting").split())[:300]) from None
+    for name, value in values.items():
+        if dataclasses.is_dataclass(section := getattr(Config(), name)):
+            values[name] = dataclasses.replace(section, **value)  # type: ignore[type-var]
+    return Config(**values)

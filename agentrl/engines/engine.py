@@ -1,0 +1,29 @@
+"""What the rollout loop asks of an engine."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from agentrl.episode import Turn
+
+if TYPE_CHECKING:
+    from agentrl.learn.policy import Policy
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """There is no top-p or top-k: the trainer must be able to compute the distribution that was sampled from."""
+
+    temperature: float  # 0 is greedy, with log-probs at temperature 1
+    max_new_tokens: int
+    stop_ids: frozenset[int]
+    seed: int = 0
+
+
+class Engine(Protocol):
+    context: int | None  # the most tokens that it takes in a sequence, where it has a limit of its own
+
+    async def generate(self, ids: tuple[int, ...], sampling: Sampling) -> Turn: ...
+
+    async def update_weights(self, policy: "Policy", version: int) -> None:
+        """From now on, sample from the policy as it stands. A repeated version costs nothing."""
+

@@ -1,0 +1,109 @@
+"""The embedded engine: continuous batching in the trainer's own process."""
+
+import asyncio
+import random
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from agentrl.engines.cache import RowCache, Stream, TreeCache
+from agentrl.engines.engine import Sampling
+from agentrl.engines.merged import sampling_model
+from agentrl.episode import Turn
+from agentrl.errors import RunError, brief
+from agentrl.learn.policy import Policy
+from agentrl.settings import LocalSettings
+
+PAUSE = 0.001  # between forward passes, in which episodes take their replies and ask for the next
+
+
+@dataclass(eq=False)
+class _Request:
+    prompt: tuple[int, ...]
+    sampling: Sampling
+    stream: Stream
+    random: random.Random  # its own, so that a draw does not depend on who else is in the batch
+    result: asyncio.Future[Turn]
+    logprobs: list[float] = field(default_factory=list)
+
+
+def _draw(logits: Tensor, rows: list[int], requests: list[_Request], temperature: float) -> list[tuple[int, float]]:
+    """A token and its log-prob for each request. Requests on one row draw from it independently."""
+    logprobs = (logits / (temperature or 1.0)).log_softmax(-1)
+    at = torch.tensor(rows, device=logits.device)
+    if temperature:
+        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+        draws = zip(rows, (request.random.random() for request in requests), strict=True)
+        tokens = torch.stack([torch.searchsorted(cumulative[i], u * cumulative[i, -1], right=True) for i, u in draws])
+    else:
+        tokens = logprobs.argmax(-1)[at]
+    chosen = logprobs[at, tokens.clamp(max=logits.shape[1] - 1)]
+    if not chosen.isfinite().all():
+        raise FloatingPointError("the model's logits are not finite; lower the learning rate or raise the precision")
+    return list(zip(tokens.tolist(), chosen.tolist(), strict=True))
+
+
+class LocalEngine:
+    context: int | None = None
+
+    def __init__(self, settings: LocalSettings) -> None:
+        self._settings = settings
+        self._requests: list[_Request] = []
+        self._pump: asyncio.Task[None] | None = None
+        self._version: int | None = None
+        self.cache: TreeCache | RowCache | None = None
+
+    async def update_weights(self, policy: Policy, version: int) -> None:
+        if version == self._version:
+            return
+        if self._pump:
+            await self._pump
+        self._policy, self._version, self.cache = policy, version, None  # free the old cache before making another
+        if policy.shares:
+            self.cache = TreeCache(sampling_model(policy), self._settings.cache_tokens, policy.budget)
+        else:
+            self.cache = RowCache(policy.model)
+
+    async def generate(self, ids: tuple[int, ...], sampling: Sampling) -> Turn:
+        result: asyncio.Future[Turn] = asyncio.get_running_loop().create_future()
+        self._requests.append(_Request(ids, sampling, Stream(list(ids)), random.Random(sampling.seed), result))
+        if self._pump is None or self._pump.done():
+            self._pump = asyncio.create_task(self._run())
+        return await result
+
+    async def _run(self) -> None:
+        while True:
+            await asyncio.sleep(PAUSE)
+            self._requests = [request for request in self._requests if not request.result.done()]
+            if not self._requests:
+                return
+            try:
+                self._step(self._requests[: self._settings.concurrency])
+            except Exception as error:
+                self._version = self.cache = None  # half written, so not to be trusted
+                for request in self._requests:
+                    if not request.result.done():
+                        request.result.set_exception(RunError(f"the local engine failed: {brief(error)}"))
+
+    @torch.inference_mode()
+    def _step(self, requests: list[_Request]) -> None:
+        """Give each request one more token."""
+        if self.cache is None or self._version is None:
+            raise RuntimeError("it has no weights")
+        with self._policy.autocast():
+            logits, rows = self.cache.next_logits([request.stream for request in requests])
+        for temperature in {request.sampling.temperature for request in requests}:
+            chosen = [i for i, request in enumerate(requests) if request.sampling.temperature == temperature]
+            draws = _draw(logits, [rows[i] for i in chosen], [requests[i] for i in chosen], temperature)
+            for index, (token, logprob) in zip(chosen, draws, strict=True):
+                self._append(requests[index], token, logprob, self._version)
+
+    @staticmethod
+    def _append(request: _Request, token: int, logprob: float, version: int) -> None:
+        request.stream.ids.append(token)
+        request.logprobs.append(logprob)
+        stopped = token in request.sampling.stop_ids
+        if stopped or len(request.logprobs) >= request.sampling.max_new_tokens:
+            output, logprobs = tuple(request.stream.ids[len(request.prompt) :]), tuple(request.logprobs)
+            request.result.set_result(Turn(request.prompt, output, logprobs, "stop" if stopped else "length", version))

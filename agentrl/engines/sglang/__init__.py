@@ -1,0 +1,1 @@
+"""Sampling through an SGLang server."""

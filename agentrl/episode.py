@@ -1,0 +1,112 @@
+"""What a rollout starts from and what it leaves behind."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Literal
+
+Json = dict[str, Any]
+Message = dict[str, Any]  # OpenAI's chat format, with call arguments as objects
+
+
+@dataclass(frozen=True)
+class Call:
+    """A tool call. One that could not be read has an `error` and is never run."""
+
+    name: str
+    arguments: Json
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    """One row of a task file."""
+
+    id: str
+    messages: tuple[Message, ...]
+    tools: tuple[Json, ...] | None = None  # None: the environment offers its own
+    calls: tuple[Call, ...] | None = None  # (): no call is right. None: unknown
+    answers: tuple[str, ...] = ()
+    extra: Mapping[str, Any] = field(default_factory=dict)  # the row's other keys
+
+
+@dataclass(frozen=True)
+class Reply:
+    """One turn of the model, as text."""
+
+    content: str = ""  # what is left without reasoning and calls
+    calls: tuple[Call, ...] = ()
+    reasoning: str | None = None
+    text: str = ""  # all that was sampled, but for the stop token
+    unbalanced_tags: int = 0  # call tags without a partner
+
+    def message(self) -> Message:
+        message: Message = {"role": "assistant", "content": self.content}
+        if self.reasoning is not None:
+            message["reasoning_content"] = self.reasoning
+        if calls := [call for call in self.calls if call.error is None]:
+            message["tool_calls"] = [
+                {"type": "function", "function": {"name": call.name, "arguments": call.arguments}} for call in calls
+            ]
+        return message
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One turn of the model, as the engine saw and produced it."""
+
+    prompt_ids: tuple[int, ...]
+    output_ids: tuple[int, ...]  # the stop token included
+    logprobs: tuple[float, ...]  # one per output id, at the sampling temperature
+    finish: Literal["stop", "length"]
+    policy_version: int
+
+
+class StopReason(StrEnum):
+    DONE = "done"  # the environment ended the episode
+    TURNS = "turns"  # the turns ran out
+    LENGTH = "length"  # a reply was cut off
+    CONTEXT = "context"  # an observation left no room for a reply
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A finished rollout. Each turn's prompt starts with the prompt and output of the turn before."""
+
+    task: Task
+    messages: tuple[Message, ...]
+    turns: tuple[Turn, ...]
+    stop: StopReason
+    rewards: dict[str, float] = field(default_factory=dict)  # by term, weighted
+    reward: float = 0.0  # their clipped sum
+    replies: tuple[Reply, ...] = ()  # one per turn
+    tools: tuple[Json, ...] = ()  # the schemas that were offered
+
+    @property
+    def ids(self) -> tuple[int, ...]:
+        return self.turns[-1].prompt_ids + self.turns[-1].output_ids
+
+    @property
+    def positions(self) -> list[int]:
+        """Where the sampled ids stand in `ids`."""
+        return [len(turn.prompt_ids) + i for turn in self.turns for i in range(len(turn.output_ids))]
+
+    @property
+    def mask(self) -> list[int]:
+        """1 on sampled ids, 0 on prompts and observations. It follows from lengths, never from token values."""
+        sampled = set(self.positions)
+        return [int(i in sampled) for i in range(len(self.ids))]
+
+    @property
+    def logprobs(self) -> list[float]:
+        """The sampler's log-prob for each of `positions`."""
+        return [logprob for turn in self.turns for logprob in turn.logprobs]
+
+    @property
+    def calls(self) -> list[Call]:
+        return [call for reply in self.replies for call in reply.calls]
+
+    @property
+    def answer(self) -> str:
+        """The model's final message. An unfinished episode has none."""
+        return self.replies[-1].content if self.stop is StopReason.DONE else ""

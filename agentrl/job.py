@@ -1,0 +1,91 @@
+"""A training job: its agent, its tasks and its records."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import time
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from agentrl.assembly import Agent, load_environment, load_tasks, open_agent
+from agentrl.config import Config
+from agentrl.data.tasks import balanced, shuffled
+from agentrl.episode import Json, Task
+from agentrl.run.display import Display
+from agentrl.run.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    agent: Agent
+    folder: RunFolder
+    display: Display
+    demonstrated: list[list[Task]]  # for each step of the warm start
+    batches: list[list[Task]]  # for each step of RL
+    held_out: list[Task]
+
+    @contextlib.contextmanager
+    def recording(self, phase: str, step: int) -> Iterator[Json]:
+        """Times the block, then logs and shows the metrics that it filled in."""
+        self.display.doing(phase.replace("_", " "))
+        metrics: Json = {}
+        start = time.perf_counter()
+        yield metrics
+        self.display.show(self.folder.log(phase, step, metrics | {"seconds": time.perf_counter() - start}))
+
+
+def _batches(stream: Iterator[Task], steps: int, size: int) -> list[list[Task]]:
+    return [list(itertools.islice(stream, size)) for _ in range(steps)]
+
+
+def _with_full_paths(config: Config) -> Config:
+    """So that config.yaml repeats the run from any folder. Names stay names."""
+
+    def full(name: str) -> str:
+        path = Path(name).expanduser()
+        return str(path.resolve()) if path.is_file() else name
+
+    def full_folder(name: str) -> str:
+        path = Path(name).expanduser()
+        return str(path.resolve()) if path.exists() else name
+
+    return dataclasses.replace(
+        config,
+        env=full(config.env),
+        model=full_folder(config.model),
+        data=full(config.data),
+        tools=[full_folder(path) for path in config.tools],
+        template=config.template and full(config.template),
+        eval=dataclasses.replace(config.eval, data=full(config.eval.data)),
+        reward=dataclasses.replace(config.reward, model=config.reward.model and full_folder(config.reward.model)),
+    )
+
+
+@contextlib.asynccontextmanager
+async def open_job(config: Config) -> AsyncIterator[Job]:
+    config = _with_full_paths(config)
+    env = load_environment(config.env)
+    tasks = load_tasks(config, config.data, "data")
+    held_out = load_tasks(config, config.eval.data, "eval.data")[: config.eval.limit] if config.eval.every else []
+    if held_out and config.data != "train" and config.eval.data == "heldout":
+        log.warning("Evaluating on the built-in held-out tasks. To use your own, pass --eval.data FILE.")
+    if config.group == 1 and config.steps:
+        log.warning("With --group 1 every advantage is 0, so RL has nothing to learn from.")
+
+    warm = config.warm_start
+    solved = [task for task in tasks if env().demonstrate(task)] if warm.steps else []
+    if warm.steps and not solved:
+        log.warning("Skipping the warm start: no task has a demonstration, which takes `calls` and `answers`.")
+    demonstrated = _batches(balanced(solved, config.seed), warm.steps, warm.batch) if solved else []
+    batches = _batches(shuffled(tasks, config.seed), config.steps, config.batch)
+
+    with contextlib.closing(RunFolder(config)) as folder:
+        async with open_agent(config, [*itertools.chain(*demonstrated, *batches), *held_out], folder.path) as agent:
+            log.info("Writing the run to %s.", folder.path)
+            with contextlib.closing(Display(len(demonstrated) + len(batches))) as display:
+                yield Job(config, agent, folder, display, demonstrated, batches, held_out)

@@ -1,0 +1,1 @@
+"""The policy, the token tree that it runs on, and its update."""

@@ -1,0 +1,30 @@
+"""What each episode counts for in an update. Both are fixed over the whole batch, before any split of it."""
+
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+
+def group_advantages(rewards: Sequence[Sequence[float]], scale: str = "group") -> list[list[float]]:
+    """Each reward minus its group's mean, over the sample deviation of the group, of the batch, or over 1."""
+    everything = [reward for group in rewards for reward in group]
+    batch = stdev(everything) if len(everything) > 1 else 0.0
+    advantages = []
+    for group in rewards:
+        if len(set(group)) <= 1:  # by equality: rounding residue must not pass for a signal
+            advantages.append([0.0] * len(group))
+            continue
+        mean, divisor = fmean(group), {"group": stdev(group) + 1e-6, "batch": batch + 1e-6, "none": 1.0}[scale]
+        advantages.append([(reward - mean) / divisor for reward in group])
+    return advantages
+
+
+def token_weights(lengths: Sequence[Sequence[int]], average: str = "tokens") -> list[list[float]]:
+    """For each episode, the weight of one of its sampled tokens in the mean loss."""
+    tokens = sum(map(sum, lengths))
+    episodes = sum(length > 0 for group in lengths for length in group)
+    groups = sum(any(group) for group in lengths)
+
+    def weight(length: int, group: Sequence[int]) -> float:
+        return 1 / {"tokens": tokens, "episodes": episodes * length, "groups": groups * sum(group)}[average]
+
+    return [[weight(length, group) if length else 0.0 for length in group] for group in lengths]

@@ -1,0 +1,50 @@
+"""AdamW with loss scaling, clipping and a schedule."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from agentrl.learn.policy import Policy
+from agentrl.settings import OptimSettings
+
+
+def learning_rate(step: int, steps: int, settings: OptimSettings) -> float:
+    """Linear up to the peak over the warm-up, then a cosine down to the floor at the last step. Steps count from 1."""
+    peak = max(settings.warmup, 1)
+    if step <= peak:
+        return settings.lr * step / peak
+    cosine = (1 + math.cos(math.pi * (step - peak) / (steps - peak))) / 2
+    return settings.lr * (settings.final_lr_ratio + (1 - settings.final_lr_ratio) * cosine)
+
+
+class Optimizer:
+    def __init__(self, policy: Policy, settings: OptimSettings) -> None:
+        self._parameters, self._max_norm = policy.parameters, settings.max_grad_norm
+        self._adam = torch.optim.AdamW(
+            self._parameters.values(), betas=(0.9, 0.95), weight_decay=settings.weight_decay, fused=True
+        )
+        self._scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
+
+    def backward(self, loss: Tensor) -> None:
+        self._scaler.scale(loss).backward()
+
+    def step(self, lr: float) -> float | None:
+        """Apply the gradients and return their norm before clipping. If it is not finite, skip them: None."""
+        self._scaler.unscale_(self._adam)
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._max_norm).item()
+        if math.isfinite(norm):
+            self._adam.param_groups[0]["lr"] = lr
+            self._scaler.step(self._adam)
+        self._scaler.update()
+        self._adam.zero_grad()
+        return norm if math.isfinite(norm) else None
+
+    def state(self) -> dict[str, Tensor]:
+        """Flat tensors, for safetensors."""
+        scaler = {f"scaler/{key}": torch.tensor(value) for key, value in self._scaler.state_dict().items()}
+        return scaler | {
+            f"adam/{key}/{name}": value
+            for name, parameter in self._parameters.items()
+            for key, value in self._adam.state.get(parameter, {}).items()
+        }

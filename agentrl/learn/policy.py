@@ -1,0 +1,176 @@
+"""The model under training, and the log-probs that it gives to rows of tokens."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from agentrl.errors import brief
+from agentrl.learn import attention, head, loading
+from agentrl.learn.tree import Ids, Tree, split
+from agentrl.settings import ComputeSettings, LoraSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Row:
+    ids: Ids
+    positions: Sequence[int]  # of the ids to score
+
+    @property
+    def inputs(self) -> Ids:
+        return self.ids[:-1]  # the last token predicts nothing
+
+
+@dataclass(frozen=True)
+class Scores:
+    logprobs: Tensor  # one per position, row after row
+    entropy: Tensor  # likewise, without a gradient
+    balance: Tensor | None  # an MoE model's load-balancing loss, one per row
+    tokens: int  # how many went through the model
+
+
+class Policy:
+    def __init__(self, name: str, lora: LoraSettings, compute: ComputeSettings) -> None:
+        self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
+        self.device, self.dtype = loading.choose_device(compute)
+        self.budget = compute.micro_batch_tokens
+        # Trained weights stay in fp32, where small updates don't round away. Frozen ones can be half.
+        self.model = loading.load_model(self.name, self.dtype if lora.rank else torch.float32).to(self.device).eval()
+        self.config = self.model.config.get_text_config()
+        self.experts_per_token: int = getattr(self.config, "num_experts_per_tok", None) or 0
+        self.shares = self._try_tree()
+        self._peft = loading.add_adapters(self.model, lora) if lora.rank else None
+        self.parameters: dict[str, Tensor] = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
+        self.model.eval()  # no dropout: the trainer must see the distribution that was sampled from
+        if compute.activation_checkpointing:
+            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            for module in self.model.modules():  # layers checkpoint only in training mode; their parts stay out of it
+                module.training = isinstance(module, GradientCheckpointingLayer)
+        if compute.compile:
+            for path, module in self.model.named_modules():
+                if path.endswith(".mlp") and not self.experts_per_token:
+                    module.compile(dynamic=True)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def micro_batches(self, rows: Sequence[Row]) -> list[list[int]]:
+        """The rows' indices, split so that each part fits the token budget."""
+        return split([row.inputs for row in rows], self.budget) if self.shares else [[i] for i in range(len(rows))]
+
+    def score(self, rows: Sequence[Row], temperature: float = 1.0) -> Scores:
+        """One forward pass over the rows."""
+        with self.autocast():
+            return self._score_tree(rows, temperature) if self.shares else self._score_rows(rows, temperature)
+
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.long, device=self.device)
+
+    def _run(self, model: Any, ids: Any, **options: Any) -> Any:
+        if self.experts_per_token:
+            options["output_router_logits"] = True
+        return model(input_ids=self._tensor(ids)[None], use_cache=False, **options)
+
+    def _score_tree(self, rows: Sequence[Row], temperature: float) -> Scores:
+        tree = Tree.of([row.inputs for row in rows])
+        layout = attention.Layout.of(tree, self.device)
+        output = self._run(self.model.base_model, tree.tokens, position_ids=self._tensor(tree.depth)[None], layout=layout)
+        nodes = np.concatenate([path[np.array(row.positions) - 1] for row, path in zip(rows, tree.paths, strict=True)])
+        targets = self._tensor([row.ids[position] for row in rows for position in row.positions])
+        hidden = output.last_hidden_state[0]
+        logprobs, entropy = head.target_logprobs(self.model, hidden, self._tensor(nodes), targets, temperature)
+        return Scores(logprobs, entropy, self._balance(output, tree.paths), len(tree))
+
+    def _score_rows(self, rows: Sequence[Row], temperature: float) -> Scores:
+        """Each row alone, through the model's own attention and head."""
+        picked, balances = [], []
+        for row in rows:
+            output = self._run(self.model, row.inputs)
+            scores = output.logits[0, self._tensor(row.positions) - 1].float()
+            targets = self._tensor([row.ids[position] for position in row.positions])
+            picked.append(head.pick(scores, self._tensor(range(len(targets))), targets, temperature))
+            if (balance := self._balance(output, [np.arange(len(row.inputs))])) is not None:
+                balances.append(balance)
+        logprobs, entropy = map(torch.cat, zip(*picked, strict=True))
+        return Scores(logprobs, entropy, torch.cat(balances) if balances else None, sum(len(r.inputs) for r in rows))
+
+    def _balance(self, output: Any, paths: Sequence[np.ndarray]) -> Tensor | None:
+        """The Switch Transformer loss of each row. Taken per row, it depends on neither sharing nor micro-batches."""
+        if not getattr(output, "router_logits", None):
+            return None
+        probs = torch.stack(output.router_logits).float().softmax(-1)  # [layers, nodes, experts]
+        chosen = torch.zeros_like(probs).scatter(-1, probs.topk(self.experts_per_token).indices, 1.0).mean(0)
+        probs = probs.mean(0)
+        return probs.shape[-1] * torch.stack([(chosen[path].mean(0) * probs[path].mean(0)).sum() for path in paths])
+
+    @torch.no_grad()
+    def _try_tree(self) -> bool:
+        """Switch to tree attention if it gives this model's own result on a small forked probe."""
+        ids = np.random.default_rng(0).integers(self.config.vocab_size, size=(4, 6)).tolist()
+        rows = [Row((*ids[0], *branch), range(1, 12)) for branch in ids[1:]]
+        own = self.model.config._attn_implementation
+        if getattr(self.config, "attn_logit_softcapping", None):
+            self.model.set_attn_implementation(own := "eager")  # sdpa would leave the cap out
+        try:
+            if other := set(getattr(self.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+                raise NotImplementedError(f"it has {min(other)} layers")
+            with self.autocast():
+                flat = self._score_rows(rows, 1.0).logprobs
+                self.model.set_attn_implementation(attention.NAME)
+                gaps = (self._score_tree(rows, 1.0).logprobs - flat).abs()
+            if not (gaps.max() < 1e-3 if self.dtype == torch.float32 else gaps.mean() < 0.1 * flat.std()):
+                raise NotImplementedError(f"a probe's log-probs differ by {gaps.max():.2g}")
+        except Exception as error:  # an untried architecture can fail in any way
+            self.model.set_attn_implementation(own)
+            reason = error if isinstance(error, NotImplementedError) else brief(error)
+            log.warning("The token tree can't serve this model (%s): using unshared rows, which is slower.", reason)
+            return False
+        return True
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """A copy of the trained weights alone: with LoRA, just the adapters."""
+        return {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
+
+    @contextlib.contextmanager
+    def wearing(self, snapshot: dict[str, Tensor]) -> Iterator[None]:
+        """Run with a snapshot's weights, without gradients."""
+        own = {name: parameter.data for name, parameter in self.parameters.items()}
+        try:
+            for name, parameter in self.parameters.items():
+                parameter.data = snapshot[name]
+            with torch.no_grad():
+                yield
+        finally:
+            for name, parameter in self.parameters.items():
+                parameter.data = own[name]
+
+    @torch.no_grad()
+    def save_merged(self, folder: Path) -> None:
+        """A plain model, with the adapters added in. The policy's own weights are not touched."""
+        weights = {name: value for name, value in self.model.state_dict().items() if ".lora_" not in name}
+        for name, module in self.model.named_modules():
+            if isinstance(module, LoraLayer):
+                weights[f"{name}.base_layer.weight"] = merged_weight(module).cpu()
+        self.model.save_pretrained(folder, state_dict={k.replace(".base_layer.", "."): v for k, v in weights.items()})
+
+    def save(self, folder: Path) -> None:
+        """The adapter where it can name its base, or else the whole model."""
+        if self._peft and not loading.adapter_base(self.name):
+            self._peft.save_pretrained(folder, save_embedding_layers=False)
+            (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
+        else:
+            self.save_merged(folder)
+
+
+def merged_weight(layer: Any) -> Tensor:
+    return (layer.base_layer.weight + layer.get_delta_weight("default")).to(layer.base_layer.weight.dtype)

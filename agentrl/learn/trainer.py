@@ -1,0 +1,120 @@
+"""Turns a batch of episodes into updates of the policy. RL and the warm start differ only in the loss."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agentrl.episode import Episode
+from agentrl.learn.advantages import token_weights
+from agentrl.learn.losses import Loss, LossInputs
+from agentrl.learn.optimizer import Optimizer, learning_rate
+from agentrl.learn.policy import Policy, Row
+from agentrl.settings import LossSettings, OptimSettings
+
+
+@dataclass(frozen=True)
+class Sample:
+    """An episode, as the update sees it."""
+
+    row: Row
+    sampler_logprobs: Sequence[float]
+    advantage: float
+    weight: float  # of each of its tokens in the mean loss
+    reference_logprobs: Sequence[float] = ()
+
+
+class Trainer:
+    def __init__(
+        self, policy: Policy, loss: Loss, settings: LossSettings, optim: OptimSettings, steps: int, temperature: float
+    ) -> None:
+        """The policy as it stands now becomes the reference."""
+        self.policy, self.optimizer = policy, Optimizer(policy, optim)
+        self.reference = policy.snapshot() if settings.beta else {}
+        self._loss, self._average, self._optim = loss, settings.average, optim
+        self._steps, self._temperature = steps, temperature
+        own_aux = getattr(policy.config, "router_aux_loss_coef", 0.0)
+        self._aux = (own_aux if settings.moe_aux is None else settings.moe_aux) if policy.experts_per_token else 0.0
+
+    def update(
+        self, groups: Sequence[Sequence[Episode]], advantages: Sequence[Sequence[float]], step: int
+    ) -> dict[str, Any]:
+        """All of a step's updates. Returns their metrics."""
+        count = min(self._optim.minibatches, len(groups))
+        minibatches = [self._samples(groups[i::count], advantages[i::count]) for i in range(count)]
+        lr = learning_rate(step, self._steps, self._optim)
+        results, norms = [], []
+        for samples in minibatches * self._optim.epochs:
+            results.append(self.accumulate(samples))
+            norms.append(self.optimizer.step(lr) if samples else 0.0)
+        metrics: dict[str, Any] = {name: fmean(result.get(name, 0.0) for result in results) for name in results[0]}
+        metrics |= {name: int(sum(result[name] for result in results)) for name in ("tokens_flat", "tokens_computed")}
+        # Only the first update runs on the weights that sampled.
+        metrics |= {name: results[0][name] for name in ("logprob_gap", "logprob_gap_mean")}
+        applied = [norm for norm in norms if norm is not None]
+        return metrics | {"grad_norm": max(applied, default=None), "skipped_updates": norms.count(None), "lr": lr}
+
+    def _samples(self, groups: Sequence[Sequence[Episode]], advantages: Sequence[Sequence[float]]) -> list[Sample]:
+        weights = token_weights([[len(episode.positions) for episode in group] for group in groups], self._average)
+        by_group = [
+            [Sample(Row(e.ids, e.positions), e.logprobs, a, w) for e, a, w in zip(*group, strict=True) if w]
+            for group in zip(groups, advantages, weights, strict=True)
+        ]
+        if not self.reference and not self._aux:
+            # A group without a signal adds exactly nothing to the gradient. One stays, to measure the gap on.
+            by_group = [group for group in by_group if any(sample.advantage for sample in group)] or by_group[:1]
+        samples = [sample for group in by_group for sample in group]
+        return self._with_reference(samples) if self.reference else samples
+
+    def _with_reference(self, samples: list[Sample]) -> list[Sample]:
+        with self.policy.wearing(self.reference):
+            for part in self.policy.micro_batches([sample.row for sample in samples]):
+                rows = [samples[i].row for i in part]
+                logprobs = self.policy.score(rows, self._temperature).logprobs.split([len(r.positions) for r in rows])
+                for i, values in zip(part, logprobs, strict=True):
+                    samples[i] = dataclasses.replace(samples[i], reference_logprobs=values.tolist())
+        return samples
+
+    def accumulate(self, samples: Sequence[Sample]) -> dict[str, float]:
+        """Add up the gradient of the mean loss, one micro-batch at a time."""
+        totals: defaultdict[str, Any] = defaultdict(float, loss=0.0, kl=0.0, tokens_computed=0)
+        gaps, entropies = [], []
+        for indices in self.policy.micro_batches([sample.row for sample in samples]):
+            part = [samples[i] for i in indices]
+            scores = self.policy.score([sample.row for sample in part], self._temperature)
+            inputs = LossInputs(
+                scores.logprobs,
+                self._join([sample.sampler_logprobs for sample in part]),
+                self._join([[sample.advantage] * len(sample.row.positions) for sample in part]),
+                self._join([sample.reference_logprobs for sample in part]) if self.reference else None,
+            )
+            weights = self._join([[sample.weight] * len(sample.row.positions) for sample in part])
+            per_token, metrics = self._loss(inputs)
+            loss = (weights * per_token).sum()
+            if self._aux and scores.balance is not None:
+                balance = scores.balance.sum() / len(samples)
+                loss = loss + self._aux * balance
+                totals["moe_aux"] += balance.detach()
+            self.optimizer.backward(loss)
+            totals["loss"] += loss.detach()
+            totals["tokens_computed"] += scores.tokens
+            for name, values in metrics.items():
+                totals[name] += (weights * values.detach()).sum()
+            gaps.append((inputs.logprobs.detach() - inputs.sampler_logprobs).abs())
+            entropies.append(scores.entropy)
+        gap, entropy = (torch.cat(parts or [torch.zeros(1)]) for parts in (gaps, entropies))
+        totals.update(logprob_gap=gap.max(), logprob_gap_mean=gap.mean(), entropy=entropy.mean())
+        totals["tokens_flat"] = sum(len(sample.row.inputs) for sample in samples)
+        return {name: float(value) for name, value in totals.items()}
+
+    def _join(self, rows: Sequence[Sequence[float]]) -> Tensor:
+        return torch.tensor([value for row in rows for value in row], dtype=torch.float32, device=self.policy.device)
+
+    def state(self) -> dict[str, Tensor]:
+        """All that training needs beside the weights."""
+        return self.optimizer.state() | {f"reference/{name}": value for name, value in self.reference.items()}

@@ -1,0 +1,51 @@
+"""Whether a text states an answer. A list of guesses states none."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from decimal import Decimal
+
+_NUMBER = re.compile(
+    r"""(?<![0-9A-Za-z_]) (?<!\d[.:])                          # not inside a word, a decimal or a time
+        -? (?: \d{1,3}(?:,\d{3})+(?!\d) (?:\.\d+)? | \d+(?:\.\d+)? | \.\d+ ) (?:e[-+]?\d{1,3})?
+        (?![.:]?\d)""",
+    re.VERBOSE,
+)
+_TERM = r"[\d(][\d.,()]*"
+_WORKING = re.compile(rf"(?<![\d.,()])-?{_TERM}(?:\s*(?:\*\*|[-+*/×÷^x])\s*-?{_TERM})+\s*(?:=|is\b|equals\b|等于)")
+_SENTENCE_END = re.compile(r"[.!?]\s|[。\n]")
+
+
+def _plain(text: str) -> str:
+    return " ".join(filter(None, unicodedata.normalize("NFKC", text).replace("−", "-").casefold().split(" ")))
+
+
+def _numbers(text: str) -> set[Decimal]:
+    return {Decimal(number.replace(",", "")) for number in _NUMBER.findall(text)}
+
+
+def _phrase(answer: str) -> re.Pattern[str]:
+    """Whole words only, but Chinese has no spaces between its words."""
+    letter = r"[^\W\u2e80-\ud7ff]"
+    before = rf"(?<!{letter})" if re.match(letter, answer[0]) else ""
+    after = rf"(?!{letter})" if re.match(letter, answer[-1]) else ""
+    return re.compile(before + re.escape(answer) + after)
+
+
+def stated(text: str, answers: Sequence[str], context: str = "") -> list[bool]:
+    """For each answer, whether `text` states it.
+
+    A number counts if it equals the answer and no rival stands in its sentence or a later one. A rival is a number
+    that is no answer, no operand of shown working ("245 × 73 ="), and not repeated from `context`.
+    """
+    text, golds = _plain(text), [_plain(answer).strip() for answer in answers]
+    values = [_numbers(gold).pop() if _NUMBER.fullmatch(gold) else None for gold in golds]
+    harmless = _numbers(_plain(context)).union(*map(_numbers, golds))
+    claimed: set[Decimal] = set()
+    for sentence in _SENTENCE_END.split(_WORKING.sub(" ", text)):
+        numbers = _numbers(sentence)
+        claimed = claimed | numbers if numbers <= harmless else set()
+    return [
+        bool(_phrase(gold).search(text)) if value is None else value in claimed
+        for gold, value in zip(golds, values, strict=True)
+    ]

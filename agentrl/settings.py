@@ -1,0 +1,192 @@
+"""The sections of the configuration. Each component gets only its own."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+def bounded(default: Any, *, least: float | None = None, above: float | None = None, most: float = math.inf) -> Any:
+    """A numeric field whose range `Config` checks."""
+    return field(default=default, metadata={"least": least, "above": above, "most": most})
+
+
+@dataclass(frozen=True)
+class RolloutSettings:
+    """How episodes are played."""
+
+    turns: int = bounded(3, least=1)
+    """Most replies in an episode."""
+    temperature: float = bounded(0.8, above=0)
+    """Sampling temperature in training. Log-probs are taken at it."""
+    max_new_tokens: int = bounded(96, least=1)
+    """Most tokens in one reply."""
+    max_tokens: int = bounded(2048, least=2)
+    """Most tokens in an episode, prompt included."""
+    observation_chars: int = bounded(2048, least=1)
+    """A longer tool result is cut, and marked as cut."""
+    thinking: float = bounded(0.1, least=0, most=1)
+    """Share of tasks that get thinking opened, where the template has a switch."""
+
+
+@dataclass(frozen=True)
+class ToolSettings:
+    """How tools are run."""
+
+    builtin: bool = True
+    """Offer the six built-in tools beside those of --tools."""
+    timeout: float = bounded(10.0, above=0, most=86400)
+    """Seconds until a call's process is killed."""
+    workers: int = bounded(4, least=1)
+    """Most calls that run at once, each in a process."""
+
+
+@dataclass(frozen=True)
+class RewardSettings:
+    """How an episode is scored."""
+
+    weights: dict[str, float] = field(default_factory=dict)
+    """Weight by term, 1 where not given. For example --reward.weights.answer 2."""
+    clip: float = bounded(3.0, above=0)
+    """The sum is clipped to plus or minus this."""
+    model: str | None = None
+    """A reward model for open-ended tasks: a hub name or a folder."""
+    trust_remote_code: bool = False
+    """Run the reward model's own Python code."""
+    offload: bool = False
+    """Keep the reward model on the CPU between uses."""
+    batch: int = bounded(8, least=1)
+    """Replies that the reward model scores at once."""
+
+
+@dataclass(frozen=True)
+class LossSettings:
+    """The objective."""
+
+    name: Literal["cispo", "grpo"] = "cispo"
+    """The policy loss."""
+    ratio_min: float = bounded(0.0, least=0, most=1)
+    """CISPO: lower bound of the importance ratio, as an absolute value."""
+    ratio_max: float = bounded(5.0, least=1)
+    """CISPO: upper bound of the importance ratio, as an absolute value."""
+    epsilon_low: float = bounded(0.2, least=0, most=1)
+    """GRPO: the ratio is clipped at 1 minus this."""
+    epsilon_high: float = bounded(0.2, least=0)
+    """GRPO: the ratio is clipped at 1 plus this."""
+    beta: float = bounded(0.0, least=0)
+    """Weight of the KL to the policy as RL began. At 0 there is no reference pass."""
+    scale: Literal["group", "batch", "none"] = "group"
+    """Whose standard deviation divides the advantages."""
+    average: Literal["tokens", "episodes", "groups"] = "tokens"
+    """What counts equally in the mean loss."""
+    moe_aux: float | None = bounded(None, least=0)
+    """Weight of the load-balancing loss of an MoE model. Default: the model's own."""
+
+
+@dataclass(frozen=True)
+class OptimSettings:
+    """AdamW and its schedule."""
+
+    lr: float = bounded(2e-4, least=0)
+    """Peak learning rate of RL."""
+    warmup: int = bounded(2, least=0)
+    """Steps of linear warm-up."""
+    final_lr_ratio: float = bounded(0.1, least=0, most=1)
+    """The cosine decay ends at this share of the peak."""
+    weight_decay: float = bounded(0.0, least=0)
+    """Decoupled weight decay."""
+    max_grad_norm: float = bounded(1.0, above=0)
+    """Gradients are clipped to this norm."""
+    epochs: int = bounded(1, least=1)
+    """Passes over each batch."""
+    minibatches: int = bounded(1, least=1)
+    """Updates in each pass. Groups stay whole."""
+
+
+@dataclass(frozen=True)
+class LoraSettings:
+    """Low-rank adapters on the linear layers."""
+
+    rank: int = bounded(16, least=0)
+    """0 trains the full weights."""
+    alpha: float = bounded(32.0, above=0)
+    """The adapters' output is scaled by alpha / rank."""
+
+
+@dataclass(frozen=True)
+class ComputeSettings:
+    """Where and how the model runs."""
+
+    device: str = "auto"
+    """cpu, cuda or cuda:N. auto takes CUDA where there is one."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """auto is fp32 on a CPU and half precision on CUDA. fp16 scales the loss."""
+    micro_batch_tokens: int = bounded(2048, least=1)
+    """Distinct tokens in one forward pass. It sets memory use, not the result."""
+    activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass, to save memory."""
+    compile: bool = False
+    """Apply torch.compile to the model's feed-forward blocks."""
+
+
+@dataclass(frozen=True)
+class WarmStartSettings:
+    """Supervised steps before RL, for a model that can't call tools yet."""
+
+    steps: int = bounded(6, least=0)
+    """0 skips the warm start."""
+    batch: int = bounded(8, least=1)
+    """Demonstrations in a step."""
+    lr: float = bounded(1.5e-3, least=0)
+    """Peak learning rate. The default suits LoRA; full weights need about 1e-5."""
+    final_lr_ratio: float = bounded(1.0, least=0, most=1)
+    """The cosine decay ends at this share of the peak."""
+
+
+@dataclass(frozen=True)
+class EvalSettings:
+    """Held-out evaluation, with greedy decoding."""
+
+    data: str = "heldout"
+    """A task file, or the name of one of the environment's."""
+    every: int = bounded(15, least=0)
+    """Steps between evaluations, beside those before and after RL. 0 turns all off."""
+    limit: int | None = bounded(None, least=1)
+    """Use only the first so many tasks."""
+
+
+@dataclass(frozen=True)
+class CheckpointSettings:
+    """Saving while training."""
+
+    every: int = bounded(10, least=0)
+    """Steps between checkpoints, beside the one at the end. 0 turns all off."""
+
+
+@dataclass(frozen=True)
+class LocalSettings:
+    """The embedded engine."""
+
+    concurrency: int = bounded(128, least=1)
+    """Most replies that are sampled at once."""
+    cache_tokens: int = bounded(16384, least=1)
+    """Past this size, the KV cache drops the tokens that no running reply needs."""
+
+
+@dataclass(frozen=True)
+class SglangSettings:
+    """The SGLang engine. Keys are read from SGLANG_API_KEY and SGLANG_ADMIN_API_KEY."""
+
+    url: str | None = None
+    """A running server. Without it, one is started on loopback and stopped at the end."""
+    python: str | None = None
+    """The interpreter that has SGLang, for a server that agentrl starts."""
+    args: list[str] = field(default_factory=list)
+    """More flags for a server that agentrl starts."""
+    weights_dir: str | None = None
+    """Where weights are written for the server, which must see the same path. Default: the run folder."""
+    concurrency: int = bounded(64, least=1)
+    """Most requests in flight."""
+    timeout: float = bounded(600.0, above=0, most=86400)
+    """Seconds to wait for a reply, or for a started server."""
+    retries: int = bounded(3, least=0)
+    """Further tries after a request fails."""

@@ -1,0 +1,1 @@
+"""Tool plugins: loading, argument checks and execution."""
