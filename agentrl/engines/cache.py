@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from agentrl.learn import head
-from agentrl.learn.attention import BLOCK, Block, Layout
+from agentrl.learn.attention import Block, Layout
 
 ROOT = -1
-BLOCK_BRANCHES = 16  # more would attend mostly to each other's keys, only to mask them
+BLOCK = 128
+BLOCK_BRANCHES = 8  # more would attend mostly to each other's keys, only to mask them
 
 
 @dataclass(eq=False)
@@ -122,7 +123,9 @@ class TreeCache:
             return self._write(("key", layer), slots, key), self._write(("value", layer), slots, value)
 
         layout = Layout([_block(part) for part in _packed(runs, BLOCK, BLOCK_BRANCHES)], device, store)
-        output = self._model.base_model(input_ids=tokens[None], position_ids=depth[None], use_cache=False, layout=layout)
+        output = self._model.base_model(
+            input_ids=tokens[None], position_ids=depth[None], use_cache=False, layout=layout
+        )
         self._write(("hidden", 0), slots, output.last_hidden_state[0])
         self.tokens_computed += len(tokens)
 

@@ -27,3 +27,5 @@ class Engine(Protocol):
     async def update_weights(self, policy: "Policy", version: int) -> None:
         """From now on, sample from the policy as it stands. A repeated version costs nothing."""
 
+    def rest(self) -> None:
+        """A batch is over: free the memory that only sampling needs."""

@@ -55,15 +55,14 @@ class LocalEngine:
         self.cache: TreeCache | RowCache | None = None
 
     async def update_weights(self, policy: Policy, version: int) -> None:
-        if version == self._version:
-            return
-        if self._pump:
-            await self._pump
-        self._policy, self._version, self.cache = policy, version, None  # free the old cache before making another
-        if policy.shares:
-            self.cache = TreeCache(sampling_model(policy), self._settings.cache_tokens, policy.budget)
-        else:
-            self.cache = RowCache(policy.model)
+        if version != self._version:
+            if self._pump and not self._pump.done():
+                await self._pump
+            self._policy, self._version, self.cache = policy, version, None
+
+    def rest(self) -> None:
+        if all(request.result.done() for request in self._requests):
+            self.cache = None
 
     async def generate(self, ids: tuple[int, ...], sampling: Sampling) -> Turn:
         result: asyncio.Future[Turn] = asyncio.get_running_loop().create_future()
@@ -81,7 +80,7 @@ class LocalEngine:
             try:
                 self._step(self._requests[: self._settings.concurrency])
             except Exception as error:
-                self._version = self.cache = None  # half written, so not to be trusted
+                self.cache = None  # half written, so not to be trusted
                 for request in self._requests:
                     if not request.result.done():
                         request.result.set_exception(RunError(f"the local engine failed: {brief(error)}"))
@@ -89,8 +88,11 @@ class LocalEngine:
     @torch.inference_mode()
     def _step(self, requests: list[_Request]) -> None:
         """Give each request one more token."""
-        if self.cache is None or self._version is None:
+        if self._version is None:
             raise RuntimeError("it has no weights")
+        if self.cache is None and self._policy.shares:
+            self.cache = TreeCache(sampling_model(self._policy), self._settings.cache_tokens, self._policy.budget)
+        self.cache = self.cache or RowCache(self._policy.model)
         with self._policy.autocast():
             logits, rows = self.cache.next_logits([request.stream for request in requests])
         for temperature in {request.sampling.temperature for request in requests}:
