@@ -11,7 +11,7 @@ from pathlib import Path
 
 from agentrl.assembly import Agent, load_environment, load_tasks, open_agent
 from agentrl.config import Config
-from agentrl.data.tasks import balanced, shuffled
+from agentrl.data.tasks import shuffled
 from agentrl.episode import Json, Task
 from agentrl.run.display import Display
 from agentrl.run.folder import RunFolder
@@ -81,8 +81,8 @@ async def open_job(config: Config) -> AsyncIterator[Job]:
     solved = [task for task in tasks if env().demonstrate(task)] if warm.steps else []
     if warm.steps and not solved:
         log.warning("Skipping the warm start: no task has a demonstration, which takes `calls` and `answers`.")
-    demonstrated = _batches(balanced(solved, config.seed), warm.steps, warm.batch) if solved else []
-    batches = _batches(shuffled(tasks, config.seed), config.steps, config.batch)
+    demonstrated = _batches(shuffled(solved, f"{config.seed}/warm"), warm.steps, warm.batch) if solved else []
+    batches = _batches(shuffled(tasks, f"{config.seed}/train"), config.steps, config.batch)
 
     with contextlib.closing(RunFolder(config)) as folder:
         async with open_agent(config, [*itertools.chain(*demonstrated, *batches), *held_out], folder.path) as agent:

@@ -30,7 +30,9 @@ async def train(job: Job) -> Episode | None:
             metrics |= episode_metrics(groups) | {"seconds_sampling": time.perf_counter() - start}
             metrics["dropped"] = len(tasks) * config.group - metrics["episodes"]
 
-            advantages = group_advantages([[episode.reward for episode in group] for group in groups], config.loss.scale)
+            advantages = group_advantages(
+                [[episode.reward for episode in group] for group in groups], config.loss.scale
+            )
             metrics |= trainer.update(groups, advantages, step)
             job.folder.save_episodes("train", step, groups, advantages)
         warn_of_faults(metrics, step, half_precision=policy.dtype.itemsize < 4)
@@ -48,7 +50,7 @@ async def warm_start(job: Job) -> None:
     config, warm = job.config, job.config.warm_start
     optim = dataclasses.replace(config.optim, lr=warm.lr, final_lr_ratio=warm.final_lr_ratio, warmup=0, epochs=1)
     loss = LossSettings(moe_aux=config.loss.moe_aux)
-    trainer = Trainer(job.agent.policy, cross_entropy, loss, optim, warm.steps, temperature=1.0)
+    trainer = Trainer(job.agent.policy, cross_entropy, loss, optim, warm.steps, config.rollout.temperature)
     for step, tasks in enumerate(job.demonstrated, 1):
         with job.recording("warm_start", step) as metrics:
             episodes = await asyncio.gather(*map(job.agent.rollouts.demonstrate, tasks))

@@ -40,7 +40,9 @@ class Rollouts:
         rewards: dict[str, float] = defaultdict(float)
         stop = StopReason.CONTEXT
         while len(ids) < limits.max_tokens:
-            turns.append(turn := await speak(ids, min(limits.max_new_tokens, limits.max_tokens - len(ids)), messages, tools))
+            turns.append(
+                turn := await speak(ids, min(limits.max_new_tokens, limits.max_tokens - len(ids)), messages, tools)
+            )
             replies.append(reply := self.chat.read(turn))
             messages.append(reply.message())
             if turn.finish == "length":
@@ -88,6 +90,7 @@ class Rollouts:
                 return None
 
         played = await asyncio.gather(*(one(slot, member) for slot in range(len(tasks)) for member in range(size)))
+        engine.rest()
         if failures:
             cause = failures[0] if isinstance(failures[0], RunError | InputError) else brief(failures[0])
             if 2 * len(failures) > len(played):

@@ -92,6 +92,10 @@ class OptimSettings:
     """Steps of linear warm-up."""
     final_lr_ratio: float = bounded(0.1, least=0, most=1)
     """The cosine decay ends at this share of the peak."""
+    beta1: float = bounded(0.9, least=0, most=0.9999)
+    """Adam's decay of the mean gradient."""
+    beta2: float = bounded(0.95, least=0, most=0.9999)
+    """Adam's decay of the mean squared gradient."""
     weight_decay: float = bounded(0.0, least=0)
     """Decoupled weight decay."""
     max_grad_norm: float = bounded(1.0, above=0)
@@ -166,7 +170,7 @@ class CheckpointSettings:
 class LocalSettings:
     """The embedded engine."""
 
-    concurrency: int = bounded(128, least=1)
+    concurrency: int = bounded(256, least=1)
     """Most replies that are sampled at once."""
     cache_tokens: int = bounded(16384, least=1)
     """Past this size, the KV cache drops the tokens that no running reply needs."""

@@ -20,7 +20,7 @@ from agentrl.files import content, load_module
 HERE = Path(__file__).parent
 TEXT = yaml.safe_load((HERE / "phrasings.yaml").read_text(encoding="utf-8"))
 TOOLS = {path.stem: load_module(path) for path in content("tools").glob("*.py")}
-PER_KIND = {"train": 200, "heldout": 30}
+PER_KIND = {"train": 100, "heldout": 30}
 HELD_OUT_SHARE = 0.25
 
 Row = dict[str, Any]
@@ -75,7 +75,14 @@ def times(rng: random.Random) -> Iterator[Case]:
 def rates(rng: random.Random) -> Iterator[Case]:
     names = TOOLS["get_exchange_rate"].NAMES
     for a, b in itertools.permutations(names, 2):
-        slots = {"a": a, "b": b, "a_name": names[a][0], "b_name": names[b][0], "a_zh": names[a][-1], "b_zh": names[b][-1]}
+        slots = {
+            "a": a,
+            "b": b,
+            "a_name": names[a][0],
+            "b_name": names[b][0],
+            "a_zh": names[a][-1],
+            "b_zh": names[b][-1],
+        }
         yield Case("rate", a + b, "rate", slots, *use("get_exchange_rate", "rate", from_currency=a, to_currency=b))
 
 
@@ -120,7 +127,9 @@ def parallel(held: dict[str, list[Case]], rng: random.Random) -> Row:
 def chained(held: dict[str, list[Case]], rng: random.Random) -> Iterator[Row]:
     """The second call needs the result of the first."""
     for case in rng.sample(held["weather"], 10):
-        calls, answer = use("unit_converter", "result", value=int(case.answer), from_unit="celsius", to_unit="fahrenheit")
+        calls, answer = use(
+            "unit_converter", "result", value=int(case.answer), from_unit="celsius", to_unit="fahrenheit"
+        )
         yield row("chained", TEXT["chained"]["weather"].format(**case.slots), case.calls + calls, [answer])
     for case in rng.sample(held["rate"], 10):
         amount = rng.randint(12, 950)
@@ -137,7 +146,9 @@ def generate(seed: int) -> dict[str, list[Row]]:
         subjects = sorted({case.subject for case in cases})
         kept = set(rng.sample(subjects, round(HELD_OUT_SHARE * len(subjects))))
         held[cases[0].kind] = unseen = [case for case in cases if case.subject in kept]
-        sets["train"] += worded([case for case in cases if case.subject not in kept], "plain", PER_KIND["train"], rng)
+        # With fewer tasks that need no call, always calling pays so well that a policy stops trying anything else.
+        count = PER_KIND["train"] * (2 if source is no_calls else 1)
+        sets["train"] += worded([case for case in cases if case.subject not in kept], "plain", count, rng)
         sets["heldout"] += worded(unseen, "plain", PER_KIND["heldout"], rng)
         sets["hard"] += [{**task, "kind": "rephrased"} for task in worded(unseen, "rephrased", 6, rng)]
         sets["hard"] += [{**task, "kind": "chinese"} for task in worded(unseen, "chinese", 4, rng)]

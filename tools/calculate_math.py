@@ -45,7 +45,9 @@ OPERATORS: dict[type, Callable[..., Any]] = {
 }
 FUNCTIONS: dict[str, Callable[..., Any]] = {"sqrt": _sqrt, "pow": _power, "round": _round, "abs": abs}
 FUNCTIONS |= {"min": min, "max": max}
-FUNCTIONS |= {name: getattr(math, name) for name in ("sin", "cos", "tan", "log", "log2", "log10", "exp", "floor", "ceil")}
+FUNCTIONS |= {
+    name: getattr(math, name) for name in ("sin", "cos", "tan", "log", "log2", "log10", "exp", "floor", "ceil")
+}
 CONSTANTS = {"pi": math.pi, "e": math.e}
 
 

@@ -11,9 +11,21 @@ LANGUAGES = (
 PHRASES = (
     ("Hello World", "你好世界", "Bonjour le monde", "Hola mundo", "Hallo Welt"),
     ("Good morning", "早上好", "Bonjour", "Buenos días", "Guten Morgen"),
-    ("The weather is nice today", "今天天气真好", "Il fait beau aujourd'hui", "Hoy hace buen tiempo", "Heute ist schönes Wetter"),
+    (
+        "The weather is nice today",
+        "今天天气真好",
+        "Il fait beau aujourd'hui",
+        "Hoy hace buen tiempo",
+        "Heute ist schönes Wetter",
+    ),
     ("I love programming", "我喜欢编程", "J'adore programmer", "Me encanta programar", "Ich programmiere gern"),
-    ("Machine learning is interesting", "机器学习很有趣", "L'apprentissage automatique est intéressant", "El aprendizaje automático es interesante", "Maschinelles Lernen ist interessant"),
+    (
+        "Machine learning is interesting",
+        "机器学习很有趣",
+        "L'apprentissage automatique est intéressant",
+        "El aprendizaje automático es interesante",
+        "Maschinelles Lernen ist interessant",
+    ),
     ("Happy birthday", "生日快乐", "Joyeux anniversaire", "Feliz cumpleaños", "Alles Gute zum Geburtstag"),
     ("Thank you", "谢谢", "Merci", "Gracias", "Danke"),
     ("Good night", "晚安", "Bonne nuit", "Buenas noches", "Gute Nacht"),

@@ -91,7 +91,9 @@ class Chat:
         else:  # the template shows the earlier turns differently now, so take the reply from a short conversation
             opening = self.render(_HELLO, tools)
             whole = self.render([*_HELLO, reply.message()], tools, ask=False)
-            text = whole[next((i for i, (a, b) in enumerate(zip(opening, whole, strict=False)) if a != b), len(opening)) :]
+            text = whole[
+                next((i for i, (a, b) in enumerate(zip(opening, whole, strict=False)) if a != b), len(opening)) :
+            ]
         ids = (*self.codec.encode(text), self.tokenizer.eos_token_id)
         return ids[: 1 + next(i for i, token in enumerate(ids) if token in self.stop_ids)]
 

@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import logging
-import signal
 import sys
 from collections.abc import Sequence
 from importlib import metadata
@@ -40,7 +39,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, RunError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return 128 + signal.SIGINT
     return 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import os
 import signal
 import sys
@@ -9,12 +10,21 @@ import sys
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
+def _stop(number: int, frame: object) -> None:
+    """Unwind from wherever we are, so that servers and workers are stopped."""
+    logging.getLogger("asyncio").disabled = True  # it would report each episode that this cuts short
+    raise SystemExit(128 + number)
+
+
 def prepare_process() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch: huge pages for large tensors
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwind, so that servers are stopped
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop)
     # glibc hands each large freed tensor back to the kernel, which must then zero it for the next.
     with contextlib.suppress(OSError, AttributeError):
         libc = ctypes.CDLL("libc.so.6")

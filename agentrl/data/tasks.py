@@ -4,7 +4,7 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from agentrl import strict_json
 from agentrl.episode import Call, Json, Message, Task
@@ -12,7 +12,6 @@ from agentrl.errors import InputError
 from agentrl.files import read_text
 from agentrl.tooling.schemas import read_schema
 
-T = TypeVar("T")
 ROLES = ("system", "user", "assistant", "tool")
 
 
@@ -105,20 +104,19 @@ def read_tasks(path: Path) -> list[Task]:
     return list(tasks.values())
 
 
-def _shuffled_forever(items: Sequence[T], seed: str) -> Iterator[T]:
-    for epoch in itertools.count():
-        yield from random.Random(f"{seed}/{epoch}").sample(items, len(items))
+def shuffled(tasks: Sequence[Task], seed: str) -> Iterator[Task]:
+    """Epoch after epoch, each in its own order, with every tool's tasks spread evenly through it.
 
-
-def shuffled(tasks: Sequence[Task], seed: int) -> Iterator[Task]:
-    """Epoch after epoch, each in its own order."""
-    return _shuffled_forever(tasks, f"{seed}/train")
-
-
-def balanced(tasks: Sequence[Task], seed: int) -> Iterator[Task]:
-    """One task for each tool in turn, so that even a short warm start shows them all."""
+    So a small batch mixes the tools as the whole file does, and one update does not undo the last.
+    """
     by_tool: dict[str, list[Task]] = {}
     for task in tasks:
         by_tool.setdefault(task.calls[0].name if task.calls else "", []).append(task)
-    streams = [_shuffled_forever(group, f"{seed}/warm_start/{name}") for name, group in by_tool.items()]
-    return map(next, _shuffled_forever(streams, f"{seed}/warm_start"))
+    for epoch in itertools.count():
+        rng = random.Random(f"{seed}/{epoch}")
+        placed = [
+            ((index + rng.random()) / len(group), task)
+            for group in by_tool.values()
+            for index, task in enumerate(rng.sample(group, len(group)))
+        ]
+        yield from (task for _, task in sorted(placed, key=lambda pair: pair[0]))

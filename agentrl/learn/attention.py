@@ -16,7 +16,7 @@ from transformers import AttentionInterface
 from agentrl.learn.tree import Tree
 
 NAME = "agentrl_tree"
-BLOCK = 256
+BLOCK = 64
 
 # Takes a layer's new keys and values, as [tokens, heads, width], and returns all that the blocks index.
 Store = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -44,13 +44,15 @@ class Layout:
 
     @classmethod
     def of(cls, tree: Tree, device: torch.device) -> "Layout":
-        blocks = []
-        for start in range(0, len(tree), BLOCK):
-            queries = np.arange(start, min(start + BLOCK, len(tree)))
+        blocks, start = [], 0
+        while start < len(tree):
+            # Each block copies its ancestors' keys. Blocks grow with depth, so that the copies stay linear in the tree.
+            queries = np.arange(start, min(start + max(BLOCK, tree.depth[start] // 8), len(tree)))
             # In depth-first order, an ancestor that comes before the block is an ancestor of its first node.
             keys = np.concatenate([np.flatnonzero(tree.end[:start] > start), queries])
             visible = (keys <= queries[:, None]) & (queries[:, None] < tree.end[keys])
             blocks.append(Block(keys, visible, tree.depth[queries], tree.depth[keys]))
+            start += len(queries)
         return cls(blocks, device)
 
     def masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
@@ -72,6 +74,17 @@ def _window(module: Any) -> int | None:
     return getattr(module.config, "sliding_window", None) if sliding else None
 
 
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    """Takes and returns [tokens, heads, width]."""
+    q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))
+    if len(query) > BLOCK:
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)[0].transpose(0, 1)
+    # In a small block, the heads that share a key head go as further queries, so that its keys are read once.
+    stacked = q.reshape(1, k.shape[1], -1, q.shape[-1])
+    output = F.scaled_dot_product_attention(stacked, k, v, mask.repeat(q.shape[1] // k.shape[1], 1), scale=scale)
+    return output.reshape(q.shape[1], len(query), -1).transpose(0, 1)
+
+
 def tree_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *, layout: Layout, **options: Any
 ) -> tuple[Tensor, None]:
@@ -88,12 +101,7 @@ def tree_attention(
         layout.masks(options.get("sliding_window") or _window(module), query.dtype),
         strict=True,
     )
-    outputs = []
-    for *tensors, mask in blocks:
-        q, k, v = (x.transpose(0, 1)[None] for x in tensors)
-        output = F.scaled_dot_product_attention(q, k, v, mask, scale=options.get("scaling"), enable_gqa=True)
-        outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1), None
+    return torch.cat([_attend(*block, options.get("scaling")) for block in blocks])[None], None
 
 
 AttentionInterface.register(NAME, tree_attention)

@@ -17,7 +17,11 @@ from agentrl.settings import ComputeSettings, LoraSettings
 
 def choose_device(settings: ComputeSettings) -> tuple[torch.device, torch.dtype]:
     name = settings.device if settings.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
-    if name not in ["cpu", *["cuda"] * torch.cuda.is_available(), *map("cuda:{}".format, range(torch.cuda.device_count()))]:
+    if name not in [
+        "cpu",
+        *["cuda"] * torch.cuda.is_available(),
+        *map("cuda:{}".format, range(torch.cuda.device_count())),
+    ]:
         raise InputError(f"compute.device: this machine has no {name}. The choices are auto, cpu, cuda and cuda:N.")
     precision = settings.precision
     if precision == "auto":

@@ -22,7 +22,10 @@ class Optimizer:
     def __init__(self, policy: Policy, settings: OptimSettings) -> None:
         self._parameters, self._max_norm = policy.parameters, settings.max_grad_norm
         self._adam = torch.optim.AdamW(
-            self._parameters.values(), betas=(0.9, 0.95), weight_decay=settings.weight_decay, fused=True
+            self._parameters.values(),
+            betas=(float(settings.beta1), float(settings.beta2)),
+            weight_decay=settings.weight_decay,
+            fused=True,
         )
         self._scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
 

@@ -84,7 +84,9 @@ class Policy:
     def _score_tree(self, rows: Sequence[Row], temperature: float) -> Scores:
         tree = Tree.of([row.inputs for row in rows])
         layout = attention.Layout.of(tree, self.device)
-        output = self._run(self.model.base_model, tree.tokens, position_ids=self._tensor(tree.depth)[None], layout=layout)
+        output = self._run(
+            self.model.base_model, tree.tokens, position_ids=self._tensor(tree.depth)[None], layout=layout
+        )
         nodes = np.concatenate([path[np.array(row.positions) - 1] for row, path in zip(rows, tree.paths, strict=True)])
         targets = self._tensor([row.ids[position] for row in rows for position in row.positions])
         hidden = output.last_hidden_state[0]

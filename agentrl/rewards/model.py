@@ -65,7 +65,9 @@ class RewardModel:
             return tokenizer.pad({"input_ids": [list(row[-self._limit :]) for row in rows]}, **options)
         prompts = ["\n".join(message["content"] for message in e.task.messages) for e in episodes]
         answers = [e.answer for e in episodes]
-        return tokenizer(prompts, answers, truncation=True, max_length=self._limit, split_special_tokens=True, **options)
+        return tokenizer(
+            prompts, answers, truncation=True, max_length=self._limit, split_special_tokens=True, **options
+        )
 
     @torch.no_grad()
     def _score(self, episodes: Sequence[Episode]) -> list[float]:

@@ -46,7 +46,9 @@ class Scorer:
     async def _term(self, name: str, episodes: Sequence[Episode], retry: bool = True) -> Scores:
         try:
             result = self._terms[name](episodes)
-            scores = [None if s is None else float(s) for s in (await result if inspect.isawaitable(result) else result)]
+            scores = [
+                None if s is None else float(s) for s in (await result if inspect.isawaitable(result) else result)
+            ]
             if len(scores) != len(episodes) or not all(score is None or math.isfinite(score) for score in scores):
                 raise ValueError("it must return one finite number, or None, for each episode")
         except Exception as error:

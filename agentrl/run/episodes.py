@@ -12,7 +12,9 @@ from agentrl.learn.tree import common_prefix
 VERSION = 1
 
 
-def encode(groups: Sequence[Sequence[Episode]], advantages: Sequence[Sequence[float]] | None, name: str) -> Iterator[Json]:
+def encode(
+    groups: Sequence[Sequence[Episode]], advantages: Sequence[Sequence[float]] | None, name: str
+) -> Iterator[Json]:
     previous: Episode | None = None
     for slot, group in enumerate(groups):
         for member, episode in enumerate(group):

@@ -1,0 +1,45 @@
+import os
+
+import pytest
+import support
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random model, by architecture and seed."""
+    made = {}
+
+    def make(kind="llama", seed=0):
+        if (kind, seed) not in made:
+            made[kind, seed] = str(support.save_tiny_model(tmp_path_factory.mktemp(kind), kind, seed))
+        return made[kind, seed]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def builtin_tools():
+    from agentrl.settings import ToolSettings
+    from agentrl.tooling.plugins import open_tools
+
+    with open_tools([], ToolSettings()) as tools:
+        yield tools
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs the command in this process. Returns its exit status, stdout and stderr."""
+    from agentrl.cli import main
+
+    monkeypatch.setattr("agentrl.cli.process.prepare_process", lambda: None)  # pytest keeps its signal handlers
+
+    def run(*flags):
+        try:
+            status = main([str(flag) for flag in flags])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run

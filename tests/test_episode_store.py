@@ -1,0 +1,24 @@
+from support import ask, call, make_rollouts, play, read_lines
+
+from agentrl import Call
+from agentrl.run.episodes import encode, read_episodes
+from agentrl.run.folder import write_lines
+
+
+def test_episodes_come_back_whole_and_share_their_prefixes_on_disk(builtin_tools, tmp_path):
+    rollouts = make_rollouts(builtin_tools)
+    task = ask("Łódź 🦊", calls=(Call("get_current_time", {}),), answers=("14:30",), extra={"kind": "time"})
+    scripts = [
+        [call("get_current_time"), "14:30"],
+        [call("get_current_time"), "noon"],
+        ["<think>hm</think><tool_call>", "?"],
+    ]
+    groups = [[play(rollouts, replies, task) for replies in scripts], [play(rollouts, ["Hello."], ask(tools=()))]]
+    write_lines(path := tmp_path / "episodes.jsonl", encode(groups, [[1.0, 0.0, -1.0], [0.0]], "train-1"))
+
+    assert list(read_episodes(path)) == groups[0] + groups[1]
+    assert "Łódź 🦊" in path.read_text()
+    first, second, *_ = read_lines(path)
+    assert (first["version"], first["id"], first["advantage"]) == (1, "train-1-0-0", 1.0)
+    assert first["mask"][: second["shared"]] + second["mask"] == groups[0][1].mask
+    assert len(second["ids"]) < 10

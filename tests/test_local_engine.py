@@ -1,0 +1,114 @@
+import asyncio
+from collections import Counter
+
+import pytest
+import torch
+from support import make_policy, nudge, plain_logprobs, plain_model
+
+from agentrl.engines.engine import Sampling
+from agentrl.engines.local import LocalEngine
+from agentrl.errors import RunError
+from agentrl.settings import LocalSettings
+
+TRUNK = tuple(range(10, 300))
+PROMPTS = [(5, 6), (5, 6, 7, 8, 9), TRUNK, (*TRUNK, 4, 4), (*TRUNK[:100], 3)]
+
+
+def sample(policy, prompts, engine=None, version=0, temperature=0.5, tokens=3, stop=()):
+    engine = engine or LocalEngine(LocalSettings())
+
+    async def go():
+        await engine.update_weights(policy, version)
+        asks = (
+            engine.generate(ids, Sampling(temperature, tokens, frozenset(stop), i)) for i, ids in enumerate(prompts)
+        )
+        return await asyncio.gather(*asks)
+
+    return asyncio.run(go())
+
+
+def assert_scored_like_flat(policy, turns, temperature=0.5):
+    flat = plain_model(policy)
+    for turn in turns:
+        ids = turn.prompt_ids + turn.output_ids
+        expected = plain_logprobs(flat, ids, range(len(turn.prompt_ids), len(ids)), temperature)
+        assert turn.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "sliding", "mixed_windows", "moe", "gpt2", "convolution", "alibi"])
+def test_prompts_of_different_lengths_get_the_unbatched_logprobs(tiny, kind):
+    policy = make_policy(tiny(kind), micro_batch_tokens=200)
+    turns = sample(policy, PROMPTS * 3)
+    assert [(turn.prompt_ids, len(turn.output_ids), turn.finish) for turn in turns] == [
+        (p, 3, "length") for p in PROMPTS * 3
+    ]
+    assert_scored_like_flat(policy, turns)
+
+
+def test_greedy_decoding_is_that_of_transformers(tiny):
+    policy = make_policy(tiny())
+    [turn] = sample(policy, [TRUNK], temperature=0, tokens=8)
+    expected = plain_model(policy).generate(torch.tensor([TRUNK]), max_new_tokens=8, do_sample=False)[0, -8:]
+    assert turn.output_ids == tuple(expected.tolist())
+
+
+def test_any_stop_id_ends_the_turn_and_is_kept(tiny):
+    policy = make_policy(tiny())
+    [free] = sample(policy, [(5, 6)], tokens=5)
+    [stopped] = sample(policy, [(5, 6)], tokens=3, stop=(2, free.output_ids[2]))
+    assert (stopped.output_ids, stopped.finish) == (free.output_ids[:3], "stop")
+
+
+def test_each_distinct_token_is_computed_once_also_across_turns(tiny):
+    policy, engine = make_policy(tiny()), LocalEngine(LocalSettings())
+    turns = sample(policy, PROMPTS * 4, engine, temperature=0.1)
+    turns += sample(policy, [(*turn.prompt_ids, *turn.output_ids, 9, 9) for turn in turns], engine, temperature=0.1)
+    rows = [turn.prompt_ids + turn.output_ids for turn in turns]
+    assert engine.cache.tokens_computed == len({row[:i] for row in rows for i in range(1, len(row))})
+    assert_scored_like_flat(policy, turns, 0.1)
+
+
+def test_rollouts_on_one_row_draw_independently_from_the_right_distribution(tiny):
+    policy = make_policy(tiny())
+    counts = Counter(turn.output_ids[0] for turn in sample(policy, [(5, 6)] * 4000, temperature=0.2, tokens=1))
+    probs = (plain_model(policy)(torch.tensor([[5, 6]])).logits[0, -1] / 0.2).softmax(-1)
+    assert probs.max() < 0.9
+    assert [counts[token] / 4000 for token in range(len(probs))] == pytest.approx(probs.tolist(), abs=0.025)
+
+
+def test_a_small_cache_and_a_queue_change_no_token(tiny):
+    policy, engine = make_policy(tiny()), LocalEngine(LocalSettings(concurrency=2, cache_tokens=20))
+    prompts = [(5, 6, i, *range(10, 30)) for i in range(12)]
+    turns = sample(policy, prompts, engine, tokens=6)
+    assert [turn.output_ids for turn in turns] == [turn.output_ids for turn in sample(policy, prompts, tokens=6)]
+    assert_scored_like_flat(policy, turns)
+    assert engine.cache._size < 70
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_a_weight_update_empties_the_cache(tiny, rank):
+    policy, engine = make_policy(tiny(), rank), LocalEngine(LocalSettings())
+    sample(policy, PROMPTS, engine)
+    nudge(policy)
+    turns = sample(policy, PROMPTS, engine, version=1)
+    assert {turn.policy_version for turn in turns} == {1}
+    assert_scored_like_flat(policy, turns)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_broken_weights_fail_the_request_instead_of_sampling_noise(tiny, temperature):
+    policy = make_policy(tiny())
+    nudge(policy, float("nan"))
+    with pytest.raises(RunError, match="not finite"):
+        sample(policy, PROMPTS, temperature=temperature)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_sampling(tiny, precision):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    flat = plain_model(make_policy(tiny(), device=device, precision="fp32"))
+    for turn in sample(make_policy(tiny(), device=device, precision=precision), PROMPTS, temperature=1):
+        ids = turn.prompt_ids + turn.output_ids
+        assert turn.logprobs == pytest.approx(
+            plain_logprobs(flat, ids, range(len(ids) - 3, len(ids))).tolist(), abs=0.1
+        )

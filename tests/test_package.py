@@ -1,0 +1,105 @@
+import ast
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from support import ROOT, read_lines
+
+import agentrl
+
+# A module may import from its own package and from lines below its own.
+LAYERS = [
+    "__main__",
+    "cli",
+    "loop",
+    "job",
+    "assembly evaluation",
+    "run __init__",
+    "config",
+    "rollout",
+    "engines rewards",
+    "learn data",
+    "chat tooling",
+    "environment files",
+    "episode errors settings strict_json",
+]
+LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_down():
+    for path in (ROOT / "agentrl").rglob("*.py"):
+        own = path.relative_to(ROOT / "agentrl").parts[0].removesuffix(".py")
+        for other in (name.split(".")[1] for name in imports(path) if name.startswith("agentrl.")):
+            assert other == own or LEVEL[other] > LEVEL[own], f"{path} imports {other}"
+
+
+def test_core_types_need_only_the_standard_library():
+    for name in ("episode", "environment"):
+        assert {module.split(".")[0] for module in imports(ROOT / f"agentrl/{name}.py")} <= {
+            *sys.stdlib_module_names,
+            "agentrl",
+        }
+
+
+def test_built_in_tools_and_environments_use_only_public_names():
+    public = {f"agentrl.{name}" for name in agentrl.__all__ if getattr(agentrl, name)}
+    for path in [*ROOT.glob("tools/*.py"), *ROOT.glob("envs/*.py")]:
+        assert {name for name in imports(path) if name.startswith("agentrl")} <= public
+
+
+@pytest.mark.parametrize("flags", ["--help", "train --help", "eval --help", "tools list", "train --data missing"])
+def test_light_commands_never_import_torch(flags):
+    command = [sys.executable, "-X", "importtime", "-m", "agentrl", *flags.split()]
+    imported = {
+        line.rpartition("|")[2].strip()
+        for line in subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
+    }
+    assert "agentrl.cli" in imported
+    assert not {"torch", "transformers"} & imported
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_install_trains_outside_the_checkout(tiny, tmp_path, way):
+    def run(*command, cwd=tmp_path):
+        result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    source, venv = tmp_path / "source", tmp_path / "venv"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))
+    if way == "wheel":
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", source)
+        [target] = tmp_path.glob("*.whl")
+    else:
+        for step in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
+            run("git", *step.split(), cwd=source)
+        target = f"git+{source.as_uri()}"
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    run(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--no-deps", target)
+    shutil.rmtree(source)
+
+    [site] = venv.glob("lib/*/site-packages")
+    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"agentrl"}
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))  # the dependencies, but not our editable install
+    assert Path(run(venv / "bin/python", "-c", "import agentrl; print(agentrl.__file__)").strip()).is_relative_to(site)
+    assert (site / "agentrl/engines/sglang/install_cpu.sh").is_file()
+    flags = "--config default --env tools --steps 1 --batch 2 --group 2 --warm_start.steps 1 --eval.limit 2 --out run"
+    run(venv / "bin/agentrl", "train", "--model", tiny(), *flags.split())
+    assert [line["phase"] for line in read_lines(tmp_path / "run/metrics.jsonl")] == [
+        "warm_start",
+        "eval",
+        "train",
+        "eval",
+    ]

@@ -1,0 +1,118 @@
+"""Training through the real SGLang server, on the CPU."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+import requests
+from support import ROOT, SMOL, alive, toy_flags, read_lines, wait_until
+
+from agentrl.engines.sglang.server import CPU_FLAGS, find_python
+from agentrl.errors import InputError
+from agentrl.settings import SglangSettings
+
+pytestmark = pytest.mark.slow
+KEY = "a-key-for-this-test"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def python():
+    try:
+        return find_python(SglangSettings())
+    except InputError:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip("needs SGLang: run make sglang")
+
+
+@pytest.fixture(scope="module")
+def url(python, tiny, tmp_path_factory):
+    """A server as a user would start it, with a key and a tokenizer."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = f"{CPU_FLAGS} --model-path {tiny()} --host 127.0.0.1 --port {port} --dtype float32 --api-key {KEY}"
+    flags += " --context-length 512 --max-total-tokens 4096"
+    command = [python, "-P", ROOT / "agentrl/engines/sglang/launch.py", *flags.split()]
+    log = tmp_path_factory.mktemp("server") / "log"
+
+    def ready():
+        assert server.poll() is None, log.read_text()
+        try:
+            return requests.get(f"http://127.0.0.1:{port}/ready", timeout=5).ok
+        except requests.RequestException:
+            return False
+
+    with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out, start_new_session=True) as server:
+        try:
+            wait_until(ready, 300)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
+
+
+def assert_on_policy(run, steps):
+    lines = [line for line in read_lines(run / "metrics.jsonl") if line["phase"] == "train"]
+    assert len(lines) == steps
+    assert lines[0]["grad_norm"] > 0
+    assert all(line["logprob_gap"] < 1e-3 and line["dropped"] == 0 for line in lines)
+
+
+@pytest.mark.parametrize(("kind", "seed", "message"), [("llama", 1, "log-probs differ"), ("qwen3", 0, "its type is")])
+def test_a_server_with_another_model_is_refused(cli, url, tiny, tmp_path, monkeypatch, kind, seed, message):
+    monkeypatch.setenv("SGLANG_API_KEY", KEY)
+    status, _, err = cli(*toy_flags(tmp_path, tiny(kind, seed)), "--engine=sglang", f"--sglang.url={url}")
+    assert (status, message in err) == (2, True), err
+
+
+def test_a_missing_key_is_named(cli, url, tiny, tmp_path):
+    status, _, err = cli(*toy_flags(tmp_path, tiny()), "--engine=sglang", f"--sglang.url={url}")
+    assert (status, "Set SGLANG_API_KEY" in err) == (2, True), err
+
+
+@pytest.mark.parametrize("flags", ["--rollout.temperature=0.6", "--rollout.temperature=1 --lora.rank=0"])
+def test_a_running_server_follows_the_weights_run_after_run(cli, url, tiny, tmp_path, monkeypatch, flags):
+    monkeypatch.setenv("SGLANG_API_KEY", KEY)
+    status, _, err = cli(*toy_flags(tmp_path, tiny()), "--engine=sglang", f"--sglang.url={url}", *flags.split())
+    assert status == 0, err
+    assert_on_policy(tmp_path / "run", 3)
+    assert "the most that the server takes" in err
+    assert not any(KEY.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def test_the_real_model_trains_on_a_server_that_agentrl_starts_and_stops(cli, tmp_path):
+    before = {child.pid for child in psutil.Process().children(recursive=True)}
+    flags = "--warm_start.steps 3 --steps 2 --batch 2 --group 4 --eval.limit 2 --compute.device cpu"
+    status, _, err = cli(
+        "train", "--env", "tools", "--engine", "sglang", "--model", SMOL, "--out", tmp_path, *flags.split()
+    )
+    assert status == 0, err
+    assert_on_policy(tmp_path, 2)
+    assert read_lines(tmp_path / "metrics.jsonl")[-2]["turns"] > 1
+    assert {child.pid for child in psutil.Process().children(recursive=True)} <= before
+    assert not list(tmp_path.glob("*/model.safetensors"))
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
+def test_a_started_server_listens_on_loopback_and_ends_with_the_run(tiny, tmp_path, how):
+    command = [sys.executable, "-m", "agentrl", *toy_flags(tmp_path, tiny(), 5000), "--engine=sglang"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
+        try:
+            assert any(line.startswith("train") for line in run.stderr)
+            children = psutil.Process(run.pid).children(recursive=True)
+            sockets = [link for child in children for link in child.net_connections() if link.status == "LISTEN"]
+            assert {link.laddr.ip for link in sockets} == {"127.0.0.1"}
+            run.send_signal(how)
+            assert "Traceback" not in run.communicate(timeout=60)[1]
+        finally:
+            run.kill()
+    assert run.returncode == (-how if how == signal.SIGKILL else 128 + how)
+    wait_until(lambda: not any(alive(child.pid) for child in children))
+
+
+def test_a_server_that_fails_to_start_shows_its_output(cli, tiny, tmp_path):
+    status, _, err = cli(*toy_flags(tmp_path, tiny()), "--engine=sglang", "--sglang.args=[--no-such-flag]")
+    assert (status, "--no-such-flag" in err) == (1, True), err

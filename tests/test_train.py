@@ -1,0 +1,199 @@
+"""The commands from end to end, on tiny models."""
+
+import dataclasses
+import json
+import re
+import socket
+from statistics import fmean
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from support import ROOT, toy_flags, make_policy, plain_logprobs, plain_model, read_lines, write_rows
+
+from agentrl.config import parse_config
+from agentrl.learn.loading import load_model
+from agentrl.run.display import curve, printable
+from agentrl.run.episodes import read_episodes
+from agentrl.run.folder import atomic
+from agentrl.run.statistics import warn_of_faults
+
+TRAIN_KEYS = {"reward", "loss", "kl", "grad_norm", "logprob_gap", "tokens_flat", "tokens_computed", "seconds"}
+
+
+def test_the_tools_environment_fills_the_run_folder(cli, tiny, tmp_path):
+    run = tmp_path / "run"
+    flags = "--steps 3 --batch 2 --group 3 --warm_start.steps 2 --eval.every 2 --eval.limit 4 --checkpoint.every 2"
+    status, out, err = cli(
+        "train", "--model", tiny(), "--out", run, *flags.split(), "--loss.beta=0.1", "--compute.device=cpu"
+    )
+    assert status == 0, err
+    lines = read_lines(run / "metrics.jsonl")
+    order = "warm_start 1, warm_start 2, eval 0, train 1, train 2, eval 2, train 3, eval 3"
+    assert ", ".join(f"{line['phase']} {line['step']}" for line in lines) == order
+    assert lines[1]["loss"] < lines[0]["loss"]
+    assert {"answer_accuracy", "call_accuracy"} <= lines[2].keys()
+    for line in (line for line in lines if line["phase"] == "train"):
+        assert TRAIN_KEYS | {"reward/answer", "reward/calls", "reward/format"} <= line.keys()
+        assert line["logprob_gap"] < 1e-3
+        episodes = list(read_episodes(run / f"episodes/train-{line['step']:06d}.jsonl"))
+        assert fmean(episode.reward for episode in episodes) == line["reward"]
+        assert sum(len(episode.ids) - 1 for episode in episodes) == line["tokens_flat"] > 2 * line["tokens_computed"]
+        assert {turn.policy_version for episode in episodes for turn in episode.turns} == {line["step"] - 1}
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["000002", "000003"]
+    state = load_file(run / "checkpoints/000002/trainer/state.safetensors")
+    assert {key.split("/")[0] for key in state} == {"adam", "reference"}
+    assert "<tool_call>" in transformers.AutoTokenizer.from_pretrained(run / "model").chat_template
+    assert all(part in out for part in ("Mean reward", "Held-out accuracy", "Sample episode", str(run / "model")))
+    assert "warm_start" in err
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        ("llama", ""),
+        ("llama", "--lora.rank=0 --optim.lr=0.003 --loss.name=grpo --optim.epochs=2 --rollout.temperature=1.3"),
+        ("moe", "--loss.beta=0.01 --compute.activation_checkpointing=true"),
+        ("convolution", ""),
+    ],
+)
+def test_rl_raises_the_reward_and_the_sampler_follows_the_weights(cli, tiny, tmp_path, kind, flags):
+    status, _, err = cli(*toy_flags(tmp_path, tiny(kind), 40), "--group=8", "--eval.every=0", *flags.split())
+    assert status == 0, err
+    lines = read_lines(tmp_path / "run/metrics.jsonl")
+    assert [line["phase"] for line in lines] == ["train"] * 40
+    assert fmean(line["reward"] for line in lines[-3:]) > fmean(line["reward"] for line in lines[:3]) + 0.1
+    assert max(line["logprob_gap"] for line in lines) < 1e-3
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_the_result_loads_with_plain_transformers_and_is_the_policy_that_was_evaluated(cli, tiny, tmp_path, rank):
+    assert cli(*toy_flags(tmp_path, tiny()), f"--lora.rank={rank}")[0] == 0
+    episode = next(read_episodes(tmp_path / "run/episodes/eval-000003.jsonl"))
+    loaders = [transformers.AutoModelForCausalLM] + [peft.AutoPeftModelForCausalLM] * bool(rank)
+    for model in (loader.from_pretrained(tmp_path / "run/model") for loader in loaders):
+        assert plain_logprobs(model, episode.ids, episode.positions).tolist() == pytest.approx(
+            episode.logprobs, abs=1e-4
+        )
+    untrained = plain_logprobs(load_model(tiny(), torch.float32), episode.ids, episode.positions)
+    assert untrained.tolist() != pytest.approx(episode.logprobs, abs=1e-2)
+
+
+@pytest.mark.parametrize("kind", ["llama", "moe", "mixtral", "gpt2"])
+def test_a_result_can_be_trained_further_and_still_loads(tiny, tmp_path, kind):
+    source = tiny(kind)
+    for folder in (tmp_path / "first", tmp_path / "second"):
+        policy = make_policy(source)
+        policy.save(folder)
+        source = str(folder)
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        actual, expected = (plain_logprobs(model, range(9), range(1, 9)) for model in (loaded, plain_model(policy)))
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+def test_config_yaml_repeats_the_run(cli, tiny, tmp_path):
+    flags = toy_flags(tmp_path, tiny())
+    assert cli(*flags)[0] == 0
+    stored = tmp_path / "run/config.yaml"
+    assert parse_config(["--config", str(stored)]) == dataclasses.replace(parse_config(flags[1:]), out=None)
+    assert cli("train", "--config", stored, "--out", tmp_path / "again")[0] == 0
+    assert cli("train", "--config", stored, "--out", tmp_path / "other", "--seed=1")[0] == 0
+    first, again, other = (
+        (tmp_path / run / "model/adapter_model.safetensors").read_bytes() for run in ("run", "again", "other")
+    )
+    assert first == again != other
+
+
+def test_the_reward_model_is_a_weighted_term(cli, tiny, tmp_path):
+    model = "--reward.model=cross-encoder/ms-marco-MiniLM-L6-v2"
+    assert cli(*toy_flags(tmp_path, tiny(), 1), model, "--reward.weights.model=0.1", "--eval.every=0")[0] == 0
+    assert read_lines(tmp_path / "run/metrics.jsonl")[0]["reward/model"] == pytest.approx(-0.5)  # no answer at all
+
+
+def test_eval_command(cli, tiny, tmp_path):
+    flags = ["eval", "--model", tiny(), "--data", "hard", "--eval.limit=3", "--rollout.max_new_tokens=4"]
+    status, out, _ = cli(*flags, "--json", "--out", tmp_path)
+    assert (status, out.count("\n")) == (0, 1)
+    needless = fmean(not row["calls"] for row in read_lines(ROOT / "datasets/tools/hard.jsonl")[:3])
+    assert json.loads(out).items() >= {"rows": 3, "answer_accuracy": 0, "call_accuracy": needless}.items()
+    results = read_lines(tmp_path / "results.jsonl")
+    assert [(row["id"], row["correct"], row["calls"]) for row in results] == [
+        (f"hard-{i}", False, []) for i in range(3)
+    ]
+    assert cli(*flags, "--out", tmp_path)[0] == 2
+
+
+def test_an_existing_run_is_never_overwritten(cli, tiny, tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("precious")
+    status, _, err = cli("train", "--model", tiny(), "--out", tmp_path)
+    assert (status, "already exists" in err) == (2, True)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("metrics.jsonl", "precious")]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--data missing.jsonl", "data: there is no file missing.jsonl"),
+        ("--eval.data missing.jsonl", "eval.data: there is no file missing.jsonl"),
+        ("--tools missing", "no file or folder missing"),
+        ("--template missing.jinja", "no file missing.jinja"),
+        ("--env missing", "Built in: tools"),
+        ("--model ./missing", "no folder ./missing"),
+        ("--model {tmp}", "cannot load the folder"),
+        ("--reward.model {tmp}", "reward.model: cannot load"),
+        ("--reward.weights.anser 1", "there is no term anser"),
+        ("--compute.device tpu", "no tpu"),
+        ("--optim.lrr 1", "unknown setting"),
+        ("--data {tmp}/long.jsonl", "the prompt of task 2 is too long"),
+        ("--engine sglang --sglang.url http://127.0.0.1:{port} --sglang.retries 0", "cannot reach the SGLang server"),
+        ("--engine sglang --sglang.url 127.0.0.1", "must look like"),
+        ("--engine sglang --sglang.python {tmp}/python", "no program"),
+    ],
+)
+def test_bad_input_is_named_before_the_model_loads_and_leaves_no_folder(cli, tiny, tmp_path, flags, message):
+    write_rows(tmp_path / "long.jsonl", [{"messages": [{"role": "user", "content": "§" * n}]} for n in (1, 3000)])
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))  # ours, and not listening
+        flags = flags.format(tmp=tmp_path, port=silent.getsockname()[1]).split()
+        status, out, err = cli("train", "--model", tiny(), "--out", tmp_path / "run", *flags)
+    assert (status, out) == (2, "")
+    assert message in err.splitlines()[-1]
+    assert "Loading" not in err
+    assert not (tmp_path / "run").exists()
+
+
+def test_without_sglang_it_says_how_to_install_it(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.prefix", str(tmp_path / "venv"))
+    monkeypatch.delenv("AGENTRL_SGLANG_PYTHON", raising=False)
+    status, _, err = cli("train", "--engine", "sglang", "--out", tmp_path / "run")
+    assert status == 2
+    assert (ROOT / re.search(r"bash (\S+)", err)[1]).is_file()
+
+
+@pytest.mark.parametrize(
+    ("largest", "mean", "half", "warns"),
+    [(9e-4, 1e-6, False, False), (2e-3, 1e-6, False, True), (0.5, 0.01, True, False), (0.5, 0.1, True, True)],
+)
+def test_a_large_gap_warns_with_its_likely_causes(caplog, largest, mean, half, warns):
+    warn_of_faults({"logprob_gap": largest, "logprob_gap_mean": mean, "skipped_updates": 0}, 1, half)
+    assert ("Likely causes" in caplog.text) == warns
+
+
+def test_a_failed_write_leaves_nothing_behind(tmp_path):
+    with pytest.raises(OSError, match="disk full"), atomic(tmp_path / "checkpoint") as partial:
+        partial.mkdir()
+        (partial / "weights").write_text("half")
+        assert not (tmp_path / "checkpoint").exists()
+        raise OSError("disk full")
+    assert not list(tmp_path.iterdir())
+
+
+def test_text_cannot_steer_the_terminal():
+    assert printable("\x1b[2J[bold]Łódź\r\x9b\n") == "\\u001b[2J[bold]Łódź\\u000d\\u009b\n"
+
+
+def test_curve():
+    assert curve([0, 1, 2], height=2) == ["  +2.00 │  ▁▁██", "  +0.00 │▁▁████"]
+    assert {len(line) for line in curve(range(1000))} == {69}

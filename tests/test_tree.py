@@ -1,0 +1,142 @@
+"""The token tree against transformers' own attention on flat rows."""
+
+import random
+
+import pytest
+import torch
+from support import VOCAB, gradients, make_policy, plain_logprobs, plain_model
+
+from agentrl.learn import attention, head
+from agentrl.learn.policy import Row
+from agentrl.learn.tree import Tree, split
+
+SHARED = ["llama", "qwen3", "sliding", "mixed_windows", "moe", "mixtral", "scaled_logits", "gpt2"]
+UNSHARED = ["convolution", "softcap", "alibi"]
+
+
+def forked_rows(seed=0, trunk=70):
+    """Forks at several depths, a repeated row, a row that is another's prefix, and a second root."""
+    rng = random.Random(seed)
+
+    def tokens(count):
+        return tuple(rng.randrange(VOCAB) for _ in range(count))
+
+    root = tokens(trunk)
+    tasks = [root + tokens(9) for _ in range(3)]
+    ids = [task + start + tokens(rng.randint(2, 30)) for task in tasks for start in [tokens(4)] * 2 + [tokens(3)]]
+    ids += [ids[0], ids[1][:-1], tokens(20)]
+    return [Row(row, [i for i in range(len(row) - 14, len(row)) if i % 5]) for row in ids]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tree_has_one_node_for_each_distinct_prefix(seed):
+    rng = random.Random(seed)
+    rows = [tuple(rng.randrange(3) for _ in range(rng.randint(1, 7))) for _ in range(12)]
+    tree = Tree.of(rows)
+    prefix = {node: row[: i + 1] for row, path in zip(rows, tree.paths, strict=True) for i, node in enumerate(path)}
+    assert len(tree) == len({row[:i] for row in rows for i in range(1, len(row) + 1)}) == len(prefix)
+    for i, own in prefix.items():
+        assert (tree.tokens[i], tree.depth[i]) == (own[-1], len(own) - 1)
+        for j, other in prefix.items():
+            assert (j <= i < tree.end[j]) == (own[: len(other)] == other)
+
+
+@pytest.mark.parametrize("budget", [1, 100, 150, 10_000])
+def test_split_keeps_every_row_and_the_budget(budget):
+    rows = [row.ids for row in forked_rows()]
+    parts = split(rows, budget)
+    assert sorted(i for part in parts for i in part) == list(range(len(rows)))
+    for part in parts:
+        assert len(Tree.of([rows[i] for i in part])) <= max(budget, *(len(rows[i]) for i in part))
+    assert (len(parts) == 1) == (budget == 10_000)
+
+
+def compare_with_flat(policy, rows):
+    flat = plain_model(policy)
+    expected = torch.cat([plain_logprobs(flat, row.ids, row.positions, 0.7) for row in rows])
+    scores = policy.score(rows, 0.7)
+    torch.testing.assert_close(scores.logprobs, expected, atol=2e-5, rtol=0)
+    advantages = torch.randn_like(expected)  # occurrences of one node differ
+    (advantages * expected).mean().backward()
+    (advantages * scores.logprobs).mean().backward()
+    assert any(gradient.abs().max() > 1e-3 for gradient in gradients(flat).values())
+    torch.testing.assert_close(gradients(policy.model), gradients(flat), atol=1e-5, rtol=1e-4)
+    return scores
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+@pytest.mark.parametrize("kind", SHARED)
+def test_tree_gives_the_flat_logprobs_and_gradients(tiny, kind, rank, monkeypatch):
+    monkeypatch.setattr(head, "CHUNK", 16)
+    policy, rows = make_policy(tiny(kind), rank), forked_rows()
+    assert policy.shares
+    assert compare_with_flat(policy, rows).tokens < sum(len(row.ids) for row in rows) / 3
+
+
+def test_deep_tree_is_exact_and_copies_keys_in_proportion_to_its_size(tiny):
+    compare_with_flat(make_policy(tiny()), forked_rows(trunk=700)[:3])
+    for length in (1000, 10_000):
+        assert len(attention.Layout.of(Tree.of([(5,) * length]), torch.device("cpu")).keys) < 12 * length
+
+
+@pytest.mark.parametrize("kind", UNSHARED)
+def test_other_models_fall_back_to_rows_and_say_so(tiny, kind, caplog):
+    policy, rows = make_policy(tiny(kind)), forked_rows()
+    assert "using unshared rows" in caplog.text
+    assert compare_with_flat(policy, rows).tokens == sum(len(row.ids) - 1 for row in rows)
+
+
+def test_probe_catches_a_model_that_mixes_tokens_without_declaring_it(tiny, caplog, monkeypatch):
+    from transformers.models.llama.modeling_llama import LlamaMLP
+
+    forward = LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: forward(self, x.cumsum(1)))
+    assert not make_policy(tiny()).shares
+    assert "log-probs differ" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["llama", "moe", "convolution"])
+def test_activation_checkpointing_recomputes_and_changes_nothing(tiny, kind):
+    results = []
+    for on in (False, True):
+        policy, passes = make_policy(tiny(kind), activation_checkpointing=on), []
+        policy.model.model.layers[1].self_attn.register_forward_pre_hook(lambda *_, seen=passes: seen.append(1))
+        scores = policy.score(forked_rows()[:1])
+        (scores.logprobs.sum() + (0 if scores.balance is None else scores.balance.sum())).backward()
+        assert len(passes) == 1 + on
+        results.append(gradients(policy.model))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("kind", ["moe", "mixtral"])
+def test_balance_loss_is_that_of_transformers_on_each_row(tiny, kind):
+    policy, rows = make_policy(tiny(kind), rank=0), forked_rows()
+    flat = plain_model(policy)
+    expected = torch.stack([flat(torch.tensor([row.inputs]), output_router_logits=True).aux_loss for row in rows])
+    balance = policy.score(rows).balance
+    torch.testing.assert_close(balance, expected)
+    expected.sum().backward()
+    balance.sum().backward()
+    torch.testing.assert_close(gradients(policy.model), gradients(flat), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_compiled_model_gives_the_same_result(tiny):
+    from torch._dynamo.utils import counters
+
+    results = []
+    for on in (False, True):
+        policy = make_policy(tiny(), compile=on)
+        logprobs = policy.score(forked_rows()).logprobs
+        logprobs.mean().backward()
+        results.append((logprobs, gradients(policy.model)))
+    assert counters["stats"]["unique_graphs"]
+    torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "sliding", "moe"])
+def test_cuda_tree_gives_the_flat_result(tiny, kind):
+    policy = make_policy(tiny(kind), device="cuda", precision="fp32")
+    assert policy.shares
+    compare_with_flat(policy, forked_rows())

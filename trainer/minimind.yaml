@@ -1,0 +1,33 @@
+# The settings of MiniMind's agent RL. Pass --model with a MiniMind model in transformers' format, and
+# --reward.trust_remote_code true to let the reward model's own code run (or --reward.model null to go without it).
+steps: 1000
+batch: 2
+group: 4
+warm_start:
+  steps: 0
+rollout:
+  turns: 3
+  temperature: 0.8
+  thinking: 0.1
+  max_new_tokens: 768
+  max_tokens: 2500
+lora:
+  rank: 0
+optim:
+  lr: 3.0e-7
+  warmup: 0
+  final_lr_ratio: 0.1
+  beta1: 0.9
+  beta2: 0.999
+loss:
+  name: cispo
+  beta: 0.1
+  scale: group
+  average: episodes
+reward:
+  model: internlm/internlm2-1_8b-reward
+  offload: true
+eval:
+  every: 100
+checkpoint:
+  every: 250

@@ -1,0 +1,30 @@
+# Qwen3-0.6B on one GPU, shared with an SGLang server that agentrl starts. Not yet run on a GPU.
+model: Qwen/Qwen3-0.6B
+engine: sglang
+steps: 200
+batch: 16
+group: 8
+warm_start:
+  steps: 0  # it can call tools already
+rollout:
+  max_new_tokens: 1024
+  max_tokens: 4096
+lora:
+  rank: 0
+optim:
+  lr: 2.0e-6
+  warmup: 10
+  beta1: 0.9
+loss:
+  beta: 0.001
+compute:
+  device: cuda
+  precision: bf16
+  micro_batch_tokens: 8192
+  activation_checkpointing: true
+sglang:
+  concurrency: 128
+eval:
+  every: 20
+checkpoint:
+  every: 100
