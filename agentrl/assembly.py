@@ -49,9 +49,16 @@ def load_environment(name: str) -> type[Environment]:
     return found[0]
 
 
-def load_tasks(config: Config, name: str, setting: str) -> list[Task]:
+def own_tasks(env: str) -> Path:
+    """The folder of a built-in environment's task files."""
+    return content("datasets") / Path(env).stem
+
+
+def load_tasks(env: str, name: str, setting: str) -> list[Task]:
     """A task file, or one of the environment's by its name."""
-    return read_tasks(locate(name, content("datasets") / Path(config.env).stem, ".jsonl", setting))
+    if name == "train" and not own_tasks(env).is_dir():
+        raise InputError(f"{env} comes with no tasks. Pass --data FILE.")
+    return read_tasks(locate(name, own_tasks(env), ".jsonl", setting))
 
 
 def _capped(rollouts: Rollouts, context: int | None, whose: str) -> Rollouts:

@@ -39,11 +39,11 @@ class Config:
     """A new folder for the run. Default: runs/DATE-TIME."""
     seed: int = bounded(0, least=0, most=2**32 - 1)
     """Seeds the adapters, the order of tasks and the local engine's sampling."""
-    steps: int = bounded(30, least=0)
+    steps: int = bounded(12, least=0)
     """RL steps."""
-    batch: int = bounded(8, least=1)
+    batch: int = bounded(20, least=1)
     """Tasks in a step."""
-    group: int = bounded(8, least=1)
+    group: int = bounded(10, least=1)
     """Rollouts of each task."""
     rollout: settings.RolloutSettings = field(default_factory=settings.RolloutSettings)
     tool: settings.ToolSettings = field(default_factory=settings.ToolSettings)
@@ -66,8 +66,6 @@ class Config:
                 _check_range(name, value, **spec.metadata)
         for term, weight in self.reward.weights.items():
             _check_range(f"reward.weights.{term}", weight)
-        if self.optim.minibatches > self.batch:
-            raise InputError(f"optim.minibatches can't exceed batch ({self.batch}), since groups stay whole")
         if self.sglang.url and self.engine != "sglang":
             raise InputError("sglang.url is set, but the engine is local. Add --engine sglang.")
 

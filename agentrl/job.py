@@ -5,11 +5,11 @@ import dataclasses
 import itertools
 import logging
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentrl.assembly import Agent, load_environment, load_tasks, open_agent
+from agentrl.assembly import Agent, load_environment, load_tasks, open_agent, own_tasks
 from agentrl.config import Config
 from agentrl.data.tasks import shuffled
 from agentrl.episode import Json, Task
@@ -46,34 +46,38 @@ def _batches(stream: Iterator[Task], steps: int, size: int) -> list[list[Task]]:
 def _with_full_paths(config: Config) -> Config:
     """So that config.yaml repeats the run from any folder. Names stay names."""
 
-    def full(name: str) -> str:
+    def full(name: str, found: Callable[[Path], bool] = Path.is_file) -> str:
         path = Path(name).expanduser()
-        return str(path.resolve()) if path.is_file() else name
-
-    def full_folder(name: str) -> str:
-        path = Path(name).expanduser()
-        return str(path.resolve()) if path.exists() else name
+        return str(path.resolve()) if found(path) else name
 
     return dataclasses.replace(
         config,
         env=full(config.env),
-        model=full_folder(config.model),
+        model=full(config.model, Path.is_dir),
         data=full(config.data),
-        tools=[full_folder(path) for path in config.tools],
+        tools=[full(path, Path.exists) for path in config.tools],
         template=config.template and full(config.template),
         eval=dataclasses.replace(config.eval, data=full(config.eval.data)),
-        reward=dataclasses.replace(config.reward, model=config.reward.model and full_folder(config.reward.model)),
+        reward=dataclasses.replace(config.reward, model=config.reward.model and full(config.reward.model, Path.is_dir)),
     )
+
+
+def _held_out(config: Config) -> list[Task]:
+    if not config.eval.every:
+        return []
+    if config.eval.data == "heldout" and not own_tasks(config.env).is_dir():
+        log.warning("There will be no evaluation. For one, pass --eval.data FILE.")
+        return []
+    if config.eval.data == "heldout" and Path(config.data).is_file():
+        log.warning("Evaluating on the built-in held-out tasks. To use your own, pass --eval.data FILE.")
+    return load_tasks(config.env, config.eval.data, "eval.data")[: config.eval.limit]
 
 
 @contextlib.asynccontextmanager
 async def open_job(config: Config) -> AsyncIterator[Job]:
     config = _with_full_paths(config)
     env = load_environment(config.env)
-    tasks = load_tasks(config, config.data, "data")
-    held_out = load_tasks(config, config.eval.data, "eval.data")[: config.eval.limit] if config.eval.every else []
-    if held_out and config.data != "train" and config.eval.data == "heldout":
-        log.warning("Evaluating on the built-in held-out tasks. To use your own, pass --eval.data FILE.")
+    tasks, held_out = load_tasks(config.env, config.data, "data"), _held_out(config)
     if config.group == 1 and config.steps:
         log.warning("With --group 1 every advantage is 0, so RL has nothing to learn from.")
 

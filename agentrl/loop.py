@@ -1,10 +1,13 @@
 """The training algorithm."""
 
 import asyncio
+import contextlib
 import dataclasses
 import time
+from collections.abc import Iterator
 
 from agentrl.episode import Episode
+from agentrl.errors import RunError
 from agentrl.evaluation.accuracy import evaluate
 from agentrl.job import Job
 from agentrl.learn.advantages import group_advantages
@@ -19,27 +22,26 @@ async def train(job: Job) -> Episode | None:
     config, policy, engine, rollouts = job.config, job.agent.policy, job.agent.engine, job.agent.rollouts
     await warm_start(job)
     trainer = Trainer(policy, rl_loss(config.loss), config.loss, config.optim, config.steps, config.rollout.temperature)
-    sample = await held_out(job, 0) if job.held_out else None
+    sample = await held_out(job, trainer, 0) if job.held_out else None
 
     for step, tasks in enumerate(job.batches, 1):
         with job.recording("train", step) as metrics:
             start = time.perf_counter()
-            await engine.update_weights(policy, version=step - 1)
-            groups = await rollouts.sample(engine, tasks, config.group, f"{config.seed}/{step}")
-            groups = [group for group in groups if group]
-            metrics |= episode_metrics(groups) | {"seconds_sampling": time.perf_counter() - start}
-            metrics["dropped"] = len(tasks) * config.group - metrics["episodes"]
+            with _saving_on_failure(job, trainer, step - 1):
+                await engine.update_weights(policy, version=step - 1)
+                groups = [g for g in await rollouts.sample(engine, tasks, config.group, f"{config.seed}/{step}") if g]
+            metrics |= episode_metrics(groups, len(tasks) * config.group)
+            metrics["seconds_sampling"] = time.perf_counter() - start
 
-            advantages = group_advantages(
-                [[episode.reward for episode in group] for group in groups], config.loss.scale
-            )
+            advantages = group_advantages([[e.reward for e in group] for group in groups], config.loss.scale)
             metrics |= trainer.update(groups, advantages, step)
             job.folder.save_episodes("train", step, groups, advantages)
         warn_of_faults(metrics, step, half_precision=policy.dtype.itemsize < 4)
 
         if _due(step, config.checkpoint.every, config.steps):
             job.folder.save_checkpoint(step, trainer, rollouts.chat.tokenizer)
-        sample = await held_out(job, step) if _due(step, config.eval.every, config.steps) else groups[-1][-1]
+        evaluating = job.held_out and _due(step, config.eval.every, config.steps)
+        sample = await held_out(job, trainer, step) if evaluating else groups[-1][-1]
 
     job.folder.save_model(policy, rollouts.chat.tokenizer)
     return sample
@@ -50,7 +52,7 @@ async def warm_start(job: Job) -> None:
     config, warm = job.config, job.config.warm_start
     optim = dataclasses.replace(config.optim, lr=warm.lr, final_lr_ratio=warm.final_lr_ratio, warmup=0, epochs=1)
     loss = LossSettings(moe_aux=config.loss.moe_aux)
-    trainer = Trainer(job.agent.policy, cross_entropy, loss, optim, warm.steps, config.rollout.temperature)
+    trainer = Trainer(job.agent.policy, cross_entropy, loss, optim, warm.steps, temperature=1.0)
     for step, tasks in enumerate(job.demonstrated, 1):
         with job.recording("warm_start", step) as metrics:
             episodes = await asyncio.gather(*map(job.agent.rollouts.demonstrate, tasks))
@@ -58,13 +60,25 @@ async def warm_start(job: Job) -> None:
             metrics |= {name: result[name] for name in ("loss", "grad_norm", "lr", "tokens_flat", "tokens_computed")}
 
 
-async def held_out(job: Job, step: int) -> Episode:
-    with job.recording("eval", step) as metrics:
+async def held_out(job: Job, trainer: Trainer, step: int) -> Episode:
+    with job.recording("eval", step) as metrics, _saving_on_failure(job, trainer, step):
         await job.agent.engine.update_weights(job.agent.policy, version=step)
         means, episodes = await evaluate(job.agent.rollouts, job.agent.engine, job.held_out)
         metrics |= means
         job.folder.save_episodes("eval", step, [[episode] for episode in episodes])
     return next((episode for episode in episodes if episode.calls), episodes[0])
+
+
+@contextlib.contextmanager
+def _saving_on_failure(job: Job, trainer: Trainer, step: int) -> Iterator[None]:
+    """For blocks that leave the weights alone: if a server or a reward fails there, the training so far is kept."""
+    try:
+        yield
+    except RunError as error:
+        if not (step or job.demonstrated):
+            raise
+        saved = job.folder.save_checkpoint(step, trainer, job.agent.rollouts.chat.tokenizer)
+        raise RunError(f"{error}\nThe weights so far are in {saved}.") from error
 
 
 def _due(step: int, every: int, last: int) -> bool:

@@ -86,11 +86,11 @@ class LossSettings:
 class OptimSettings:
     """AdamW and its schedule."""
 
-    lr: float = bounded(2e-4, least=0)
+    lr: float = bounded(2.5e-4, least=0)
     """Peak learning rate of RL."""
     warmup: int = bounded(2, least=0)
     """Steps of linear warm-up."""
-    final_lr_ratio: float = bounded(0.1, least=0, most=1)
+    final_lr_ratio: float = bounded(0.2, least=0, most=1)
     """The cosine decay ends at this share of the peak."""
     beta1: float = bounded(0.9, least=0, most=0.9999)
     """Adam's decay of the mean gradient."""
@@ -102,8 +102,8 @@ class OptimSettings:
     """Gradients are clipped to this norm."""
     epochs: int = bounded(1, least=1)
     """Passes over each batch."""
-    minibatches: int = bounded(1, least=1)
-    """Updates in each pass. Groups stay whole."""
+    minibatch: int = bounded(5, least=0)
+    """Most tasks in one update, each with all its rollouts. 0 takes the whole batch."""
 
 
 @dataclass(frozen=True)
@@ -136,13 +136,13 @@ class ComputeSettings:
 class WarmStartSettings:
     """Supervised steps before RL, for a model that can't call tools yet."""
 
-    steps: int = bounded(6, least=0)
+    steps: int = bounded(8, least=0)
     """0 skips the warm start."""
-    batch: int = bounded(8, least=1)
+    batch: int = bounded(7, least=1)
     """Demonstrations in a step."""
-    lr: float = bounded(1.5e-3, least=0)
+    lr: float = bounded(2e-3, least=0)
     """Peak learning rate. The default suits LoRA; full weights need about 1e-5."""
-    final_lr_ratio: float = bounded(1.0, least=0, most=1)
+    final_lr_ratio: float = bounded(0.5, least=0, most=1)
     """The cosine decay ends at this share of the peak."""
 
 
@@ -152,7 +152,7 @@ class EvalSettings:
 
     data: str = "heldout"
     """A task file, or the name of one of the environment's."""
-    every: int = bounded(15, least=0)
+    every: int = bounded(12, least=0)
     """Steps between evaluations, beside those before and after RL. 0 turns all off."""
     limit: int | None = bounded(None, least=1)
     """Use only the first so many tasks."""
@@ -162,7 +162,7 @@ class EvalSettings:
 class CheckpointSettings:
     """Saving while training."""
 
-    every: int = bounded(10, least=0)
+    every: int = bounded(4, least=0)
     """Steps between checkpoints, beside the one at the end. 0 turns all off."""
 
 

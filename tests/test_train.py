@@ -112,6 +112,18 @@ def test_the_reward_model_is_a_weighted_term(cli, tiny, tmp_path):
     assert read_lines(tmp_path / "run/metrics.jsonl")[0]["reward/model"] == pytest.approx(-0.5)  # no answer at all
 
 
+def test_a_failure_in_mid_run_exits_1_and_keeps_the_weights(cli, tiny, tmp_path):
+    flags = [flag for flag in toy_flags(tmp_path, tiny(), 5) if not flag.startswith("--eval.data")]
+    env = tmp_path / "toy.py"
+    env.write_text(
+        env.read_text().replace("return [sum", "assert episodes[0].turns[0].policy_version < 2\n    return [sum")
+    )
+    status, _, err = cli(*flags)
+    assert (status, "low_ids failed twice" in err, "no evaluation" in err) == (1, True, True)
+    assert len(read_lines(tmp_path / "run/metrics.jsonl")) == 2
+    assert (tmp_path / "run/checkpoints/000002/adapter_model.safetensors").is_file()
+
+
 def test_eval_command(cli, tiny, tmp_path):
     flags = ["eval", "--model", tiny(), "--data", "hard", "--eval.limit=3", "--rollout.max_new_tokens=4"]
     status, out, _ = cli(*flags, "--json", "--out", tmp_path)

@@ -104,7 +104,7 @@ def test_the_gap_is_measured_even_when_no_group_has_a_signal(tiny):
 
 def test_several_updates_a_batch_go_off_policy_but_the_gap_is_taken_before(tiny):
     policy = make_policy(tiny())
-    trainer = make_trainer(policy, OptimSettings(lr=0.02, warmup=0, epochs=2, minibatches=3), name="grpo")
+    trainer = make_trainer(policy, OptimSettings(lr=0.02, warmup=0, epochs=2, minibatch=1), name="grpo")
     metrics = trainer.update(make_groups(plain_model(policy)), ADVANTAGES, 1)
     assert {value.item() for key, value in trainer.state().items() if key.startswith("adam/step/")} == {6}
     assert metrics["logprob_gap"] < 1e-4

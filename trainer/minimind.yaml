@@ -17,7 +17,6 @@ optim:
   lr: 3.0e-7
   warmup: 0
   final_lr_ratio: 0.1
-  beta1: 0.9
   beta2: 0.999
 loss:
   name: cispo

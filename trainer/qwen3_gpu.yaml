@@ -14,7 +14,8 @@ lora:
 optim:
   lr: 2.0e-6
   warmup: 10
-  beta1: 0.9
+  final_lr_ratio: 0.1
+  minibatch: 0
 loss:
   beta: 0.001
 compute:

@@ -17,7 +17,7 @@ from agentrl.settings import LoraSettings
 
 
 async def _evaluate(config: Config, out: Path | None) -> Json:
-    tasks = load_tasks(config, config.data, "data")[: config.eval.limit]
+    tasks = load_tasks(config.env, config.data, "data")[: config.eval.limit]
     with tempfile.TemporaryDirectory(prefix="agentrl-") as scratch:
         async with open_agent(config, tasks, Path(scratch)) as agent:
             await agent.engine.update_weights(agent.policy, version=0)

@@ -1,6 +1,7 @@
 """Turns a batch of episodes into updates of the policy. RL and the warm start differ only in the loss."""
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -45,7 +46,7 @@ class Trainer:
         self, groups: Sequence[Sequence[Episode]], advantages: Sequence[Sequence[float]], step: int
     ) -> dict[str, Any]:
         """All of a step's updates. Returns their metrics."""
-        count = min(self._optim.minibatches, len(groups))
+        count = math.ceil(len(groups) / (self._optim.minibatch or len(groups)))
         minibatches = [self._samples(groups[i::count], advantages[i::count]) for i in range(count)]
         lr = learning_rate(step, self._steps, self._optim)
         results, norms = [], []

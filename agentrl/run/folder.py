@@ -106,16 +106,19 @@ class RunFolder:
         path = self.path / "episodes" / f"{phase}-{step:06d}.jsonl"
         write_lines(path, episodes.encode(groups, advantages, f"{phase}-{step}"))
 
-    def save_checkpoint(self, step: int, trainer: "Trainer", tokenizer: Any) -> None:
+    def save_checkpoint(self, step: int, trainer: "Trainer", tokenizer: Any) -> Path:
         """A model folder, with the trainer's state beside the weights."""
         from safetensors.torch import save_file
 
-        with atomic(self.path / "checkpoints" / f"{step:06d}") as partial:
+        if (path := self.path / "checkpoints" / f"{step:06d}").exists():
+            return path
+        with atomic(path) as partial:
             trainer.policy.save(partial)
             tokenizer.save_pretrained(partial)
             (partial / "trainer").mkdir()  # apart, since servers load every safetensors file beside the weights
             save_file(trainer.state(), partial / "trainer" / "state.safetensors")
             write_lines(partial / "trainer" / "state.json", [{"version": VERSION, "step": step}])
+        return path
 
     def save_model(self, policy: "Policy", tokenizer: Any) -> None:
         with atomic(self.path / "model") as partial:

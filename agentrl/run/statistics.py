@@ -12,7 +12,7 @@ MAX_GAP = 1e-3  # fp32, on the worst token
 MAX_MEAN_GAP = 0.05  # half precision, where single tokens differ by far more with nothing wrong
 
 
-def episode_metrics(groups: Sequence[Sequence[Episode]]) -> Json:
+def episode_metrics(groups: Sequence[Sequence[Episode]], started: int) -> Json:
     """A term that does not apply to an episode counts as 0, so the terms add up to the unclipped reward."""
     episodes = [episode for group in groups for episode in group]
     terms = sorted({name for episode in episodes for name in episode.rewards})
@@ -20,6 +20,7 @@ def episode_metrics(groups: Sequence[Sequence[Episode]]) -> Json:
         "reward": fmean(episode.reward for episode in episodes),
         **{f"reward/{name}": fmean(episode.rewards.get(name, 0.0) for episode in episodes) for name in terms},
         "episodes": len(episodes),
+        "dropped": started - len(episodes),
         "unfinished": fmean(episode.stop is not StopReason.DONE for episode in episodes),
         "equal_reward_groups": fmean(len({episode.reward for episode in group}) == 1 for group in groups),
         "turns": fmean(len(episode.turns) for episode in episodes),
