@@ -16,7 +16,7 @@ from agentrl.data.tasks import read_tasks
 from agentrl.engines.engine import Engine
 from agentrl.environment import Environment
 from agentrl.episode import Task
-from agentrl.errors import InputError
+from agentrl.errors import InputError, brief
 from agentrl.files import content, load_module, locate
 from agentrl.rewards.scorer import Scorer
 from agentrl.rollout import Rollouts
@@ -46,6 +46,10 @@ def load_environment(name: str) -> type[Environment]:
     ]
     if len(found) != 1 or inspect.isabstract(found[0]):
         raise InputError(f"env: {name} must define exactly one subclass of agentrl.Environment, with reset and step")
+    try:
+        found[0](())
+    except Exception as error:
+        raise InputError(f"env: {found[0].__name__}(tools) failed: {brief(error)}") from error
     return found[0]
 
 

@@ -82,7 +82,7 @@ async def open_job(config: Config) -> AsyncIterator[Job]:
         log.warning("With --group 1 every advantage is 0, so RL has nothing to learn from.")
 
     warm = config.warm_start
-    solved = [task for task in tasks if env().demonstrate(task)] if warm.steps else []
+    solved = [task for task in tasks if env(()).demonstrate(task)] if warm.steps else []
     if warm.steps and not solved:
         log.warning("Skipping the warm start: no task has a demonstration, which takes `calls` and `answers`.")
     demonstrated = _batches(shuffled(solved, f"{config.seed}/warm"), warm.steps, warm.batch) if solved else []

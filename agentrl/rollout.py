@@ -40,10 +40,11 @@ class Rollouts:
         rewards: dict[str, float] = defaultdict(float)
         stop = StopReason.CONTEXT
         while len(ids) < limits.max_tokens:
-            turns.append(
-                turn := await speak(ids, min(limits.max_new_tokens, limits.max_tokens - len(ids)), messages, tools)
-            )
-            replies.append(reply := self.chat.read(turn))
+            room = min(limits.max_new_tokens, limits.max_tokens - len(ids))
+            turn = await speak(ids, room, messages, tools)
+            reply = self.chat.read(turn)
+            turns.append(turn)
+            replies.append(reply)
             messages.append(reply.message())
             if turn.finish == "length":
                 stop = StopReason.LENGTH

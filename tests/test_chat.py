@@ -1,5 +1,7 @@
 """Token boundaries, on the shipped template and on real ones."""
 
+import json
+
 import pytest
 import tokenizers
 import transformers
@@ -158,6 +160,17 @@ def test_thinking_is_opened_by_the_templates_switch(share):
 def test_a_demonstrated_reply_is_what_a_model_would_sample(chat):
     ids = chat.reply_ids(Reply(calls=(Call("echo", {"text": "7"}),)), ask().messages, [ECHO[0].schema()])
     assert chat.codec.decode(ids) == call("echo", text="7") + "<|im_end|>"
+
+
+def test_the_shipped_template_shows_all_that_a_schema_says():
+    mode = {"type": "string", "enum": ["a", "b"]}
+    simple = {"type": "object", "properties": {"n": {"type": "integer"}, "mode": mode}, "required": ["n"]}
+    other = {"oneOf": [simple]}
+    tools = [
+        Tool(name, "Does it.", schema, _echo).schema() for name, schema in [("f", simple), ("g", other), ("h", {})]
+    ]
+    expected = f"f(n: integer, mode?: {json.dumps(mode)}) Does it.\ng({json.dumps(other)}) Does it.\nh() Does it.\n"
+    assert expected in make_chat("chatml").render(ask().messages, tools)
 
 
 def test_only_a_template_that_ignores_tools_is_replaced():

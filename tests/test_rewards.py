@@ -11,7 +11,7 @@ from agentrl import Call
 from agentrl.assembly import load_environment
 from agentrl.errors import InputError, RunError
 from agentrl.evaluation.accuracy import accuracy, same_calls
-from agentrl.rewards.answers import stated
+from agentrl.rewards.answers import numbers_in, stated
 from agentrl.rewards.model import RewardModel
 from agentrl.settings import RewardSettings
 
@@ -55,7 +55,7 @@ def test_answers_that_do_not_pay(text, gold):
 
 def test_numbers_from_the_conversation_may_stand_beside_the_answer():
     text = "100 km is 62.1371 miles, at 28°C and 65% humidity"
-    assert stated(text, ["62.1371", "28", "5"], 'Convert 100 km {"humidity": "65%"}') == [True, True, False]
+    assert stated(text, ["62.1371", "28", "5"], numbers_in('Convert 100 km {"humidity": "65%"}')) == [True, True, False]
     assert stated(text, ["62.1371"]) == [False]
 
 
@@ -65,6 +65,8 @@ def test_numbers_from_the_conversation_may_stand_beside_the_answer():
         (GOLD, [SUM, "It is 42."], {"calls": 0.5, "answer": 2.5}),
         (GOLD, [SUM, "no idea"], {"calls": 0.5, "answer": 0}),  # the tool said 42, the model did not
         (GOLD, [SUM, "<think>42</think>no idea"], {"calls": 0.5, "answer": 0}),
+        (GOLD, [call("get_current_weather", location="41 42 43"), "41 42 43"], {"calls": 0.5, "answer": 0}),
+        (GOLD, [SUM, "6 sevens, or 7 sixes: 42."], {"calls": 0.5, "answer": 2.5}),
         (GOLD, ["It is 42."], {"calls": -0.5, "answer": 2.5}),
         (GOLD, ["A fine question, with a fine long answer."], {"calls": -0.5, "answer": 0}),
         (GOLD, [SUM + SUM + SUM, "42"], {"calls": -1, "answer": 2.5}),

@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 import requests
-from support import ROOT, SMOL, alive, toy_flags, read_lines, wait_until
+from support import ROOT, SMOL, alive, read_lines, toy_flags, wait_until
 
 from agentrl.engines.sglang.server import CPU_FLAGS, find_python
 from agentrl.errors import InputError

@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support import ROOT, toy_flags, make_policy, plain_logprobs, plain_model, read_lines, write_rows
+from support import ROOT, make_policy, plain_logprobs, plain_model, read_lines, toy_flags, write_rows
 
 from agentrl.config import parse_config
 from agentrl.learn.loading import load_model

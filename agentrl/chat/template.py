@@ -1,6 +1,7 @@
 """Drives a model's Jinja chat template. Sampled ids never pass through it: it only supplies what lies between them."""
 
 import logging
+import os.path
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -86,14 +87,10 @@ class Chat:
         """The ids that a model would sample to give this reply, the stop token included."""
         prompt = self.render(messages, tools)
         whole = self.render([*messages, reply.message()], tools, ask=False)
-        if whole.startswith(prompt):
-            text = whole[len(prompt) :]
-        else:  # the template shows the earlier turns differently now, so take the reply from a short conversation
-            opening = self.render(_HELLO, tools)
+        if not whole.startswith(prompt):  # the template now shows earlier turns differently, so leave them out
+            prompt = self.render(_HELLO, tools)
             whole = self.render([*_HELLO, reply.message()], tools, ask=False)
-            text = whole[
-                next((i for i, (a, b) in enumerate(zip(opening, whole, strict=False)) if a != b), len(opening)) :
-            ]
+        text = whole[len(os.path.commonprefix([prompt, whole])) :]
         ids = (*self.codec.encode(text), self.tokenizer.eos_token_id)
         return ids[: 1 + next(i for i, token in enumerate(ids) if token in self.stop_ids)]
 

@@ -2,9 +2,9 @@
 
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from agentrl import strict_json
 from agentrl.episode import Call, Json, Message, Task
@@ -12,6 +12,7 @@ from agentrl.errors import InputError
 from agentrl.files import read_text
 from agentrl.tooling.schemas import read_schema
 
+T = TypeVar("T")
 ROLES = ("system", "user", "assistant", "tool")
 
 
@@ -45,7 +46,7 @@ def _answer(value: Any) -> str:
     return str(value)
 
 
-def _items(row: Json, key: str, read: Any) -> tuple[Any, ...] | None:
+def _items(row: Json, key: str, read: Callable[[Any], T]) -> tuple[T, ...] | None:
     if row.get(key) is None:
         return None
     if not isinstance(row[key], list):

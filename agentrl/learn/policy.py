@@ -53,7 +53,8 @@ class Policy:
         self.parameters: dict[str, Tensor] = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self.model.eval()  # no dropout: the trainer must see the distribution that was sampled from
         if compute.activation_checkpointing:
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            enable = getattr(self.model, "activation_checkpointing_enable", None)  # the newer name
+            (enable or self.model.gradient_checkpointing_enable)({"use_reentrant": False})
             for module in self.model.modules():  # layers checkpoint only in training mode; their parts stay out of it
                 module.training = isinstance(module, GradientCheckpointingLayer)
         if compute.compile:
@@ -84,9 +85,8 @@ class Policy:
     def _score_tree(self, rows: Sequence[Row], temperature: float) -> Scores:
         tree = Tree.of([row.inputs for row in rows])
         layout = attention.Layout.of(tree, self.device)
-        output = self._run(
-            self.model.base_model, tree.tokens, position_ids=self._tensor(tree.depth)[None], layout=layout
-        )
+        depth = self._tensor(tree.depth)[None]
+        output = self._run(self.model.base_model, tree.tokens, position_ids=depth, layout=layout)
         nodes = np.concatenate([path[np.array(row.positions) - 1] for row, path in zip(rows, tree.paths, strict=True)])
         targets = self._tensor([row.ids[position] for row in rows for position in row.positions])
         hidden = output.last_hidden_state[0]

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from decimal import Decimal
 
 _NUMBER = re.compile(
@@ -20,8 +20,8 @@ def _plain(text: str) -> str:
     return " ".join(filter(None, unicodedata.normalize("NFKC", text).replace("−", "-").casefold().split(" ")))
 
 
-def _numbers(text: str) -> set[Decimal]:
-    return {Decimal(number.replace(",", "")) for number in _NUMBER.findall(text)}
+def numbers_in(text: str) -> set[Decimal]:
+    return {Decimal(number.replace(",", "")) for number in _NUMBER.findall(_plain(text))}
 
 
 def _phrase(answer: str) -> re.Pattern[str]:
@@ -32,18 +32,18 @@ def _phrase(answer: str) -> re.Pattern[str]:
     return re.compile(before + re.escape(answer) + after)
 
 
-def stated(text: str, answers: Sequence[str], context: str = "") -> list[bool]:
+def stated(text: str, answers: Sequence[str], given: Set[Decimal] = frozenset()) -> list[bool]:
     """For each answer, whether `text` states it.
 
     A number counts if it equals the answer and no rival stands in its sentence or a later one. A rival is a number
-    that is no answer, no operand of shown working ("245 × 73 ="), and not repeated from `context`.
+    that is no answer, no operand of shown working ("245 × 73 ="), and not among those `given` to the model.
     """
     text, golds = _plain(text), [_plain(answer).strip() for answer in answers]
-    values = [_numbers(gold).pop() if _NUMBER.fullmatch(gold) else None for gold in golds]
-    harmless = _numbers(_plain(context)).union(*map(_numbers, golds))
+    values = [numbers_in(gold).pop() if _NUMBER.fullmatch(gold) else None for gold in golds]
+    harmless = set(given).union(*map(numbers_in, golds))
     claimed: set[Decimal] = set()
     for sentence in _SENTENCE_END.split(_WORKING.sub(" ", text)):
-        numbers = _numbers(sentence)
+        numbers = numbers_in(sentence)
         claimed = claimed | numbers if numbers <= harmless else set()
     return [
         bool(_phrase(gold).search(text)) if value is None else value in claimed

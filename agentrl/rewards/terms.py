@@ -6,9 +6,10 @@ tool pays.
 
 import re
 from collections.abc import Callable
+from decimal import Decimal
 
 from agentrl.episode import Episode, StopReason, Task
-from agentrl.rewards.answers import stated
+from agentrl.rewards.answers import numbers_in, stated
 from agentrl.tooling.schemas import refusal
 
 
@@ -17,9 +18,15 @@ def open_ended(task: Task) -> bool:
 
 
 def answers_stated(episode: Episode) -> list[bool]:
-    # Numbers from the question and the tools may be repeated beside the answer. They never count as one.
-    context = "\n".join(message["content"] for message in episode.messages if message["role"] in ("user", "tool"))
-    return stated(episode.answer, episode.task.answers, context)
+    """Numbers from the question and the tools may stand beside the answer, but not guesses that a tool echoed."""
+    given: set[Decimal] = set()
+    own: set[Decimal] = set()
+    for message in episode.messages:
+        if message["role"] == "assistant":
+            own |= numbers_in(str(message.get("tool_calls")))
+        else:
+            given |= numbers_in(message["content"]) - own
+    return stated(episode.answer, episode.task.answers, given)
 
 
 def call_format(episode: Episode) -> float:

@@ -68,6 +68,7 @@ class RunFolder:
     def __init__(self, config: Config) -> None:
         self.path = Path(config.out).expanduser() if config.out else _default_path()
         self.history: list[Json] = []
+        self._was_there = self.path.exists()
         require_unused(self.path)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -76,21 +77,17 @@ class RunFolder:
             raise InputError(f"out: cannot start a run in {self.path}: {error.strerror}") from None
         versions = {name: metadata.version(name) for name in ("agentrl", "torch", "transformers", "peft")}
         write_lines(self.path / "run.json", [{"version": VERSION, "packages": versions}])
-        self.save_config(config)
+        with atomic(self.path / "config.yaml") as partial:
+            values = dataclasses.asdict(dataclasses.replace(config, out=None))  # so that the file starts a new run
+            partial.write_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), encoding="utf-8")
 
     def close(self) -> None:
         """A run that failed before it recorded anything leaves its folder free for the next try."""
         if not self.history and not (self.path / "model").exists():
             for name in ("metrics.jsonl", "run.json", "config.yaml", "sglang.log"):
                 (self.path / name).unlink(missing_ok=True)
-            with contextlib.suppress(OSError):
+            if not self._was_there and not any(self.path.iterdir()):
                 self.path.rmdir()
-
-    def save_config(self, config: Config) -> None:
-        """`out` is left open, so that the file starts a new run."""
-        with atomic(self.path / "config.yaml") as partial:
-            values = dataclasses.asdict(dataclasses.replace(config, out=None))
-            partial.write_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), encoding="utf-8")
 
     def log(self, phase: str, step: int, metrics: Json) -> Json:
         """JSON has no NaN: such a value is written as null."""
