@@ -39,11 +39,11 @@ class Config:
     """A new folder for the run. Default: runs/DATE-TIME."""
     seed: int = bounded(0, least=0, most=2**32 - 1)
     """Seeds the adapters, the order of tasks and the local engine's sampling."""
-    steps: int = bounded(12, least=0)
+    steps: int = bounded(13, least=0)
     """RL steps."""
-    batch: int = bounded(20, least=1)
+    batch: int = bounded(24, least=1)
     """Tasks in a step."""
-    group: int = bounded(10, least=1)
+    group: int = bounded(8, least=1)
     """Rollouts of each task."""
     rollout: settings.RolloutSettings = field(default_factory=settings.RolloutSettings)
     tool: settings.ToolSettings = field(default_factory=settings.ToolSettings)

@@ -102,7 +102,7 @@ class OptimSettings:
     """Gradients are clipped to this norm."""
     epochs: int = bounded(1, least=1)
     """Passes over each batch."""
-    minibatch: int = bounded(5, least=0)
+    minibatch: int = bounded(6, least=0)
     """Most tasks in one update, each with all its rollouts. 0 takes the whole batch."""
 
 
@@ -152,7 +152,7 @@ class EvalSettings:
 
     data: str = "heldout"
     """A task file, or the name of one of the environment's."""
-    every: int = bounded(12, least=0)
+    every: int = bounded(20, least=0)
     """Steps between evaluations, beside those before and after RL. 0 turns all off."""
     limit: int | None = bounded(None, least=1)
     """Use only the first so many tasks."""
@@ -162,7 +162,7 @@ class EvalSettings:
 class CheckpointSettings:
     """Saving while training."""
 
-    every: int = bounded(4, least=0)
+    every: int = bounded(5, least=0)
     """Steps between checkpoints, beside the one at the end. 0 turns all off."""
 
 

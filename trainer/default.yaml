@@ -2,9 +2,9 @@
 env: tools
 engine: local
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-steps: 12
-batch: 20
-group: 10  # rollouts that agree cost nothing more, and a large group finds rare successes
+steps: 13
+batch: 24
+group: 8
 warm_start:
   steps: 8
   batch: 7  # about one demonstration for each tool, and one without a call
@@ -19,9 +19,9 @@ optim:
   lr: 2.5e-4  # at 8e-4 the policy stops calling tools
   warmup: 2
   final_lr_ratio: 0.2
-  minibatch: 5  # sampling is cheapest in large batches, and learning fastest in small ones
+  minibatch: 6  # sampling is cheapest in large batches, and learning fastest in small ones
 loss:
   name: cispo
   beta: 0.0
 eval:
-  every: 12
+  every: 20  # so only before and after these 13 steps: each takes over a minute

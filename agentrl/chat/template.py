@@ -90,7 +90,7 @@ class Chat:
         if not whole.startswith(prompt):  # the template now shows earlier turns differently, so leave them out
             prompt = self.render(_HELLO, tools)
             whole = self.render([*_HELLO, reply.message()], tools, ask=False)
-        text = whole[len(os.path.commonprefix([prompt, whole])) :]
+        text = whole[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071 (these are no paths)
         ids = (*self.codec.encode(text), self.tokenizer.eos_token_id)
         return ids[: 1 + next(i for i, token in enumerate(ids) if token in self.stop_ids)]
 

@@ -54,7 +54,8 @@ class Trainer:
             results.append(self.accumulate(samples))
             norms.append(self.optimizer.step(lr) if samples else 0.0)
         metrics: dict[str, Any] = {name: fmean(result.get(name, 0.0) for result in results) for name in results[0]}
-        metrics |= {name: int(sum(result[name] for result in results)) for name in ("tokens_flat", "tokens_computed")}
+        metrics["tokens_computed"] = int(sum(result["tokens_computed"] for result in results))
+        metrics["tokens_flat"] = self._optim.epochs * sum(len(e.ids) - 1 for group in groups for e in group)
         # Only the first update runs on the weights that sampled.
         metrics |= {name: results[0][name] for name in ("logprob_gap", "logprob_gap_mean")}
         applied = [norm for norm in norms if norm is not None]
@@ -110,7 +111,6 @@ class Trainer:
             entropies.append(scores.entropy)
         gap, entropy = (torch.cat(parts or [torch.zeros(1)]) for parts in (gaps, entropies))
         totals.update(logprob_gap=gap.max(), logprob_gap_mean=gap.mean(), entropy=entropy.mean())
-        totals["tokens_flat"] = sum(len(sample.row.inputs) for sample in samples)
         return {name: float(value) for name, value in totals.items()}
 
     def _join(self, rows: Sequence[Sequence[float]]) -> Tensor:
