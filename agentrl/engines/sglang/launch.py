@@ -53,7 +53,7 @@ def adapt_to_cpu() -> None:
 
     for name in ("tensor", "zeros", "empty"):
         setattr(torch, name, functools.partial(unpinned, getattr(torch, name)))
-    torch.Tensor.pin_memory = lambda self, *args: self  # type: ignore[method-assign, misc]
+    torch.Tensor.pin_memory = lambda self, *args: self  # type: ignore[method-assign]
 
 
 def end_with_parent() -> None:
