@@ -46,6 +46,8 @@ def load_environment(name: str) -> type[Environment]:
     ]
     if len(found) != 1 or inspect.isabstract(found[0]):
         raise InputError(f"env: {name} must define exactly one subclass of agentrl.Environment, with reset and step")
+    if not all(inspect.iscoroutinefunction(method) for method in (found[0].reset, found[0].step)):
+        raise InputError(f"env: in {name}, reset and step must be `async def`")
     try:
         found[0](())
     except Exception as error:
@@ -65,6 +67,13 @@ def load_tasks(env: str, name: str, setting: str) -> list[Task]:
     return read_tasks(locate(name, own_tasks(env), ".jsonl", setting))
 
 
+def _check_model_path(name: str) -> None:
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise InputError(f"model: there is no folder {name}")
+    if Path(name, "run.json").is_file():
+        raise InputError(f"model: {name} is a run. Pass its model, {Path(name, 'model')}, or one of its checkpoints.")
+
+
 def _capped(rollouts: Rollouts, context: int | None, whose: str) -> Rollouts:
     if context is None or context >= rollouts.settings.max_tokens:
         return rollouts
@@ -77,6 +86,7 @@ async def open_agent(config: Config, tasks: Sequence[Task], folder: Path) -> Asy
     """`tasks` are checked to fit. The engine may write in `folder`. All that is started ends with the block."""
     env = load_environment(config.env)
     scorer = Scorer(env.rewards, config.reward)
+    _check_model_path(config.model)
     with contextlib.ExitStack() as stack:
         tools = stack.enter_context(open_tools(config.tools, config.tool))
         if config.engine == "sglang":

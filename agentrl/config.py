@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -156,7 +157,8 @@ def parse_config(flags: Sequence[str], prog: str = "agentrl train") -> Config:
             recipe["tools"] = taken.tools
         values = parser.parse_args(rest, namespace=parser.parse_object(recipe)).as_dict()
     except (argparse.ArgumentError, jsonargparse.ArgumentError) as error:
-        raise InputError(" ".join(str(error).replace("Parser key", "setting").split())[:300]) from None
+        message = re.sub(r"<class '(\w+)'>|typing\.Literal", r"\1", str(error).replace("Parser key", "setting"))
+        raise InputError(" ".join(message.replace("Expected a ", "expected ").split())[:300]) from None
     for name, value in values.items():
         if dataclasses.is_dataclass(section := getattr(Config(), name)):
             values[name] = dataclasses.replace(section, **value)  # type: ignore[type-var]

@@ -1,7 +1,10 @@
 """Failures that reach the user as one short message."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
+
+LOADED_PREFIX = "_agentrl_"  # of the names of modules loaded by path
 
 
 class InputError(ValueError):
@@ -14,10 +17,16 @@ class RunError(RuntimeError):
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the closest known one, if any is close."""
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean {close[0]}?" if close else ""
+    names = list(known)
+    close = [name for name in names if name.endswith(f".{word}")] or difflib.get_close_matches(word, names, n=1)
+    return f" Did you mean {' or '.join(close)}?" if close else ""
 
 
 def brief(error: BaseException) -> str:
-    """Another library's exception, on one line."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    """An exception on one line. If it passed through a file loaded by path, such as the user's, it says where."""
+    places = [
+        f" ({frame.f_code.co_filename}:{line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").startswith(LOADED_PREFIX)
+    ]
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}{''.join(places[-1:])}"

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from agentrl.errors import InputError, brief
+from agentrl.errors import LOADED_PREFIX, InputError, brief
 
 
 def content(folder: str) -> Path:
@@ -42,7 +42,7 @@ def read_text(path: Path) -> str:
 
 def load_module(path: Path) -> ModuleType:
     """Run a Python file once, under a name that can clash with no other module."""
-    name = f"_agentrl_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]}"
+    name = f"{LOADED_PREFIX}{hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         if spec is None or spec.loader is None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from agentrl.assembly import Agent, load_environment, load_tasks, open_agent, own_tasks
 from agentrl.config import Config
 from agentrl.data.tasks import shuffled
+from agentrl.environment import Environment
 from agentrl.episode import Json, Task
 from agentrl.run.display import Display
 from agentrl.run.folder import RunFolder
@@ -84,7 +85,9 @@ async def open_job(config: Config) -> AsyncIterator[Job]:
     warm = config.warm_start
     solved = [task for task in tasks if env(()).demonstrate(task)] if warm.steps else []
     if warm.steps and not solved:
-        log.warning("Skipping the warm start: no task has a demonstration, which takes `calls` and `answers`.")
+        own = env.demonstrate is not Environment.demonstrate
+        reason = "no task has both `calls` and `answers`" if config.env == "tools" else "demonstrate() gave no replies"
+        log.warning("Skipping the warm start: %s.", reason if own else "the environment has no demonstrate()")
     demonstrated = _batches(shuffled(solved, f"{config.seed}/warm"), warm.steps, warm.batch) if solved else []
     batches = _batches(shuffled(tasks, f"{config.seed}/train"), config.steps, config.batch)
 

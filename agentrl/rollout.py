@@ -15,6 +15,7 @@ from agentrl.episode import Episode, Json, Message, Reply, StopReason, Task, Tur
 from agentrl.errors import InputError, RunError, brief
 from agentrl.rewards.scorer import Scorer
 from agentrl.settings import RolloutSettings
+from agentrl.tooling.schemas import refusal
 
 log = logging.getLogger(__name__)
 
@@ -114,13 +115,26 @@ class Rollouts:
 
     async def check(self, tasks: Sequence[Task]) -> None:
         """Refuse now a task that could not start later."""
+        unsolvable = []
         for task in {id(task): task for task in tasks}.values():
             try:
                 start = await self.make_env().reset(task)
-                ids = self.chat.prompt_ids(start.messages, [tool.schema() for tool in start.tools])
+                tools = [tool.schema() for tool in start.tools]
+                ids = self.chat.prompt_ids(start.messages, tools)
             except Exception as error:
                 raise InputError(f"task {task.id} can't start: {brief(error)}") from error
             self._fitting(task, ids)
+            for call in task.calls if tools and task.calls else ():
+                if call.name not in (tool.name for tool in start.tools):
+                    raise InputError(
+                        f"task {task.id} expects a call to {call.name}, which is not offered. See --tools."
+                    )
+                if reason := refusal(call, tools):
+                    unsolvable.append(f"task {task.id}: {call.name}: {reason}")
+        if unsolvable:
+            log.warning(
+                "%d expected calls don't fit their tool's schema. The first: %s", len(unsolvable), unsolvable[0]
+            )
 
     def _fitting(self, task: Task, ids: tuple[int, ...]) -> tuple[int, ...]:
         if len(ids) >= self.settings.max_tokens:

@@ -32,7 +32,8 @@ def test_flags_win_over_the_recipe_wherever_they_stand(tmp_path):
     [
         ("--optim.lrr 1", "unknown setting optim.lrr. Did you mean optim.lr?"),
         ("--step 1", "unknown setting step. Did you mean steps?"),
-        ("--steps many", "steps"),
+        ("--lr 1", "Did you mean optim.lr or warm_start.lr?"),
+        ("--steps many", 'setting "steps": expected int'),
         ("--steps -1", "steps must be at least 0"),
         ("--steps null", "steps"),
         ("--steps", "--steps"),

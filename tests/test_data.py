@@ -99,6 +99,7 @@ def test_a_byte_order_mark_crlf_and_blank_lines_change_nothing(tmp_path, encodin
         ({**HELLO, "answers": [" "]}, r"answers\[0\]"),
         ({**HELLO, "calls": [{"name": "f", "arguments": [1]}]}, r"calls\[0\]"),
         ({**HELLO, "tools": [{"name": "f", "parameters": {"type": "dict"}}]}, r"tools\[0\]"),
+        ({**HELLO, "calls": [{"name": "f", "args": {}}]}, 'not "args"'),
         ({**HELLO, "id": 1}, "used twice"),
     ],
 )

@@ -125,3 +125,11 @@ def test_an_overlong_prompt_is_named():
     task = dataclasses.replace(ask("§" * 100), id="long-one")
     with pytest.raises(InputError, match=r"task long-one is too long.*rollout.max_tokens"):
         asyncio.run(make_rollouts(max_tokens=64).check([ask(), task]))
+
+
+def test_expected_calls_that_can_never_be_valid_are_reported(builtin_tools, caplog):
+    rollouts = make_rollouts(builtin_tools)
+    with pytest.raises(InputError, match="word_count, which is not offered"):
+        asyncio.run(rollouts.check([ask(calls=(Call("word_count", {}),))]))
+    asyncio.run(rollouts.check([ask(calls=(Call("calculate_math", {}),))]))
+    assert "'expression' is a required property" in caplog.text

@@ -178,6 +178,8 @@ def test_a_misbehaving_handler_gives_an_error_observation(tmp_path, how, message
         ("def other(): ...", None, "must define a function named unruly"),
         ("import not_installed", None, "failed to load: ModuleNotFoundError"),
         (UNRULY, {"description": "nameless"}, 'with a "name"'),
+        (UNRULY, {"name": "unruly", "input_schema": {}}, 'goes under "parameters"'),
+        (UNRULY, {"name": "unruly", "parameters": {"properties": {"text": {}}}}, "does not take its schema's"),
         (UNRULY, {"name": "calculate_math"}, "is taken by"),
         (UNRULY, {"name": "unruly", "parameters": {"type": "dict"}}, "no JSON Schema"),
         (UNRULY, {"name": "unruly", "parameters": {"properties": {"a": {"$ref": "other.json"}}}}, "not in its schema"),
@@ -187,6 +189,14 @@ def test_a_misbehaving_handler_gives_an_error_observation(tmp_path, how, message
 def test_a_bad_plugin_is_refused_at_load(tmp_path, code, schema, message):
     with pytest.raises(InputError, match=message), open_tools(plugin(tmp_path, code, schema), ToolSettings()):
         pass
+
+
+def test_an_async_handler_can_import_a_helper_beside_it(tmp_path):
+    (tmp_path / "helper.py").write_text("TABLE = {'a': 1}")
+    code = "from helper import TABLE\nasync def unruly(key): return TABLE[key]"
+    with open_tools(plugin(tmp_path, code), ToolSettings(builtin=False)) as tools:
+        results = [asyncio.run(observe(Call("unruly", {"key": key}), tools)) for key in "ab"]
+    assert (len(tools), results) == (1, [1, {"error": "KeyError('b')"}])
 
 
 def test_tools_command(cli, tmp_path):

@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support import ROOT, make_policy, plain_logprobs, plain_model, read_lines, toy_flags, write_rows
+from support import ROOT, TOY_ENV, make_policy, plain_logprobs, plain_model, read_lines, toy_flags, write_rows
 
 from agentrl.config import parse_config
 from agentrl.learn.loading import load_model
@@ -120,6 +120,7 @@ def test_a_failure_in_mid_run_exits_1_and_keeps_the_weights(cli, tiny, tmp_path)
     )
     status, _, err = cli(*flags)
     assert (status, "low_ids failed twice" in err, "no evaluation" in err) == (1, True, True)
+    assert f"{env}:5" in err
     assert len(read_lines(tmp_path / "run/metrics.jsonl")) == 2
     assert (tmp_path / "run/checkpoints/000002/adapter_model.safetensors").is_file()
 
@@ -154,6 +155,8 @@ def test_an_existing_run_is_never_overwritten(cli, tiny, tmp_path):
         ("--env missing", "Built in: tools"),
         ("--model ./missing", "no folder ./missing"),
         ("--model {tmp}", "cannot load the folder"),
+        ("--model {tmp}/old", "is a run. Pass its model"),
+        ("--env {tmp}/sync.py --data {tmp}/long.jsonl", "must be `async def`"),
         ("--reward.model {tmp}", "reward.model: cannot load"),
         ("--reward.weights.anser 1", "there is no term anser"),
         ("--compute.device tpu", "no tpu"),
@@ -166,6 +169,9 @@ def test_an_existing_run_is_never_overwritten(cli, tiny, tmp_path):
 )
 def test_bad_input_is_named_before_the_model_loads_and_leaves_no_folder(cli, tiny, tmp_path, flags, message):
     write_rows(tmp_path / "long.jsonl", [{"messages": [{"role": "user", "content": "§" * n}]} for n in (1, 3000)])
+    (tmp_path / "sync.py").write_text(TOY_ENV.replace("async ", ""))
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/run.json").touch()
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))  # ours, and not listening
         flags = flags.format(tmp=tmp_path, port=silent.getsockname()[1]).split()

@@ -20,6 +20,8 @@ def _call(value: Any) -> Call:
     function = value.get("function", value) if isinstance(value, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError('a call is an object with a "name" and "arguments"')
+    if "arguments" not in function and (others := function.keys() - {"name", "id", "type"}):
+        raise ValueError(f'a call has "arguments", not "{min(others)}"')
     arguments = function.get("arguments", {})
     if not isinstance(arguments := strict_json.loads(arguments) if isinstance(arguments, str) else arguments, dict):
         raise ValueError('"arguments" must be an object')
@@ -62,7 +64,7 @@ def _items(row: Json, key: str, read: Callable[[Any], T]) -> tuple[T, ...] | Non
 
 def task_from_row(row: Any, default_id: str) -> Task:
     if not isinstance(row, dict) or not (messages := _items(row, "messages", _message)):
-        raise ValueError('a row is an object with "messages", a list that is not empty')
+        raise ValueError('a row is an object with "messages", a list that is not empty. Each row has its own line.')
     if messages[-1]["role"] == "assistant":
         raise ValueError("messages end with the assistant's, so the model has nothing to reply to")
     return Task(

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from agentrl.engines.engine import Engine
-from agentrl.episode import Call, Episode, Json, Task
+from agentrl.episode import Call, Episode, Json, StopReason, Task
 from agentrl.rewards.terms import answers_stated
 from agentrl.rollout import Rollouts
 
@@ -39,6 +39,7 @@ def verdict(episode: Episode) -> Json:
             for call in episode.calls
         ],
         "answer": episode.answer,
+        "replies": [reply.text for reply in episode.replies],
         "stop": episode.stop.value,
         "reward": episode.reward,
     }
@@ -56,6 +57,7 @@ def accuracy(episodes: Sequence[Episode]) -> Json:
         "answer_accuracy": mean("answer_correct"),
         "call_accuracy": mean("calls_correct"),
         "reward": mean("reward"),
+        "unfinished": fmean(episode.stop is not StopReason.DONE for episode in episodes),
     }
 
 

@@ -31,8 +31,6 @@ def choose_device(settings: ComputeSettings) -> tuple[torch.device, torch.dtype]
 
 @contextlib.contextmanager
 def _explained(name: str) -> Iterator[None]:
-    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
-        raise InputError(f"model: there is no folder {name}")
     try:
         yield
     except Exception as error:  # the hub, safetensors and transformers each have their own kinds

@@ -37,16 +37,16 @@ def open_tools(paths: Sequence[str], settings: ToolSettings) -> Iterator[list[To
     """The built-in tools and those at `paths`. Their processes end with the block."""
     roots = [content("tools")] * settings.builtin + [Path(path).expanduser() for path in paths]
     functions: list[Json] = []
-    handlers: dict[str, Path] = {}
+    handlers: dict[str, tuple[str, list[str]]] = {}
     for file in dict.fromkeys(file for root in roots for file in _schema_files(root)):
         function = _read_function(file)
         name, handler = function["name"], file.with_suffix(".py")
         if name in handlers:
-            raise InputError(f"{file}: the name {name} is taken by {handlers[name].with_suffix('.json')}")
+            raise InputError(f"{file}: the name {name} is taken by {handlers[name][0]}")
         if not handler.is_file():
             raise InputError(f"{file} has no handler. Define {name}() in {handler}.")
         functions.append(function)
-        handlers[name] = handler
+        handlers[name] = str(handler), list(function.get("parameters", {}).get("properties", {}))
     with contextlib.closing(WorkerPool(handlers, settings)) as pool:
         yield [
             Tool(f["name"], f.get("description", ""), f.get("parameters", {}), functools.partial(pool.call, f["name"]))

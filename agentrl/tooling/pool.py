@@ -11,7 +11,6 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 from agentrl.episode import Json
@@ -51,8 +50,9 @@ class _Worker:
 class WorkerPool:
     """Workers start on demand, and one that hangs or dies is replaced."""
 
-    def __init__(self, handlers: Mapping[str, Path], settings: ToolSettings) -> None:
-        self._setup = {"handlers": {name: str(path) for name, path in handlers.items()}, "timeout": settings.timeout}
+    def __init__(self, handlers: Mapping[str, tuple[str, list[str]]], settings: ToolSettings) -> None:
+        """`handlers` has each tool's Python file and parameter names."""
+        self._setup = {"handlers": handlers, "timeout": settings.timeout}
         self._timeout = settings.timeout
         self._threads = ThreadPoolExecutor(settings.workers)
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()

@@ -18,6 +18,8 @@ def read_schema(value: Any) -> Json:
     function = value.get("function", value) if isinstance(value, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
         raise ValueError('a tool is an object with a "name", a "description" and "parameters"')
+    if "parameters" not in function and (others := [key for key in function if isinstance(function[key], dict)]):
+        raise ValueError(f'the schema of {function["name"]} goes under "parameters", not "{others[0]}"')
     parameters = function.get("parameters", {})
     if not isinstance(parameters, dict):
         raise ValueError(f"the parameters of {function['name']} must be a JSON Schema object")

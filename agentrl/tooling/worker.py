@@ -17,9 +17,15 @@ from agentrl.files import load_module
 MAX_RESULT_CHARS = 1_000_000
 
 
-def _handler(name: str, path: str) -> Callable[..., Any]:
+def _handler(name: str, path: str, parameters: list[str]) -> Callable[..., Any]:
+    sys.path.append(str(Path(path).parent))  # for the handler's own helpers; last, so that it shadows nothing
     if not callable(handler := getattr(load_module(Path(path)), name, None)):
         raise InputError(f"{path} must define a function named {name}")
+    try:
+        if parameters:
+            inspect.signature(handler).bind(**dict.fromkeys(parameters))
+    except TypeError as error:  # or in training it would pass for the model's mistake
+        raise InputError(f"{path}: {name} does not take its schema's parameters: {error}") from None
     return handler
 
 
@@ -31,7 +37,8 @@ def _answer(handler: Callable[..., Any], arguments: dict[str, Any]) -> str:
             raise ValueError(f"the result has more than {MAX_RESULT_CHARS:,} characters")
         return line
     except Exception as error:
-        return json.dumps({"error": str(error)[:MAX_RESULT_CHARS] or type(error).__name__})
+        text = repr(error) if isinstance(error, KeyError) or not str(error) else str(error)
+        return json.dumps({"error": text[:MAX_RESULT_CHARS]})
 
 
 def main() -> None:
@@ -42,7 +49,7 @@ def main() -> None:
         os.dup2(null, stream)
     setup = json.loads(requests.readline())
     try:
-        handlers = {name: _handler(name, path) for name, path in setup["handlers"].items()}
+        handlers = {name: _handler(name, *where) for name, where in setup["handlers"].items()}
     except InputError as error:
         print(json.dumps({"error": str(error)}), file=answers)
         sys.exit(1)
