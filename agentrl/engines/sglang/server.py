@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 HERE = Path(__file__).parent
 CPU_FLAGS = (
     "--device cpu --attention-backend torch_native --disable-overlap-schedule --grammar-backend none "
-    "--max-running-requests 64 --mem-fraction-static 0.8"
+    "--max-running-requests 64 --mem-fraction-static 0.8 "
+    "--sleep-on-idle"  # or it polls on a core that the trainer needs, and updates take many times as long
 )
 GPU_FLAGS = "--mem-fraction-static 0.4"  # the rest is the trainer's
 
