@@ -68,6 +68,12 @@ def test_a_server_with_another_model_is_refused(cli, url, tiny, tmp_path, monkey
     assert (status, message in err) == (2, True), err
 
 
+def test_an_idle_server_leaves_the_cores_to_the_trainer(url):
+    processes = psutil.Process().children(recursive=True)
+    assert any("sglang" in process.name() for process in processes)
+    wait_until(lambda: all(process.cpu_percent(0.5) < 25 for process in processes))
+
+
 def test_a_missing_key_is_named(cli, url, tiny, tmp_path):
     status, _, err = cli(*toy_flags(tmp_path, tiny()), "--engine=sglang", f"--sglang.url={url}")
     assert (status, "Set SGLANG_API_KEY" in err) == (2, True), err
