@@ -24,7 +24,7 @@ lint: install
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q -c constraints.txt torch
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
-	$(BIN)/python -m pip install -q --no-deps trl==1.20.0  # the tests read its chat templates, and run none of it
+	$(BIN)/python -m pip install -q --no-deps trl==1.20.0 bfcl-eval==2026.3.23  # for their chat templates and checker
 	touch $@
 
 .venv-sglang/.installed: agentrl/engines/sglang/install_cpu.sh

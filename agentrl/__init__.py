@@ -6,7 +6,7 @@ The names in `__all__` are public. All modules below this one are internal.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from agentrl.environment import Environment, Observation, Step, Tool
+from agentrl.environment import Environment, Observation, Step, Tool, tool
 from agentrl.episode import Call, Episode, Reply, StopReason, Task, Turn
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ __all__ = [
     "Turn",
     "offered_tools",
     "run_calls",
+    "tool",
 ]
 
 

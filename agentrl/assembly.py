@@ -5,22 +5,27 @@ import dataclasses
 import functools
 import inspect
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from agentrl.chat.loading import check_model_path, load_limits, load_tokenizer
 from agentrl.chat.template import Chat
 from agentrl.config import Config
+from agentrl.data.rows import HUB
 from agentrl.data.tasks import read_tasks
 from agentrl.engines.engine import Engine
-from agentrl.environment import Environment
+from agentrl.environment import TOOL_MARK, Environment, Reward, Tool
 from agentrl.episode import Task
 from agentrl.errors import InputError, brief
 from agentrl.files import content, load_module, locate
-from agentrl.rewards.scorer import Scorer
+from agentrl.rewards.functions import load_reward
+from agentrl.rewards.scorer import Scorer, check_weights
 from agentrl.rollout import Rollouts
 from agentrl.tooling.plugins import open_tools
+from agentrl.world import World
 
 if TYPE_CHECKING:
     from agentrl.learn.policy import Policy
@@ -37,8 +42,12 @@ class Agent:
     rollouts: Rollouts
 
 
+def _env_file(name: str) -> Path:
+    return locate(name, content("envs"), ".py", "env")
+
+
 def load_environment(name: str) -> type[Environment]:
-    module = load_module(locate(name, content("envs"), ".py", "env"))
+    module = load_module(_env_file(name))
     found = [
         value
         for value in vars(module).values()
@@ -60,18 +69,49 @@ def own_tasks(env: str) -> Path:
     return content("datasets") / Path(env).stem
 
 
-def load_tasks(env: str, name: str, setting: str) -> list[Task]:
-    """A task file, or one of the environment's by its name."""
+def find_tasks(env: str, name: str, setting: str) -> str | Path:
+    """A task file, a hub data set, or one of the environment's files by its name."""
     if name == "train" and not own_tasks(env).is_dir():
         raise InputError(f"{env} comes with no tasks. Pass --data FILE.")
-    return read_tasks(locate(name, own_tasks(env), ".jsonl", setting))
+    return name if name.startswith(HUB) else locate(name, own_tasks(env), ".jsonl", setting)
 
 
-def _check_model_path(name: str) -> None:
-    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
-        raise InputError(f"model: there is no folder {name}")
-    if Path(name, "run.json").is_file():
-        raise InputError(f"model: {name} is a run. Pass its model, {Path(name, 'model')}, or one of its checkpoints.")
+def load_tasks(env: str, name: str, setting: str, world: str = "") -> list[Task]:
+    return read_tasks(find_tasks(env, name, setting), env=world)
+
+
+def _reward_model(config: Config) -> Reward | None:
+    if not config.reward.model:
+        return None
+    from agentrl.learn.loading import choose_device
+    from agentrl.rewards.model import RewardModel
+
+    return RewardModel(config.reward, *choose_device(config.compute))
+
+
+@contextlib.contextmanager
+def open_worlds(config: Config) -> Iterator[dict[str, World]]:
+    """Tools that an environment's file defines take the place of the built-in ones."""
+    envs = {name: load_environment(source.env) for name, source in config.sources().items()}
+    added = [load_reward(spec) for spec in config.reward.functions]
+
+    def scorers(model: Reward | None) -> list[Scorer]:
+        return [Scorer([*env.rewards, *added], config.reward, model, env.step_rewards) for env in envs.values()]
+
+    check_weights(scorers(None), config.reward)
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def tools(*own: str) -> Sequence[Tool]:
+            settings = dataclasses.replace(config.tool, builtin=config.tool.builtin and not own)
+            return stack.enter_context(open_tools([*own, *config.tools], settings))
+
+        makers = []
+        for env, source in zip(envs.values(), config.sources().values(), strict=True):
+            file = _env_file(source.env)
+            has_tools = any(callable(v) and hasattr(v, TOOL_MARK) for v in vars(load_module(file)).values())
+            makers.append(functools.partial(env, tools(*[str(file)] * has_tools)))
+        yield dict(zip(envs, map(World, makers, scorers(_reward_model(config))), strict=True))
 
 
 def _capped(rollouts: Rollouts, context: int | None, whose: str) -> Rollouts:
@@ -82,31 +122,27 @@ def _capped(rollouts: Rollouts, context: int | None, whose: str) -> Rollouts:
 
 
 @contextlib.asynccontextmanager
-async def open_agent(config: Config, tasks: Sequence[Task], folder: Path) -> AsyncIterator[Agent]:
+async def open_agent(
+    config: Config, tasks: Sequence[Task], folder: Path, now: datetime | None = None
+) -> AsyncIterator[Agent]:
     """`tasks` are checked to fit. The engine may write in `folder`. All that is started ends with the block."""
-    env = load_environment(config.env)
-    scorer = Scorer(env.rewards, config.reward)
-    _check_model_path(config.model)
-    with contextlib.ExitStack() as stack:
-        tools = stack.enter_context(open_tools(config.tools, config.tool))
-        if config.engine == "sglang":
-            from agentrl.engines.sglang.server import check_available
+    check_model_path(config.model)
+    if config.engine == "sglang":
+        from agentrl.engines.sglang.server import check_available
 
-            check_available(config.sglang)
+        check_available(config.sglang)
+    with contextlib.ExitStack() as stack:
+        worlds = stack.enter_context(open_worlds(config))
 
         import torch  # only now: it takes seconds
 
-        from agentrl.learn import loading
+        from agentrl.learn.loading import choose_device
         from agentrl.learn.policy import Policy
 
-        device, dtype = loading.choose_device(config.compute)
-        tokenizer, stop_ids, context = loading.load_tokenizer(config.model)
-        chat = Chat(tokenizer, config.template, stop_ids)
-        if config.reward.model:
-            from agentrl.rewards.model import RewardModel
-
-            scorer = Scorer(env.rewards, config.reward, RewardModel(config.reward, device, dtype))
-        rollouts = _capped(Rollouts(functools.partial(env, tools), chat, scorer, config.rollout), context, "model")
+        device, dtype = choose_device(config.compute)
+        stop_ids, context = load_limits(config.model)
+        chat = Chat(load_tokenizer(config.model), config.template, stop_ids, now)
+        rollouts = _capped(Rollouts(worlds, chat, config.rollout), context, "model")
         await rollouts.check(tasks)
 
         log.info("Loading %s on %s in %s.", config.model, device, str(dtype).removeprefix("torch."))

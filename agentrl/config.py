@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jsonargparse
-import yaml
 
-from agentrl import settings
+from agentrl import settings, strict_yaml
 from agentrl.errors import InputError, suggest
 from agentrl.files import content, locate, read_text
 from agentrl.settings import bounded
 
 jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
+
+REPEATABLE = ("tools", "reward.functions")
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,9 @@ class Config:
     data: str = "train"
     """A task file, or the name of one of the environment's."""
     tools: list[str] = field(default_factory=list)
-    """A tool's schema file, or a folder of them. The flag can be repeated."""
+    """A schema, a Python file, a folder, an entry point or an MCP server. The flag can be repeated."""
+    mix: list[settings.Source] = field(default_factory=list)
+    """Several environments, in place of env, data and eval.data. Each has env, data, eval and weight."""
     template: str | None = None
     """A Jinja chat template to use in place of the model's, or chatml for the shipped one."""
     out: str | None = None
@@ -69,6 +72,18 @@ class Config:
             _check_range(f"reward.weights.{term}", weight)
         if self.sglang.url and self.engine != "sglang":
             raise InputError("sglang.url is set, but the engine is local. Add --engine sglang.")
+        for index, source in enumerate(self.mix):
+            _check_range(f"mix[{index}].weight", source.weight, above=0)
+        if self.mix and (self.env, self.data, self.eval.data) != (Config.env, Config.data, settings.EvalSettings.data):
+            raise InputError("mix takes the place of env, data and eval.data. Put them in one of its entries.")
+
+    def sources(self) -> dict[str, settings.Source]:
+        """By the name that their tasks and metrics carry. A run without a mix has one, with no name."""
+        stems = [Path(source.env).stem for source in self.mix]
+        names = [
+            f"{stem}-{stems[: i + 1].count(stem)}" if stems.count(stem) > 1 else stem for i, stem in enumerate(stems)
+        ]
+        return dict(zip(names, self.mix, strict=True)) or {"": settings.Source(self.env, self.data, self.eval.data)}
 
 
 def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any], Any]]:
@@ -102,17 +117,6 @@ def _require_known(name: str, where: str = "") -> None:
         raise InputError(f"{where}unknown setting {name}.{hint}")
 
 
-class _RecipeLoader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} appears twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
 def _read_recipe(path: Path) -> dict[str, Any]:
     """The recipe's values by dotted name."""
 
@@ -123,23 +127,20 @@ def _read_recipe(path: Path) -> dict[str, Any]:
                 yield from flatten(value, f"{name}.")
             else:
                 _require_known(name, f"{path}: ")
-                yield name, [value] if name == "tools" and isinstance(value, str) else value
+                yield name, [value] if name in REPEATABLE and isinstance(value, str) else value
 
-    try:
-        recipe = yaml.load(read_text(path), _RecipeLoader) or {}
-    except yaml.YAMLError as error:
-        line = f":{mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        raise InputError(f"{path}{line}: not valid YAML: {getattr(error, 'problem', error)}") from None
+    recipe = strict_yaml.loads(read_text(path), path, strict_yaml.UniqueKeys) or {}
     if not isinstance(recipe, dict):
         raise InputError(f"{path}: a recipe holds settings, as in `steps: 10`")
     return dict(flatten(recipe, ""))
 
 
 def parse_config(flags: Sequence[str], prog: str = "agentrl train") -> Config:
-    # These two are taken out first: flags win over the recipe wherever it stands, and --tools adds up.
+    # These are taken out first: flags win over the recipe wherever it stands, and repeated ones add up.
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     first.add_argument("--config")
-    first.add_argument("--tools", action="append")
+    for name in REPEATABLE:
+        first.add_argument(f"--{name}", action="append")
     parser = jsonargparse.ArgumentParser(
         prog=prog,
         usage="%(prog)s [--config RECIPE|FILE] [--SETTING VALUE ...]",
@@ -153,8 +154,7 @@ def parse_config(flags: Sequence[str], prog: str = "agentrl train") -> Config:
             if flag.startswith("--") and flag != "--help":
                 _require_known(flag[2:].partition("=")[0])
         recipe = _read_recipe(locate(taken.config, content("trainer"), ".yaml", "--config")) if taken.config else {}
-        if taken.tools:
-            recipe["tools"] = taken.tools
+        recipe |= {name: vars(taken)[name] for name in REPEATABLE if vars(taken)[name]}
         values = parser.parse_args(rest, namespace=parser.parse_object(recipe)).as_dict()
     except (argparse.ArgumentError, jsonargparse.ArgumentError) as error:
         message = re.sub(r"<class '(\w+)'>|typing\.Literal", r"\1", str(error).replace("Parser key", "setting"))
@@ -162,4 +162,5 @@ def parse_config(flags: Sequence[str], prog: str = "agentrl train") -> Config:
     for name, value in values.items():
         if dataclasses.is_dataclass(section := getattr(Config(), name)):
             values[name] = dataclasses.replace(section, **value)  # type: ignore[type-var]
+    values["mix"] = [settings.Source(**source) for source in values["mix"]]
     return Config(**values)

@@ -3,12 +3,31 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar, overload
 
 from agentrl.episode import Episode, Json, Message, Reply, Task
 
 Scores = Sequence[float | None]  # one per episode; None where the term does not apply
-Reward = Callable[[Sequence[Episode]], Scores | Awaitable[Scores]]
+Reward = (
+    Callable[[Sequence[Episode]], Scores | Awaitable[Scores]]
+    | Callable[[Episode], float | Awaitable[float | None] | None]  # if its parameter is named `episode`
+)
+Function = TypeVar("Function", bound=Callable[..., Any])
+TOOL_MARK = "_agentrl_tool"
+
+
+@overload
+def tool(function: Function, /) -> Function: ...
+@overload
+def tool(*, name: str | None = None, description: str | None = None) -> Callable[[Function], Function]: ...
+def tool(function: Any = None, /, *, name: str | None = None, description: str | None = None) -> Any:
+    """Marks a typed function, sync or async, as a tool. Its annotations and docstring become the schema."""
+
+    def mark(function: Function) -> Function:
+        setattr(function, TOOL_MARK, {"name": name, "description": description})
+        return function
+
+    return mark(function) if function else mark
 
 
 @dataclass(frozen=True)
@@ -30,6 +49,9 @@ class Observation:
 
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
+    state: Json | None = (
+        None  # what the tools keep; they change this very object. Default: a copy of the task's `state`
+    )
 
 
 @dataclass(frozen=True)
@@ -45,6 +67,7 @@ class Environment(ABC):
     """One instance plays one episode. It sees messages, never tokens."""
 
     rewards: ClassVar[Sequence[str | Reward]] = ()  # built-in terms by name, or functions
+    step_rewards: ClassVar[Sequence[str]] = ()  # names in `Step.rewards` that reward.weights may weigh
 
     def __init__(self, tools: Sequence[Tool] = ()) -> None:
         self.tools = tools

@@ -24,10 +24,11 @@ class Task:
 
     id: str
     messages: tuple[Message, ...]
-    tools: tuple[Json, ...] | None = None  # None: the environment offers its own
+    tools: tuple[Json | str, ...] | None = None  # schemas or names. None: the environment offers its own
     calls: tuple[Call, ...] | None = None  # (): no call is right. None: unknown
     answers: tuple[str, ...] = ()
     extra: Mapping[str, Any] = field(default_factory=dict)  # the row's other keys
+    env: str = ""  # in a run that mixes environments, the name of the one that plays it
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,8 @@ class Episode:
     reward: float = 0.0  # their clipped sum
     replies: tuple[Reply, ...] = ()  # one per turn
     tools: tuple[Json, ...] = ()  # the schemas that were offered
+    state: Json = field(default_factory=dict)  # the tools' state at the end
+    turn_rewards: tuple[Mapping[str, float], ...] = ()  # the part of `rewards` that each turn earned
 
     @property
     def ids(self) -> tuple[int, ...]:

@@ -2,18 +2,16 @@
 
 import contextlib
 import dataclasses
-import itertools
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentrl.assembly import Agent, load_environment, load_tasks, open_agent, own_tasks
+from agentrl.assembly import Agent, load_environment, open_agent
 from agentrl.config import Config
-from agentrl.data.tasks import shuffled
-from agentrl.environment import Environment
-from agentrl.episode import Json, Task
+from agentrl.curriculum import Curriculum, plan
+from agentrl.episode import Json
 from agentrl.run.display import Display
 from agentrl.run.folder import RunFolder
 
@@ -26,9 +24,7 @@ class Job:
     agent: Agent
     folder: RunFolder
     display: Display
-    demonstrated: list[list[Task]]  # for each step of the warm start
-    batches: list[list[Task]]  # for each step of RL
-    held_out: list[Task]
+    tasks: Curriculum
 
     @contextlib.contextmanager
     def recording(self, phase: str, step: int) -> Iterator[Json]:
@@ -40,10 +36,6 @@ class Job:
         self.display.show(self.folder.log(phase, step, metrics | {"seconds": time.perf_counter() - start}))
 
 
-def _batches(stream: Iterator[Task], steps: int, size: int) -> list[list[Task]]:
-    return [list(itertools.islice(stream, size)) for _ in range(steps)]
-
-
 def _with_full_paths(config: Config) -> Config:
     """So that config.yaml repeats the run from any folder. Names stay names."""
 
@@ -51,48 +43,39 @@ def _with_full_paths(config: Config) -> Config:
         path = Path(name).expanduser()
         return str(path.resolve()) if found(path) else name
 
-    return dataclasses.replace(
+    def function(spec: str) -> str:
+        where, _, name = spec.rpartition(":")
+        return f"{full(where)}:{name}" if where else spec
+
+    replace, reward = dataclasses.replace, config.reward
+    return replace(
         config,
         env=full(config.env),
         model=full(config.model, Path.is_dir),
         data=full(config.data),
         tools=[full(path, Path.exists) for path in config.tools],
+        mix=[replace(s, env=full(s.env), data=full(s.data), eval=full(s.eval)) for s in config.mix],
         template=config.template and full(config.template),
-        eval=dataclasses.replace(config.eval, data=full(config.eval.data)),
-        reward=dataclasses.replace(config.reward, model=config.reward.model and full(config.reward.model, Path.is_dir)),
+        warm_start=replace(config.warm_start, data=config.warm_start.data and full(config.warm_start.data)),
+        eval=replace(config.eval, data=full(config.eval.data)),
+        reward=replace(
+            reward,
+            model=reward.model and full(reward.model, Path.is_dir),
+            functions=[function(spec) for spec in reward.functions],
+        ),
     )
-
-
-def _held_out(config: Config) -> list[Task]:
-    if not config.eval.every:
-        return []
-    if config.eval.data == "heldout" and not own_tasks(config.env).is_dir():
-        log.warning("There will be no evaluation. For one, pass --eval.data FILE.")
-        return []
-    if config.eval.data == "heldout" and Path(config.data).is_file():
-        log.warning("Evaluating on the built-in held-out tasks. To use your own, pass --eval.data FILE.")
-    return load_tasks(config.env, config.eval.data, "eval.data")[: config.eval.limit]
 
 
 @contextlib.asynccontextmanager
 async def open_job(config: Config) -> AsyncIterator[Job]:
     config = _with_full_paths(config)
-    env = load_environment(config.env)
-    tasks, held_out = load_tasks(config.env, config.data, "data"), _held_out(config)
+    for source in config.sources().values():
+        load_environment(source.env)
+    tasks = plan(config)
     if config.group == 1 and config.steps:
         log.warning("With --group 1 every advantage is 0, so RL has nothing to learn from.")
-
-    warm = config.warm_start
-    solved = [task for task in tasks if env(()).demonstrate(task)] if warm.steps else []
-    if warm.steps and not solved:
-        own = env.demonstrate is not Environment.demonstrate
-        reason = "no task has both `calls` and `answers`" if config.env == "tools" else "demonstrate() gave no replies"
-        log.warning("Skipping the warm start: %s.", reason if own else "the environment has no demonstrate()")
-    demonstrated = _batches(shuffled(solved, f"{config.seed}/warm"), warm.steps, warm.batch) if solved else []
-    batches = _batches(shuffled(tasks, f"{config.seed}/train"), config.steps, config.batch)
-
     with contextlib.closing(RunFolder(config)) as folder:
-        async with open_agent(config, [*itertools.chain(*demonstrated, *batches), *held_out], folder.path) as agent:
+        async with open_agent(config, tasks.tasks, folder.path) as agent:
             log.info("Writing the run to %s.", folder.path)
-            with contextlib.closing(Display(len(demonstrated) + len(batches))) as display:
-                yield Job(config, agent, folder, display, demonstrated, batches, held_out)
+            with contextlib.closing(Display(len(tasks.demonstrated) + len(tasks.batches))) as display:
+                yield Job(config, agent, folder, display, tasks)

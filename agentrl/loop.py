@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from agentrl.episode import Episode
 from agentrl.errors import RunError
-from agentrl.evaluation.accuracy import evaluate
+from agentrl.evaluation.report import judge, means
 from agentrl.job import Job
-from agentrl.learn.advantages import group_advantages
+from agentrl.learn.advantages import advantages_of
 from agentrl.learn.losses import cross_entropy, rl_loss
 from agentrl.learn.trainer import Trainer
 from agentrl.run.statistics import episode_metrics, warn_of_faults
@@ -22,9 +22,9 @@ async def train(job: Job) -> Episode | None:
     config, policy, engine, rollouts = job.config, job.agent.policy, job.agent.engine, job.agent.rollouts
     await warm_start(job)
     trainer = Trainer(policy, rl_loss(config.loss), config.loss, config.optim, config.steps, config.rollout.temperature)
-    sample = await held_out(job, trainer, 0) if job.held_out else None
+    sample = await held_out(job, trainer, 0) if job.tasks.held_out else None
 
-    for step, tasks in enumerate(job.batches, 1):
+    for step, tasks in enumerate(job.tasks.batches, 1):
         with job.recording("train", step) as metrics:
             start = time.perf_counter()
             with _saving_on_failure(job, trainer, step - 1):
@@ -33,14 +33,14 @@ async def train(job: Job) -> Episode | None:
             metrics |= episode_metrics(groups, len(tasks) * config.group)
             metrics["seconds_sampling"] = time.perf_counter() - start
 
-            advantages = group_advantages([[e.reward for e in group] for group in groups], config.loss.scale)
+            advantages = advantages_of(groups, config.loss)
             metrics |= trainer.update(groups, advantages, step)
             job.folder.save_episodes("train", step, groups, advantages)
         warn_of_faults(metrics, step, half_precision=policy.dtype.itemsize < 4)
 
         if _due(step, config.checkpoint.every, config.steps):
             job.folder.save_checkpoint(step, trainer, rollouts.chat.tokenizer)
-        evaluating = job.held_out and _due(step, config.eval.every, config.steps)
+        evaluating = job.tasks.held_out and _due(step, config.eval.every, config.steps)
         sample = await held_out(job, trainer, step) if evaluating else groups[-1][-1]
 
     job.folder.save_model(policy, rollouts.chat.tokenizer)
@@ -53,7 +53,7 @@ async def warm_start(job: Job) -> None:
     optim = dataclasses.replace(config.optim, lr=warm.lr, final_lr_ratio=warm.final_lr_ratio, warmup=0, epochs=1)
     loss = LossSettings(moe_aux=config.loss.moe_aux)
     trainer = Trainer(job.agent.policy, cross_entropy, loss, optim, warm.steps, temperature=1.0)
-    for step, tasks in enumerate(job.demonstrated, 1):
+    for step, tasks in enumerate(job.tasks.demonstrated, 1):
         with job.recording("warm_start", step) as metrics:
             episodes = await asyncio.gather(*map(job.agent.rollouts.demonstrate, tasks))
             result = trainer.update([episodes], [[1.0] * len(episodes)], step)
@@ -63,8 +63,11 @@ async def warm_start(job: Job) -> None:
 async def held_out(job: Job, trainer: Trainer, step: int) -> Episode:
     with job.recording("eval", step) as metrics, _saving_on_failure(job, trainer, step):
         await job.agent.engine.update_weights(job.agent.policy, version=step)
-        means, episodes = await evaluate(job.agent.rollouts, job.agent.engine, job.held_out)
-        metrics |= means
+        groups = await job.agent.rollouts.sample(job.agent.engine, job.tasks.held_out, 1, "eval", greedy=True)
+        results, episodes = judge(groups), [episode for group in groups for episode in group]
+        metrics |= means(results) | {"dropped": len(groups) - len(episodes)}
+        for env in sorted({episode.task.env for episode in episodes} - {""}):
+            metrics |= {f"env/{env}/{k}": v for k, v in means([r for r in results if r.task.env == env]).items()}
         job.folder.save_episodes("eval", step, [[episode] for episode in episodes])
     return next((episode for episode in episodes if episode.calls), episodes[0])
 
@@ -75,7 +78,7 @@ def _saving_on_failure(job: Job, trainer: Trainer, step: int) -> Iterator[None]:
     try:
         yield
     except RunError as error:
-        if not (step or job.demonstrated):
+        if not (step or job.tasks.demonstrated):
             raise
         saved = job.folder.save_checkpoint(step, trainer, job.agent.rollouts.chat.tokenizer)
         raise RunError(f"{error}\nThe weights so far are in {saved}.") from error

@@ -1,69 +1,54 @@
 """Environment x chat x engine -> episodes."""
 
 import asyncio
+import dataclasses
 import logging
-import math
 import random
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+import sys
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from agentrl.chat.template import Chat
+from agentrl.data.conversations import recording
 from agentrl.engines.engine import Engine, Sampling
 from agentrl.environment import Environment
-from agentrl.episode import Episode, Json, Message, Reply, StopReason, Task, Turn
+from agentrl.episode import Episode, Reply, StopReason, Task, Turn
 from agentrl.errors import InputError, RunError, brief
-from agentrl.rewards.scorer import Scorer
+from agentrl.recorded import Recorded
 from agentrl.settings import RolloutSettings
+from agentrl.tooling.calls import offered_tools
 from agentrl.tooling.schemas import refusal
+from agentrl.world import Scene, World, score
 
 log = logging.getLogger(__name__)
 
-# Gives the next turn, from its prompt, the most tokens that it may have, and the conversation so far.
-Speaker = Callable[[tuple[int, ...], int, Sequence[Message], Sequence[Json]], Awaitable[Turn]]
+# Gives the next turn, from its prompt, the most tokens that it may have, and the scene so far.
+Speaker = Callable[[tuple[int, ...], int, Scene], Awaitable[Turn]]
 
 
 @dataclass(frozen=True)
 class Rollouts:
-    make_env: Callable[[], Environment]
+    worlds: Mapping[str, World]  # by the tasks' `env`
     chat: Chat
-    scorer: Scorer
     settings: RolloutSettings
 
-    async def play(self, task: Task, speak: Speaker, thinking: bool = False) -> Episode:
+    def make_env(self, task: Task) -> Environment:
+        return self.worlds[task.env].make_env()
+
+    async def play(self, task: Task, speak: Speaker, thinking: bool = False, env: Environment | None = None) -> Episode:
         """One episode. Its ids only ever grow: what was sampled is never decoded and encoded again."""
-        env, limits = self.make_env(), self.settings
-        start = await env.reset(task)
-        messages, tools = list(start.messages), tuple(tool.schema() for tool in start.tools)
-        ids = self._fitting(task, self.chat.prompt_ids(messages, tools, thinking))
+        limits = self.settings
+        scene = await Scene(env or self.make_env(task), task, limits).start()
+        ids = self._fitting(task, self.chat.prompt_ids(scene.messages, scene.tools, thinking))
         turns: list[Turn] = []
-        replies: list[Reply] = []
-        rewards: dict[str, float] = defaultdict(float)
-        stop = StopReason.CONTEXT
         while len(ids) < limits.max_tokens:
-            room = min(limits.max_new_tokens, limits.max_tokens - len(ids))
-            turn = await speak(ids, room, messages, tools)
-            reply = self.chat.read(turn)
-            turns.append(turn)
-            replies.append(reply)
-            messages.append(reply.message())
-            if turn.finish == "length":
-                stop = StopReason.LENGTH
+            turns.append(turn := await speak(ids, min(limits.max_new_tokens, limits.max_tokens - len(ids)), scene))
+            new = await scene.advance(self.chat.read(turn, scene.tools), cut_off=turn.finish == "length")
+            if scene.stop:
                 break
-            step = await env.step(reply)
-            for name, value in step.rewards.items():
-                if not math.isfinite(value):
-                    raise ValueError(f"the reward {name} is {value}")
-                rewards[name] += value
-            history, new = list(messages), [self._cut(message) for message in step.messages]
-            messages += new
-            if step.done or len(turns) == limits.turns:
-                stop = StopReason.DONE if step.done else StopReason.TURNS
-                break
-            if not new:
-                raise ValueError("a step that is not done must give a message")
-            ids += turn.output_ids + self.chat.observation_ids(turn, history, new, tools, thinking)
-        return Episode(task, tuple(messages), tuple(turns), stop, dict(rewards), replies=tuple(replies), tools=tools)
+            history = scene.messages[: -len(new)]
+            ids += turn.output_ids + self.chat.observation_ids(turn, history, new, scene.tools, thinking)
+        return scene.episode(turns, otherwise=StopReason.CONTEXT)
 
     async def sample(
         self, engine: Engine, tasks: Sequence[Task], size: int, seed: str, greedy: bool = False
@@ -80,7 +65,7 @@ class Rollouts:
             # One choice for the group, whose members must be comparable.
             thinking = (0.5 if greedy else random.Random(f"{seed}/{slot}").random()) < self.settings.thinking
 
-            def speak(ids: tuple[int, ...], room: int, *_: object) -> Awaitable[Turn]:
+            def speak(ids: tuple[int, ...], room: int, _: Scene) -> Awaitable[Turn]:
                 return engine.generate(ids, Sampling(temperature, room, self.chat.stop_ids, seeds.getrandbits(31)))
 
             try:
@@ -98,38 +83,45 @@ class Rollouts:
             if 2 * len(failures) > len(played):
                 raise RunError(f"{len(failures)} of {len(played)} episodes failed: {cause}") from failures[0]
             log.warning("Dropped %d of %d episodes: %s", len(failures), len(played), cause)
-        scored = iter(await self.scorer([episode for episode in played if episode]))
+        scored = iter(await score(self.worlds, [episode for episode in played if episode]))
         return [[next(scored) for e in played[start : start + size] if e] for start in range(0, len(played), size)]
 
     async def demonstrate(self, task: Task) -> Episode:
-        """The environment's own solution, played through the same loop as a model's."""
-        script = iter(self.make_env().demonstrate(task))
+        """The task's recorded conversation or the environment's own solution, played as a model's replies are."""
+        env, rollouts, parallel = self.make_env(task), self, self.chat.dialect.parallel
+        if messages := recording(task):
+            env = Recorded(messages, offered_tools(task, env.tools), parallel)
+            whole = dataclasses.replace(self.settings, turns=sys.maxsize, max_new_tokens=sys.maxsize)
+            rollouts = dataclasses.replace(self, settings=whole)
+        replies = [part for reply in env.demonstrate(task) for part in ([reply] if parallel else _singly(reply))]
+        script, thinking = iter(replies), any(reply.reasoning for reply in replies)
 
-        async def speak(ids: tuple[int, ...], room: int, messages: Sequence[Message], tools: Sequence[Json]) -> Turn:
+        async def speak(ids: tuple[int, ...], room: int, scene: Scene) -> Turn:
             if (reply := next(script, None)) is None:
                 raise InputError(f"the demonstration of task {task.id} ends before its episode does")
-            whole = self.chat.reply_ids(reply, messages, tools)
+            whole = self.chat.reply_ids(reply, scene.messages, scene.tools, thinking)
             return Turn(ids, whole[:room], (0.0,) * len(whole[:room]), "stop" if len(whole) <= room else "length", 0)
 
-        return await self.play(task, speak)
+        return await rollouts.play(task, speak, thinking, env)
 
     async def check(self, tasks: Sequence[Task]) -> None:
-        """Refuse now a task that could not start later."""
+        """Refuse now a task that could not start later. Rows with their own schemas were checked when read."""
         unsolvable = []
         for task in {id(task): task for task in tasks}.values():
             try:
-                start = await self.make_env().reset(task)
-                tools = [tool.schema() for tool in start.tools]
-                ids = self.chat.prompt_ids(start.messages, tools)
+                scene = await Scene(self.make_env(task), task, self.settings).start()
+                ids = self.chat.prompt_ids(scene.messages, scene.tools)
             except Exception as error:
-                raise InputError(f"task {task.id} can't start: {brief(error)}") from error
+                cause = error if isinstance(error, InputError) else brief(error)
+                raise InputError(f"task {task.id} can't start: {cause}") from error
             self._fitting(task, ids)
-            for call in task.calls if tools and task.calls else ():
-                if call.name not in (tool.name for tool in start.tools):
+            own = any(isinstance(tool, dict) for tool in task.tools or ())
+            for call in task.calls if scene.tools and task.calls and not own else ():
+                if call.name not in (tool["function"]["name"] for tool in scene.tools):
                     raise InputError(
                         f"task {task.id} expects a call to {call.name}, which is not offered. See --tools."
                     )
-                if reason := refusal(call, tools):
+                if reason := refusal(call, scene.tools):
                     unsolvable.append(f"task {task.id}: {call.name}: {reason}")
         if unsolvable:
             log.warning(
@@ -144,8 +136,7 @@ class Rollouts:
             )
         return ids
 
-    def _cut(self, message: Message) -> Message:
-        text, limit = message["content"], self.settings.observation_chars
-        if message["role"] != "tool" or len(text) <= limit:
-            return message
-        return {**message, "content": f"{text[:limit]}\n[cut: {len(text) - limit} more characters]"}
+
+def _singly(reply: Reply) -> list[Reply]:
+    """For a template that writes one call a turn."""
+    return [dataclasses.replace(reply, calls=reply.calls[:1]), *(Reply(calls=(call,)) for call in reply.calls[1:])]

@@ -11,6 +11,20 @@ def bounded(default: Any, *, least: float | None = None, above: float | None = N
 
 
 @dataclass(frozen=True)
+class Source:
+    """An environment and its tasks."""
+
+    env: str
+    """A built-in environment, or a Python file that defines one."""
+    data: str = "train"
+    """Its tasks."""
+    eval: str = "heldout"
+    """Its held-out tasks."""
+    weight: float = 1.0
+    """Its share of each batch, against the other weights."""
+
+
+@dataclass(frozen=True)
 class RolloutSettings:
     """How episodes are played."""
 
@@ -44,6 +58,8 @@ class ToolSettings:
 class RewardSettings:
     """How an episode is scored."""
 
+    functions: list[str] = field(default_factory=list)
+    """Terms beside the environment's: FILE.py:NAME, MODULE:NAME or a built-in term. The flag can be repeated."""
     weights: dict[str, float] = field(default_factory=dict)
     """Weight by term, 1 where not given. For example --reward.weights.answer 2."""
     clip: float = bounded(3.0, above=0)
@@ -76,6 +92,8 @@ class LossSettings:
     """Weight of the KL to the policy as RL began. At 0 there is no reference pass."""
     scale: Literal["group", "batch", "none"] = "group"
     """Whose standard deviation divides the advantages."""
+    credit: Literal["episode", "turn"] = "episode"
+    """With turn, a reply gets no credit for the rewards of earlier turns."""
     average: Literal["tokens", "episodes", "groups"] = "tokens"
     """What counts equally in the mean loss."""
     moe_aux: float | None = bounded(None, least=0)
@@ -138,6 +156,8 @@ class WarmStartSettings:
 
     steps: int = bounded(8, least=0)
     """0 skips the warm start."""
+    data: str | None = None
+    """Conversations or solved tasks to learn from. Default: those among the training tasks."""
     batch: int = bounded(7, least=1)
     """Demonstrations in a step."""
     lr: float = bounded(2e-3, least=0)

@@ -2,9 +2,11 @@
 
 import json
 import math
+from collections.abc import Hashable
 from typing import Any
 
 MAX_DEPTH = 64
+MAX_ROW_CHARS = 10_000_000  # of a row in a data file
 
 
 def _finite(text: str) -> float:
@@ -45,7 +47,10 @@ def read_at(text: str, start: int) -> tuple[Any, int]:
     """The value at `start` and the index after it. Raises only ValueError."""
     try:
         value, end = _DECODER.raw_decode(text, start)
-        _check(value)
+        piece = text[start:end]
+        piece.encode()
+        if "\\ud" in piece or "\\uD" in piece or piece.count("[") + piece.count("{") > MAX_DEPTH:  # else it is safe
+            _check(value)
     except RecursionError:
         raise ValueError(f"nested more than {MAX_DEPTH} deep") from None
     except UnicodeEncodeError:
@@ -66,3 +71,10 @@ def loads(text: str) -> Any:
 def dumps(value: Any) -> str:
     """One line, with non-ASCII text left as it is."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def frozen(value: Any) -> Hashable:
+    """Equal where JSON values are: 1 is 1.0, but not true."""
+    if isinstance(value, dict):
+        return frozenset((key, frozen(item)) for key, item in value.items())
+    return tuple(map(frozen, value)) if isinstance(value, list) else (isinstance(value, bool), value)

@@ -21,6 +21,7 @@ from agentrl.learn.policy import Policy
 from agentrl.rewards.scorer import Scorer
 from agentrl.rollout import Rollouts
 from agentrl.settings import ComputeSettings, LoraSettings, RewardSettings, RolloutSettings
+from agentrl.world import World
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -156,8 +157,8 @@ class Script:
 def make_rollouts(tools=(), chat=None, env=None, reward=None, **settings):
     env = env or load_environment("tools")
     limits = RolloutSettings(**{"max_new_tokens": 400, "thinking": 0, **settings})
-    scorer = Scorer(env.rewards, reward or RewardSettings())
-    return Rollouts(lambda: env(tools), chat or Chat(tiny_tokenizer()), scorer, limits)
+    scorer = Scorer(env.rewards, reward or RewardSettings(), step_rewards=env.step_rewards)
+    return Rollouts({"": World(lambda: env(tools), scorer)}, chat or Chat(tiny_tokenizer()), limits)
 
 
 def play(rollouts, replies, task=None):

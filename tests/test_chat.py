@@ -189,7 +189,7 @@ def test_a_bad_template_is_refused(tmp_path, template, message):
         Chat(tiny_tokenizer(), str(tmp_path / "t.jinja"))
 
 
-@pytest.mark.parametrize("name", ["llama3_1", "qwen3_coder", "glm4moe"])
-def test_another_call_syntax_is_refused_with_a_way_out(name):
+@pytest.mark.parametrize("name", ["gemma4", "llama3_1"])
+def test_an_unknown_syntax_or_a_foreign_end_of_turn_is_refused_with_a_way_out(name):
     with pytest.raises(InputError, match="--template chatml"):
         make_chat(name)

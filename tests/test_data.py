@@ -7,9 +7,10 @@ import pytest
 from support import ROOT, make_rollouts, read_lines, write_rows
 
 from agentrl import Call
-from agentrl.data.tasks import read_tasks, shuffled, task_to_row
+from agentrl.data.native import task_to_row
+from agentrl.data.tasks import read_tasks, shuffled
 from agentrl.errors import InputError
-from agentrl.evaluation.accuracy import verdict
+from agentrl.evaluation.verdicts import verdict
 from agentrl.files import load_module
 
 SETS = {name: read_tasks(ROOT / f"datasets/tools/{name}.jsonl") for name in ("train", "heldout", "hard")}
@@ -46,7 +47,7 @@ def test_every_task_can_be_solved_and_its_answer_comes_from_its_calls(builtin_to
     rollouts = make_rollouts(builtin_tools)
 
     async def solve(tasks):
-        return await rollouts.scorer([await rollouts.demonstrate(task) for task in tasks])
+        return await rollouts.worlds[""].scorer([await rollouts.demonstrate(task) for task in tasks])
 
     for episode in asyncio.run(solve(SETS["heldout"] + SETS["hard"] + SETS["train"][:200])):
         assert verdict(episode)["correct"]
@@ -77,12 +78,6 @@ def test_a_row_comes_back_as_written(tmp_path):
     full, bare, none = read_tasks(write_rows(tmp_path / "t.jsonl", [row, HELLO, {**HELLO, "calls": []}]))
     assert json.dumps(task_to_row(full)) == json.dumps(row)
     assert (full.calls, bare.calls, none.calls, bare.id) == ((Call("f", {"n": 1}),), None, (), "2")
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_byte_order_mark_crlf_and_blank_lines_change_nothing(tmp_path, encoding):
-    (path := tmp_path / "t.jsonl").write_bytes(f"{json.dumps(HELLO, ensure_ascii=False)}\r\n\r\n".encode(encoding))
-    assert [list(task.messages) for task in read_tasks(path)] == [HELLO["messages"]]
 
 
 @pytest.mark.parametrize(

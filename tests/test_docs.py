@@ -1,8 +1,13 @@
 """The examples in the docs, run as they are written."""
 
+import os
 import re
 import shlex
+import subprocess
+import sys
+from pathlib import Path
 
+import pytest
 from support import ROOT, read_lines
 
 
@@ -30,3 +35,16 @@ def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for link in re.findall(r"\]\(([^)#]+)", page.read_text()):
             assert (page.parent / link).exists(), f"{page}: {link}"
+
+
+@pytest.mark.slow
+def test_the_guide_runs_as_written_and_the_model_learns_the_tool(tmp_path):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    script = "".join(blocks("docs/guide.md", "sh"))
+    done = subprocess.run(
+        ["bash", "-e", "-c", script], cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr.decode()
+    [report] = read_lines(tmp_path / "results/report.json")
+    assert report["call_accuracy"] > 0.5
+    assert report["against"]["call_accuracy"]["p_value"] < 0.05

@@ -14,7 +14,10 @@ def test_episodes_come_back_whole_and_share_their_prefixes_on_disk(builtin_tools
         ["<think>hm</think><tool_call>", "?"],
     ]
     groups = [[play(rollouts, replies, task) for replies in scripts], [play(rollouts, ["Hello."], ask(tools=()))]]
-    write_lines(path := tmp_path / "episodes.jsonl", encode(groups, [[1.0, 0.0, -1.0], [0.0]], "train-1"))
+    write_lines(
+        path := tmp_path / "episodes.jsonl",
+        encode(groups, [[[1.0, 1.0], [0.0, 0.0], [-1.0, -1.0]], [[0.0]]], "train-1"),
+    )
 
     assert list(read_episodes(path)) == groups[0] + groups[1]
     assert "Łódź 🦊" in path.read_text()

@@ -15,15 +15,17 @@ LAYERS = [
     "__main__",
     "cli",
     "loop",
-    "job",
-    "assembly evaluation",
+    "job replay",
+    "curriculum",
+    "assembly evaluation audit",
     "run __init__",
     "config",
     "rollout",
+    "world recorded",
     "engines rewards",
     "learn data",
     "chat tooling",
-    "environment files",
+    "environment files strict_yaml",
     "episode errors settings strict_json",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
@@ -58,7 +60,9 @@ def test_built_in_tools_and_environments_use_only_public_names():
         assert {name for name in imports(path) if name.startswith("agentrl")} <= public
 
 
-@pytest.mark.parametrize("flags", ["--help", "train --help", "eval --help", "tools list", "train --data missing"])
+@pytest.mark.parametrize(
+    "flags", ["--help", "train --help", "eval --help", "tools list", "data hard", "train --data missing"]
+)
 def test_light_commands_never_import_torch(flags):
     command = [sys.executable, "-X", "importtime", "-m", "agentrl", *flags.split()]
     imported = {

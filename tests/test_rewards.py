@@ -10,7 +10,6 @@ from support import ask, call, make_rollouts, play, real_template, tiny_tokenize
 from agentrl import Call
 from agentrl.assembly import load_environment
 from agentrl.errors import InputError, RunError
-from agentrl.evaluation.accuracy import accuracy, same_calls
 from agentrl.rewards.answers import numbers_in, stated
 from agentrl.rewards.model import RewardModel
 from agentrl.settings import RewardSettings
@@ -111,22 +110,6 @@ def test_an_async_reward_that_fails_once_is_tried_again():
 
     env = type("Env", (load_environment("tools"),), {"rewards": (judge,)})
     assert play(make_rollouts(env=env), ["Hello."]).rewards == {"judge": 0.75}
-
-
-def test_calls_are_compared_strictly_in_any_order():
-    a, b = Call("f", {"x": 1, "y": [2]}), Call("g", {})
-    assert same_calls([b, Call("f", {"y": [2.0], "x": 1})], [a, b])
-    assert not any(same_calls([Call("f", {"x": x, "y": [2]})], [a]) for x in (True, "1", 2))
-    assert not same_calls([a, a], [a])
-    assert not same_calls([Call("g", {}, "malformed")], [b])
-
-
-def test_accuracy_counts_only_what_a_row_states(builtin_tools):
-    rollouts = make_rollouts(builtin_tools)
-    right, guessed = play(rollouts, [SUM, "42"], ask(**GOLD)), play(rollouts, ["42"], ask(**GOLD))
-    means = accuracy([right, guessed, chat := play(rollouts, ["Hello."])])
-    assert (means["rows"], means["answer_accuracy"], means["call_accuracy"]) == (3, 1, 0.5)
-    assert accuracy([chat])["answer_accuracy"] is None
 
 
 def reward_model(name, **settings):

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from importlib import metadata
@@ -11,7 +12,9 @@ from agentrl.errors import InputError, RunError
 
 COMMANDS = {
     "train": "train a model on an environment",
-    "eval": "measure a model's accuracy on a task file",
+    "eval": "measure the accuracy of a model or of saved predictions",
+    "audit": "check a chat template, with only the tokenizer",
+    "data": "print a file's rows in the native format",
     "tools": "list the tools, or call one",
 }
 
@@ -36,6 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.handlers, logger.level = [StderrLog()], logging.INFO
     try:
         importlib.import_module(f"agentrl.cli.{command}").run(argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as head, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (InputError, RunError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

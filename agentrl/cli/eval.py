@@ -2,46 +2,94 @@
 
 import argparse
 import asyncio
+import contextlib
 import dataclasses
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from agentrl import strict_json
-from agentrl.assembly import load_tasks, open_agent
+from agentrl.assembly import find_tasks, open_agent, open_worlds
+from agentrl.chat.loading import check_model_path
+from agentrl.chat.syntaxes import SYNTAXES
 from agentrl.config import Config, parse_config
-from agentrl.episode import Json
-from agentrl.evaluation.accuracy import evaluate, verdict
+from agentrl.data.tasks import read_tasks
+from agentrl.episode import Json, Task
+from agentrl.evaluation.predictions import judge_predictions, read_predictions, stored_results
+from agentrl.evaluation.report import Result, compare, judge, report
+from agentrl.evaluation.tables import as_text
+from agentrl.run.display import printable
 from agentrl.run.folder import require_unused, write_lines
 from agentrl.settings import LoraSettings
 
 
-async def _evaluate(config: Config, out: Path | None) -> Json:
-    tasks = load_tasks(config.env, config.data, "data")[: config.eval.limit]
-    with tempfile.TemporaryDirectory(prefix="agentrl-") as scratch:
-        async with open_agent(config, tasks, Path(scratch)) as agent:
-            await agent.engine.update_weights(agent.policy, version=0)
-            means, episodes = await evaluate(agent.rollouts, agent.engine, tasks)
-    if out:
-        write_lines(out / "results.jsonl", map(verdict, episodes))
-    return means
-
-
-def run(flags: Sequence[str]) -> None:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="agentrl eval",
-        description="Play each task once, greedily, and measure answer and call accuracy.",
-        epilog="The settings of agentrl train work too, such as --env, --tools, --engine and --config.",
+        description="Measure call and answer accuracy, of a model or of saved predictions.",
+        epilog="The settings of agentrl train work too, such as --tools, --engine, --eval.limit and --config.",
         allow_abbrev=False,
     )
     parser.add_argument("--data", required=True, help="a task file, or heldout or hard for the built-in ones")
-    parser.add_argument("--model", required=True, help="a hub name or a folder, such as RUN/model")
-    parser.add_argument("--out", type=Path, help="a new folder for results.jsonl, which has a line for each task")
+    parser.add_argument("--answers", metavar="FILE", help="BFCL's possible_answer file for the data")
+    subject = parser.add_mutually_exclusive_group(required=True)
+    subject.add_argument("--model", help="a hub name or a folder, such as RUN/model")
+    subject.add_argument("--predictions", type=Path, metavar="FILE", help='lines with "id", and "calls" or "text"')
+    parser.add_argument("--env", help="the environment; with --predictions, they are played through it for a reward")
+    parser.add_argument("--against", metavar="MODEL|FILE", help="a model, predictions or results.jsonl to compare with")
+    parser.add_argument("--samples", type=int, default=1, metavar="K", help="for pass@K; one sample is greedy")
+    parser.add_argument("--syntax", choices=SYNTAXES, default="hermes", help="of the calls in predicted text")
+    parser.add_argument("--out", type=Path, help="a new folder for results.jsonl and report.json")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+async def _play(config: Config, model: str, tasks: Sequence[Task], samples: int) -> list[Result]:
+    config = dataclasses.replace(config, model=model, lora=LoraSettings(rank=0))
+    with tempfile.TemporaryDirectory(prefix="agentrl-") as scratch:
+        async with open_agent(config, tasks, Path(scratch)) as agent:
+            await agent.engine.update_weights(agent.policy, version=0)
+            return judge(await agent.rollouts.sample(agent.engine, tasks, samples, f"eval/{config.seed}", samples == 1))
+
+
+async def _evaluate(config: Config, options: argparse.Namespace) -> Json:
+    every = read_tasks(find_tasks(config.env, config.data, "data"), options.answers)
+    tasks, ids, syntax = every[: config.eval.limit], {task.id for task in every}, SYNTAXES[options.syntax]
+    other = None
+    if options.against and Path(options.against).is_file():  # before the long work, since it may be refused
+        found = read_predictions(Path(options.against), options.samples, ids)
+        other = stored_results(tasks, found) or await judge_predictions(tasks, found, syntax)
+    elif options.against:
+        check_model_path(options.against)
+
+    if options.model:
+        results = await _play(config, options.model, tasks, options.samples)
+        lost = {"dropped": len(tasks) * options.samples - sum(len(result.verdicts) for result in results)}
+    else:
+        found = read_predictions(options.predictions, options.samples, ids)
+        with open_worlds(config) if options.env else contextlib.nullcontext() as worlds:
+            results = await judge_predictions(tasks, found, syntax, worlds, config.rollout)
+        lost = {"missing": sum(task.id not in found for task in tasks)}
+    figures = report(results, options.samples) | lost
+    if options.out:
+        write_lines(options.out / "results.jsonl", (result.line() for result in results))
+    if options.against:
+        figures["against"] = compare(results, other or await _play(config, options.against, tasks, options.samples))
+    if options.out:
+        write_lines(options.out / "report.json", [figures])
+    return figures
+
+
+def run(flags: Sequence[str]) -> None:
+    parser = _parser()
     options, rest = parser.parse_known_args(flags)
-    config = parse_config([*rest, f"--data={options.data}", f"--model={options.model}"], parser.prog)
+    if options.samples < 1:
+        parser.error("--samples must be at least 1")
+    own = [
+        f"--{name}={getattr(options, name)}" for name in ("data", "env", "model") if getattr(options, name) is not None
+    ]
+    config = parse_config([*rest, *own, "--mix=[]"], parser.prog)
     if options.out:
         require_unused(options.out)
-    means = asyncio.run(_evaluate(dataclasses.replace(config, lora=LoraSettings(rank=0)), options.out))
-    shown = (f"{name:<16}{'-' if value is None else round(value, 3)}" for name, value in means.items())
-    print(strict_json.dumps(means) if options.json else "\n".join(shown))
+    figures = asyncio.run(_evaluate(config, options))
+    print(printable(strict_json.dumps(figures) if options.json else as_text(figures)))

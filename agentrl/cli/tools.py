@@ -5,10 +5,10 @@ import asyncio
 from collections.abc import Sequence
 
 from agentrl import strict_json
+from agentrl.config import parse_config
 from agentrl.episode import Call
 from agentrl.errors import InputError
 from agentrl.run.display import printable
-from agentrl.settings import ToolSettings
 from agentrl.tooling.calls import observe
 from agentrl.tooling.plugins import open_tools
 
@@ -31,14 +31,20 @@ def run(flags: Sequence[str]) -> None:
     parser.add_argument("action", choices=("list", "call"))
     parser.add_argument("name", nargs="?", help="the tool to call")
     parser.add_argument("arguments", nargs="?", default="{}", help="its arguments, as a JSON object")
-    parser.add_argument("--tools", action="append", default=[], metavar="PATH", help="a schema file, or a folder")
+    parser.add_argument("--tools", action="append", default=[], metavar="PATH", help="a file, a folder or an MCP URL")
+    settings = ("config", "tool.builtin", "tool.timeout", "tool.workers")
+    for name in settings:
+        parser.add_argument(f"--{name}", help="as in agentrl train")
     options = parser.parse_intermixed_args(flags)
+    given = [(name, vars(options)[name]) for name in settings] + [("tools", path) for path in options.tools]
+    config = parse_config([f"--{name}={value}" for name, value in given if value is not None])
     if (options.action == "call") != (options.name is not None):
         parser.error("call takes a tool's name, and list takes none")
-    with open_tools(options.tools, ToolSettings()) as tools:
+    with open_tools(config.tools, config.tool) as tools:
         if options.action == "call":
             result = asyncio.run(observe(_call(options.name, options.arguments), tools))
             print(printable(strict_json.dumps(result)))
         else:
             for tool in tools:
-                print(printable(f"{tool.name}({', '.join(tool.parameters.get('properties', {}))})  {tool.description}"))
+                signature = f"{tool.name}({', '.join(tool.parameters.get('properties', {}))})"
+                print(printable(f"{signature}  {' '.join(tool.description.split())}"))

@@ -1,1 +1,1 @@
-"""Task files."""
+"""From the user's files, in any known format, to tasks."""

@@ -1,110 +1,88 @@
-"""Reads native task rows from JSONL, and deals them out in a seeded order."""
+"""Reads a file's tasks, and deals them out in a seeded order."""
 
+import dataclasses
 import itertools
+import logging
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from agentrl import strict_json
-from agentrl.episode import Call, Json, Message, Task
+from agentrl.data import bfcl, gold
+from agentrl.data.formats import to_native
+from agentrl.data.native import items, task_from_row
+from agentrl.data.rows import read_rows
+from agentrl.episode import Call, Task
 from agentrl.errors import InputError
-from agentrl.files import read_text
-from agentrl.tooling.schemas import read_schema
 
-T = TypeVar("T")
-ROLES = ("system", "user", "assistant", "tool")
+log = logging.getLogger(__name__)
 
 
-def _call(value: Any) -> Call:
-    function = value.get("function", value) if isinstance(value, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise ValueError('a call is an object with a "name" and "arguments"')
-    if "arguments" not in function and (others := function.keys() - {"name", "id", "type"}):
-        raise ValueError(f'a call has "arguments", not "{min(others)}"')
-    arguments = function.get("arguments", {})
-    if not isinstance(arguments := strict_json.loads(arguments) if isinstance(arguments, str) else arguments, dict):
-        raise ValueError('"arguments" must be an object')
-    return Call(function["name"], arguments)
-
-
-def _message(value: Any) -> Message:
-    if not isinstance(value, dict) or value.get("role") not in ROLES:
-        raise ValueError(f'a message is an object whose "role" is one of {", ".join(ROLES)}')
-    if calls := _items(value, "tool_calls", _call):
-        value["content"] = value.get("content") or ""
-        value["tool_calls"] = [
-            {**written, "function": {"name": call.name, "arguments": call.arguments}}
-            for written, call in zip(value["tool_calls"], calls, strict=True)
-        ]
-    if not isinstance(value.get("content"), str):
-        raise ValueError('"content" must be a string')
-    return value
-
-
-def _answer(value: Any) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int | float) or not str(value).strip():
-        raise ValueError("an answer is a number or a string that is not empty")
-    return str(value)
-
-
-def _items(row: Json, key: str, read: Callable[[Any], T]) -> tuple[T, ...] | None:
-    if row.get(key) is None:
-        return None
-    if not isinstance(row[key], list):
-        raise ValueError(f"{key} must be a list")
-    items = []
-    for index, value in enumerate(row[key]):
+def _possible_answers(path: str | Path) -> dict[str, Any]:
+    answers: dict[str, Any] = {}
+    for where, row in read_rows(path):
         try:
-            items.append(read(value))
+            if not isinstance(row, dict) or "id" not in row or items(row, "ground_truth", bfcl.read_gold) is None:
+                raise ValueError('a row of BFCL\'s answers has an "id" and a "ground_truth"')
+            if answers.setdefault(str(row["id"]), row["ground_truth"]) is not row["ground_truth"]:
+                raise ValueError(f"the id {row['id']} is used twice")
         except ValueError as error:
-            raise ValueError(f"{key}[{index}]: {error}") from None
-    return tuple(items)
+            raise InputError(f"{where}: {error}") from None
+    return answers
 
 
-def task_from_row(row: Any, default_id: str) -> Task:
-    if not isinstance(row, dict) or not (messages := _items(row, "messages", _message)):
-        raise ValueError('a row is an object with "messages", a list that is not empty. Each row has its own line.')
-    if messages[-1]["role"] == "assistant":
-        raise ValueError("messages end with the assistant's, so the model has nothing to reply to")
-    return Task(
-        id=default_id if row.get("id") is None else str(row["id"]),
-        messages=messages,
-        tools=_items(row, "tools", read_schema),
-        calls=_items(row, "calls", _call),
-        answers=_items(row, "answers", _answer) or (),
-        extra={key: value for key, value in row.items() if key not in ("id", "messages", "tools", "calls", "answers")},
-    )
+def _task(row: Any, number: int, answers: Mapping[str, Any] | None, env: str) -> Task:
+    row = to_native(row)
+    if answers is not None and row.get("calls") is None:
+        if str(row.get("id")) not in answers:
+            raise ValueError(f"the answers have no row with the id {row.get('id')}")
+        row["possible_answer"] = answers[str(row["id"])]
+    task = task_from_row(row, str(number), env)
+    if (allowed := items(row, "possible_answer", bfcl.read_gold)) is None or task.calls is not None:
+        return task
+    calls = (Call(name, bfcl.example(values, gold.parameters_of(task, name))) for name, values in allowed)
+    return dataclasses.replace(task, calls=tuple(calls))
 
 
-def task_to_row(task: Task) -> Json:
-    row: Json = {"id": task.id, "messages": list(task.messages)}
-    if task.tools is not None:
-        row["tools"] = list(task.tools)
-    if task.calls is not None:
-        row["calls"] = [{"name": call.name, "arguments": call.arguments} for call in task.calls]
-    return {**row, "answers": list(task.answers), **task.extra}
-
-
-def read_tasks(path: Path) -> list[Task]:
-    """Every row of the file. One without an id gets its line number."""
-    tasks: dict[str, Task] = {}
-    for number, line in enumerate(read_text(path).split("\n"), 1):  # splitlines would also cut at U+2028
-        if not line.strip():
-            continue
+def stream_tasks(source: str | Path, answers: str | Path | None = None, env: str = "") -> Iterator[Task]:
+    """A row without an id gets its number. BFCL's `answers` are by default where BFCL keeps them."""
+    beside = Path(source).parent / "possible_answer" / Path(source).name
+    allowed = _possible_answers(answers or beside) if answers or beside.is_file() else None
+    ids: set[str] = set()
+    hopeless: list[str] = []
+    for number, (where, row) in enumerate(read_rows(source), 1):
         try:
-            row = strict_json.loads(line)
+            task = _task(row, number, allowed, env)
         except ValueError as error:
-            raise InputError(f"{path}:{number}: not valid JSON: {error}. A task file has one object a line.") from None
-        try:
-            task = task_from_row(row, str(number))
-        except ValueError as error:
-            raise InputError(f"{path}:{number}: {error}") from None
-        if tasks.setdefault(task.id, task) is not task:
-            raise InputError(f"{path}:{number}: the id {task.id} is used twice")
-    if not tasks:
-        raise InputError(f"{path} holds no tasks")
-    return list(tasks.values())
+            raise InputError(f"{where}: {error}") from None
+        if task.id in ids:
+            raise InputError(f"{where}: the id {task.id} is used twice")
+        if not ids and "function" in row and task.calls is None:
+            log.warning("%s comes without its right calls. Pass BFCL's possible_answer file as --answers.", source)
+        ids.add(task.id)
+        if reason := gold.unsatisfiable(task):
+            hopeless.append(f"\n  {where} (id {task.id}): {reason[:200]}")
+        yield task
+    if not ids:
+        raise InputError(f"{source} holds no tasks")
+    if hopeless:
+        listed = "".join(hopeless[:10]) + "\n  ..." * (len(hopeless) > 10)
+        log.warning("In %d of %d rows, the right calls break their own schema:%s", len(hopeless), len(ids), listed)
+
+
+def read_tasks(source: str | Path, answers: str | Path | None = None, env: str = "") -> list[Task]:
+    return list(stream_tasks(source, answers, env))
+
+
+def overlap(tasks: Sequence[Task], held_out: Sequence[Task]) -> list[Task]:
+    """The held-out tasks that also stand in `tasks`, whatever their ids, system prompts, case and spacing."""
+
+    def key(task: Task) -> tuple[str, ...]:
+        said = (" ".join(m["content"].casefold().split()) for m in task.messages if m["role"] != "system")
+        return repr(task.extra.get("state")), *said
+
+    seen = set(map(key, held_out)).intersection(map(key, tasks))
+    return [task for task in held_out if key(task) in seen]
 
 
 def shuffled(tasks: Sequence[Task], seed: str) -> Iterator[Task]:
@@ -123,3 +101,12 @@ def shuffled(tasks: Sequence[Task], seed: str) -> Iterator[Task]:
             for index, task in enumerate(rng.sample(group, len(group)))
         ]
         yield from (task for _, task in sorted(placed, key=lambda pair: pair[0]))
+
+
+def mixed(streams: Sequence[Iterator[Task]], weights: Sequence[float]) -> Iterator[Task]:
+    """Takes from the stream that is furthest behind its share, so that every batch has about the right mix."""
+    taken = [0] * len(streams)
+    while True:
+        index = min(range(len(streams)), key=lambda i: (taken[i] + 0.5) / weights[i])
+        taken[index] += 1
+        yield next(streams[index])

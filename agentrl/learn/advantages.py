@@ -3,6 +3,11 @@
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
+from agentrl.episode import Episode
+from agentrl.settings import LossSettings
+
+Advantages = Sequence[Sequence[Sequence[float]]]  # by group, episode and turn
+
 
 def group_advantages(rewards: Sequence[Sequence[float]], scale: str = "group") -> list[list[float]]:
     """Each reward minus its group's mean, over the sample deviation of the group, of the batch, or over 1."""
@@ -16,6 +21,24 @@ def group_advantages(rewards: Sequence[Sequence[float]], scale: str = "group") -
         mean, divisor = fmean(group), {"group": stdev(group) + 1e-6, "batch": batch + 1e-6, "none": 1.0}[scale]
         advantages.append([(reward - mean) / divisor for reward in group])
     return advantages
+
+
+def advantages_of(groups: Sequence[Sequence[Episode]], settings: LossSettings) -> Advantages:
+    """With credit by turn, a turn's reward is what was still to come, compared with the group's at that turn."""
+
+    def still_to_come(episode: Episode, turn: int) -> float:
+        earned = sum(sum(rewards.values()) for rewards in episode.turn_rewards[:turn])
+        return round(episode.reward - earned, 12) if turn else episode.reward  # residue must not pass for a signal
+
+    turns = max(len(episode.turns) for group in groups for episode in group) if settings.credit == "turn" else 1
+    by_turn = [
+        group_advantages([[still_to_come(episode, turn) for episode in group] for group in groups], settings.scale)
+        for turn in range(turns)
+    ]
+    return [
+        [[by_turn[min(turn, turns - 1)][g][m] for turn in range(len(episode.turns))] for m, episode in enumerate(group)]
+        for g, group in enumerate(groups)
+    ]
 
 
 def token_weights(lengths: Sequence[Sequence[int]], average: str = "tokens") -> list[list[float]]:

@@ -13,6 +13,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from agentrl.chat.loading import adapter_base
 from agentrl.errors import brief
 from agentrl.learn import attention, head, loading
 from agentrl.learn.tree import Ids, Tree, split
@@ -167,7 +168,7 @@ class Policy:
 
     def save(self, folder: Path) -> None:
         """The adapter where it can name its base, or else the whole model."""
-        if self._peft and not loading.adapter_base(self.name):
+        if self._peft and not adapter_base(self.name):
             self._peft.save_pretrained(folder, save_embedding_layers=False)
             (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
         else:

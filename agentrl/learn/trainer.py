@@ -18,6 +18,8 @@ from agentrl.learn.optimizer import Optimizer, learning_rate
 from agentrl.learn.policy import Policy, Row
 from agentrl.settings import LossSettings, OptimSettings
 
+Credit = Sequence[Sequence[float | Sequence[float]]]  # by group and episode: its advantage, or one for each turn
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -25,9 +27,14 @@ class Sample:
 
     row: Row
     sampler_logprobs: Sequence[float]
-    advantage: float
+    advantages: Sequence[float]  # one per sampled token
     weight: float  # of each of its tokens in the mean loss
     reference_logprobs: Sequence[float] = ()
+
+
+def _by_token(episode: Episode, advantage: float | Sequence[float]) -> list[float]:
+    by_turn = advantage if isinstance(advantage, Sequence) else [advantage] * len(episode.turns)
+    return [value for turn, value in zip(episode.turns, by_turn, strict=True) for _ in turn.output_ids]
 
 
 class Trainer:
@@ -42,9 +49,7 @@ class Trainer:
         own_aux = getattr(policy.config, "router_aux_loss_coef", 0.0)
         self._aux = (own_aux if settings.moe_aux is None else settings.moe_aux) if policy.experts_per_token else 0.0
 
-    def update(
-        self, groups: Sequence[Sequence[Episode]], advantages: Sequence[Sequence[float]], step: int
-    ) -> dict[str, Any]:
+    def update(self, groups: Sequence[Sequence[Episode]], advantages: Credit, step: int) -> dict[str, Any]:
         """All of a step's updates. Returns their metrics."""
         count = math.ceil(len(groups) / (self._optim.minibatch or len(groups)))
         minibatches = [self._samples(groups[i::count], advantages[i::count]) for i in range(count)]
@@ -61,15 +66,19 @@ class Trainer:
         applied = [norm for norm in norms if norm is not None]
         return metrics | {"grad_norm": max(applied, default=None), "skipped_updates": norms.count(None), "lr": lr}
 
-    def _samples(self, groups: Sequence[Sequence[Episode]], advantages: Sequence[Sequence[float]]) -> list[Sample]:
+    def _samples(self, groups: Sequence[Sequence[Episode]], advantages: Credit) -> list[Sample]:
         weights = token_weights([[len(episode.positions) for episode in group] for group in groups], self._average)
         by_group = [
-            [Sample(Row(e.ids, e.positions), e.logprobs, a, w) for e, a, w in zip(*group, strict=True) if w]
+            [
+                Sample(Row(e.ids, e.positions), e.logprobs, _by_token(e, a), w)
+                for e, a, w in zip(*group, strict=True)
+                if w
+            ]
             for group in zip(groups, advantages, weights, strict=True)
         ]
         if not self.reference and not self._aux:
             # A group without a signal adds exactly nothing to the gradient. One stays, to measure the gap on.
-            by_group = [group for group in by_group if any(sample.advantage for sample in group)] or by_group[:1]
+            by_group = [group for group in by_group if any(any(s.advantages) for s in group)] or by_group[:1]
         samples = [sample for group in by_group for sample in group]
         return self._with_reference(samples) if self.reference else samples
 
@@ -92,7 +101,7 @@ class Trainer:
             inputs = LossInputs(
                 scores.logprobs,
                 self._join([sample.sampler_logprobs for sample in part]),
-                self._join([[sample.advantage] * len(sample.row.positions) for sample in part]),
+                self._join([sample.advantages for sample in part]),
                 self._join([sample.reference_logprobs for sample in part]) if self.reference else None,
             )
             weights = self._join([[sample.weight] * len(sample.row.positions) for sample in part])

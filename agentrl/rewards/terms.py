@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from decimal import Decimal
 
+from agentrl.data.gold import expected_calls, pair_up
 from agentrl.episode import Episode, StopReason, Task
 from agentrl.rewards.answers import numbers_in, stated
 from agentrl.tooling.schemas import refusal
@@ -48,9 +49,18 @@ def calls(episode: Episode) -> float | None:
     if open_ended(task) and not made:
         return None
     expected = len(task.answers if task.calls is None else task.calls)
-    valid = sum(refusal(call, episode.tools) is None for call in made)
+    in_prose = task.extra.get("single_turn") and not episode.tools  # then there are no schemas to check against
+    valid = sum(not (call.error if in_prose else refusal(call, episode.tools)) for call in made)
     gap = abs(valid - expected) + len(made) - valid
     return 0.5 if gap == 0 else -0.5 * gap
+
+
+def match(episode: Episode) -> float | None:
+    """Where calls are not run, no answer can show that they were right."""
+    task, made = episode.task, episode.calls
+    if not task.calls or not task.extra.get("single_turn"):
+        return None
+    return 2.5 * len(pair_up(expected_calls(task, fold=str), made)) / max(len(task.calls), len(made))
 
 
 def answer(episode: Episode) -> float | None:
@@ -75,6 +85,7 @@ TERMS: dict[str, Callable[[Episode], float | None]] = {
     "repetition": repetition,
     "unfinished": unfinished,
     "calls": calls,
+    "match": match,
     "answer": answer,
     "length": length,
     "thinking": thinking,

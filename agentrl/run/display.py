@@ -3,7 +3,7 @@
 import logging
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -24,6 +24,16 @@ _SHOWN = {
 def printable(text: str) -> str:
     """Text from a model, tool or file, with whatever would steer the terminal spelled out as in JSON."""
     return _CONTROL.sub(lambda match: f"\\u{ord(match.group()):04x}", text)
+
+
+def masked(episode: Episode, decode: Callable[[Sequence[int]], str]) -> Text:
+    """The episode's tokens, with the sampled ones in colour and, for where there is none, in brackets."""
+    text, at = Text(), 0
+    for turn in episode.turns:
+        text.append(printable(decode(turn.prompt_ids[at:])), "dim")
+        text.append(f"⟦{printable(decode(turn.output_ids))}⟧", "bold green")
+        at = len(turn.prompt_ids) + len(turn.output_ids)
+    return text
 
 
 class StderrLog(logging.Handler):

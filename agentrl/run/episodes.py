@@ -5,16 +5,15 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from agentrl.data.tasks import task_from_row, task_to_row
+from agentrl.data.native import task_from_row, task_to_row
 from agentrl.episode import Call, Episode, Json, Reply, StopReason, Turn
+from agentrl.learn.advantages import Advantages
 from agentrl.learn.tree import common_prefix
 
 VERSION = 1
 
 
-def encode(
-    groups: Sequence[Sequence[Episode]], advantages: Sequence[Sequence[float]] | None, name: str
-) -> Iterator[Json]:
+def encode(groups: Sequence[Sequence[Episode]], advantages: Advantages | None, name: str) -> Iterator[Json]:
     previous: Episode | None = None
     for slot, group in enumerate(groups):
         for member, episode in enumerate(group):
@@ -23,6 +22,7 @@ def encode(
                 "version": VERSION,
                 "id": f"{name}-{slot}-{member}",
                 "group": slot,
+                "env": episode.task.env,
                 "task": task_to_row(episode.task),
                 "tools": None if previous and previous.tools == episode.tools else episode.tools,
                 "messages": episode.messages,
@@ -36,13 +36,16 @@ def encode(
                         "finish": turn.finish,
                         "policy_version": turn.policy_version,
                         "reply": dataclasses.asdict(reply),
+                        "rewards": episode.turn_rewards[index],
+                        "advantage": advantages[slot][member][index] if advantages else None,
                     }
-                    for turn, reply in zip(episode.turns, episode.replies, strict=True)
+                    for index, (turn, reply) in enumerate(zip(episode.turns, episode.replies, strict=True))
                 ],
                 "stop": episode.stop.value,
                 "rewards": episode.rewards,
                 "reward": episode.reward,
-                "advantage": advantages[slot][member] if advantages else None,
+                "state": episode.state,
+                "advantage": advantages[slot][member][0] if advantages else None,
             }
             previous = episode
 
@@ -61,7 +64,7 @@ def read_episodes(path: Path) -> Iterator[Episode]:
                 turns.append(Turn(ids[:start], output, logprobs, turn["finish"], turn["policy_version"]))
                 replies.append(Reply(**{**reply, "calls": tuple(Call(**call) for call in reply["calls"])}))
             yield Episode(
-                task=task_from_row(line["task"], ""),
+                task=task_from_row(line["task"], "", line.get("env", "")),
                 messages=tuple(line["messages"]),
                 turns=tuple(turns),
                 stop=StopReason(line["stop"]),
@@ -69,4 +72,6 @@ def read_episodes(path: Path) -> Iterator[Episode]:
                 reward=line["reward"],
                 replies=tuple(replies),
                 tools=tools,
+                state=line.get("state", {}),
+                turn_rewards=tuple(turn.get("rewards", {}) for turn in line["turns"]),
             )

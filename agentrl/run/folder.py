@@ -17,6 +17,7 @@ from agentrl import strict_json
 from agentrl.config import Config
 from agentrl.episode import Episode, Json
 from agentrl.errors import InputError
+from agentrl.learn.advantages import Advantages
 from agentrl.run import episodes
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ class RunFolder:
         return line
 
     def save_episodes(
-        self, phase: str, step: int, groups: Sequence[Sequence[Episode]], advantages: list[list[float]] | None = None
+        self, phase: str, step: int, groups: Sequence[Sequence[Episode]], advantages: Advantages | None = None
     ) -> None:
         path = self.path / "episodes" / f"{phase}-{step:06d}.jsonl"
         write_lines(path, episodes.encode(groups, advantages, f"{phase}-{step}"))

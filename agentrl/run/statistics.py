@@ -16,9 +16,12 @@ def episode_metrics(groups: Sequence[Sequence[Episode]], started: int) -> Json:
     """A term that does not apply to an episode counts as 0, so the terms add up to the unclipped reward."""
     episodes = [episode for group in groups for episode in group]
     terms = sorted({name for episode in episodes for name in episode.rewards})
+    by_env = {env: [e.reward for e in episodes if e.task.env == env] for env in {e.task.env for e in episodes} - {""}}
     return {
         "reward": fmean(episode.reward for episode in episodes),
         **{f"reward/{name}": fmean(episode.rewards.get(name, 0.0) for episode in episodes) for name in terms},
+        **{f"env/{env}/reward": fmean(by_env[env]) for env in sorted(by_env)},
+        **{f"env/{env}/episodes": len(by_env[env]) for env in sorted(by_env)},
         "episodes": len(episodes),
         "dropped": started - len(episodes),
         "unfinished": fmean(episode.stop is not StopReason.DONE for episode in episodes),

@@ -6,8 +6,8 @@ from typing import Any
 
 from agentrl import strict_json
 from agentrl.environment import Tool
-from agentrl.episode import Call, Message, Task
-from agentrl.errors import RunError
+from agentrl.episode import Call, Json, Message, Task
+from agentrl.errors import InputError, RunError, suggest
 from agentrl.tooling.schemas import refusal
 
 
@@ -33,17 +33,23 @@ async def run_calls(calls: Sequence[Call], tools: Sequence[Tool]) -> list[Messag
     ]
 
 
+async def no_handler(arguments: Any) -> Any:
+    raise LookupError("this tool has no handler")
+
+
 def offered_tools(task: Task, tools: Sequence[Tool]) -> Sequence[Tool]:
-    """The task's own schemas, run by the tools of the same names. A task without any is offered all."""
-
-    async def missing(arguments: Any) -> Any:
-        raise LookupError("this tool has no handler")
-
+    """The tools that the task names, and its own schemas, run by the tools of the same names. By default, all."""
     if task.tools is None:
         return tools
-    runs = {tool.name: tool.run for tool in tools}
-    functions = [schema["function"] for schema in task.tools]
-    return [
-        Tool(f["name"], f.get("description", ""), f.get("parameters", {}), runs.get(f["name"], missing))
-        for f in functions
-    ]
+    known = {tool.name: tool for tool in tools}
+
+    def offered(entry: Json | str) -> Tool:
+        if isinstance(entry, str):
+            if entry not in known:
+                raise InputError(f"it asks for the tool {entry}, which is not loaded.{suggest(entry, known)}")
+            return known[entry]
+        function = entry["function"]
+        run = known[function["name"]].run if function["name"] in known else no_handler
+        return Tool(function["name"], function.get("description", ""), function.get("parameters", {}), run)
+
+    return [offered(entry) for entry in task.tools]

@@ -1,54 +1,65 @@
-"""A plugin is a schema in NAME.json and, in NAME.py beside it, a function with the tool's name."""
+"""Turns every kind of plugin into a Tool."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any
 
-from agentrl import strict_json
 from agentrl.environment import Tool
 from agentrl.episode import Json
 from agentrl.errors import InputError
-from agentrl.files import content, read_text
+from agentrl.files import content
 from agentrl.settings import ToolSettings
+from agentrl.tooling.mocks import mock
 from agentrl.tooling.pool import WorkerPool
 from agentrl.tooling.schemas import read_schema
+from agentrl.tooling.sources import find_sources
 
 
-def _schema_files(path: Path) -> list[Path]:
-    if not path.exists():
-        raise InputError(f"tools: there is no file or folder {path}")
-    files = sorted(path.glob("*.json")) if path.is_dir() else [path]
-    if not files or files[0].suffix != ".json":
-        raise InputError(f"tools: {path} must be a tool's .json schema, or a folder that holds some")
-    return [file.resolve() for file in files]
+def _pools(sources: Sequence[Json], settings: ToolSettings) -> Iterator[tuple[list[Json], WorkerPool]]:
+    if own := [source for source in sources if source["kind"] not in ("mock", "mcp")]:
+        yield own, WorkerPool(own, settings)
+    for source in (source for source in sources if source["kind"] == "mcp"):
+        # Each worker would start its own copy of a stdio server, with its own state.
+        workers = 1 if "command" in source["server"] else settings.workers
+        yield [source], WorkerPool([source], dataclasses.replace(settings, workers=workers), grace=2.0)
 
 
-def _read_function(file: Path) -> Json:
-    text = read_text(file)
+def _tool(source: Json, function: Json, run: Callable[[Json], Awaitable[Any]] | None = None) -> Tool:
     try:
-        return read_schema(strict_json.loads(text))["function"]
+        read_schema(function)
+        handler = run or mock(source["table"])
     except ValueError as error:
-        raise InputError(f"{file}: {error}") from None
+        raise InputError(f"{source['where']}: {error}") from None
+    return Tool(function["name"], function.get("description", ""), function.get("parameters", {}), handler)
+
+
+def _refuse_repeats(names: Sequence[tuple[str, Json]]) -> None:
+    taken: dict[str, Json] = {}
+    for name, source in names:
+        if name in taken:
+            built_in = taken[name]["where"].startswith(str(content("tools")))
+            hint = ". To go without the built-in tools, pass --tool.builtin false." if built_in else ""
+            raise InputError(f"{source['where']}: the name {name} is taken by {taken[name]['where']}{hint}")
+        taken[name] = source
 
 
 @contextlib.contextmanager
-def open_tools(paths: Sequence[str], settings: ToolSettings) -> Iterator[list[Tool]]:
-    """The built-in tools and those at `paths`. Their processes end with the block."""
-    roots = [content("tools")] * settings.builtin + [Path(path).expanduser() for path in paths]
-    functions: list[Json] = []
-    handlers: dict[str, tuple[str, list[str]]] = {}
-    for file in dict.fromkeys(file for root in roots for file in _schema_files(root)):
-        function = _read_function(file)
-        name, handler = function["name"], file.with_suffix(".py")
-        if name in handlers:
-            raise InputError(f"{file}: the name {name} is taken by {handlers[name][0]}")
-        if not handler.is_file():
-            raise InputError(f"{file} has no handler. Define {name}() in {handler}.")
-        functions.append(function)
-        handlers[name] = str(handler), list(function.get("parameters", {}).get("properties", {}))
-    with contextlib.closing(WorkerPool(handlers, settings)) as pool:
-        yield [
-            Tool(f["name"], f.get("description", ""), f.get("parameters", {}), functools.partial(pool.call, f["name"]))
-            for f in functions
-        ]
+def open_tools(names: Sequence[str], settings: ToolSettings) -> Iterator[list[Tool]]:
+    """The built-in tools and those that `names` lead to, in that order. Their processes end with the block."""
+    found = [source for name in [str(content("tools"))] * settings.builtin + [*names] for source in find_sources(name)]
+    sources = list({repr(source): source for source in found}.values())
+    _refuse_repeats([(source["function"]["name"], source) for source in sources if "function" in source])
+    with contextlib.ExitStack() as stack:
+        tools = [(_tool(source, source["function"]), source) for source in sources if source["kind"] == "mock"]
+        for served, pool in _pools(sources, settings):
+            stack.callback(pool.close)
+            tools += [
+                (_tool(source, function, functools.partial(pool.call, function["name"], stateful)), source)
+                for source, functions in zip(served, pool.tools, strict=True)
+                for function, stateful in functions
+            ]
+        tools.sort(key=lambda pair: sources.index(pair[1]))
+        _refuse_repeats([(tool.name, source) for tool, source in tools])  # again, now that code has told its names
+        yield [tool for tool, _ in tools]

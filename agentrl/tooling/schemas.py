@@ -18,11 +18,15 @@ def read_schema(value: Any) -> Json:
     function = value.get("function", value) if isinstance(value, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
         raise ValueError('a tool is an object with a "name", a "description" and "parameters"')
-    if "parameters" not in function and (others := [key for key in function if isinstance(function[key], dict)]):
+    if not isinstance(function.get("description", ""), str):
+        raise ValueError(f"the description of {function['name']} must be a string")
+    if "parameters" not in function and (
+        others := [key for key in function if isinstance(function[key], dict) and key != "mock"]
+    ):
         raise ValueError(f'the schema of {function["name"]} goes under "parameters", not "{others[0]}"')
     parameters = function.get("parameters", {})
-    if not isinstance(parameters, dict):
-        raise ValueError(f"the parameters of {function['name']} must be a JSON Schema object")
+    if not isinstance(parameters, dict) or parameters.get("type") in ("string", "number", "integer", "array"):
+        raise ValueError(f"the parameters of {function['name']} must be the JSON Schema of an object")
     try:
         _validator(json.dumps(parameters))
     except jsonschema.SchemaError as error:
@@ -33,8 +37,8 @@ def read_schema(value: Any) -> Json:
 
 
 def _references(resource: referencing.Resource[Any]) -> Iterator[str]:
-    if isinstance(resource.contents, dict) and "$ref" in resource.contents:
-        yield resource.contents["$ref"]
+    if isinstance(resource.contents, dict):
+        yield from (resource.contents[key] for key in ("$ref", "$dynamicRef") if key in resource.contents)
     for inner in resource.subresources():
         yield from _references(inner)
 
@@ -59,6 +63,8 @@ def refusal(call: Call, offered: Sequence[Json]) -> str | None:
     if call.name not in functions:
         return f"unknown tool {call.name!r}"
     validator = _validator(json.dumps(functions[call.name].get("parameters", {})))
-    if error := jsonschema.exceptions.best_match(validator.iter_errors(call.arguments)):
-        return f"{'.'.join(map(str, error.absolute_path)) or 'arguments'}: {error.message}"
-    return None
+    try:
+        error = jsonschema.exceptions.best_match(validator.iter_errors(call.arguments))
+    except (RecursionError, OverflowError):  # a schema that refers only to itself, or an integer beyond floats
+        return "arguments: they can't be checked against the schema"
+    return f"{'.'.join(map(str, error.absolute_path)) or 'arguments'}: {error.message}" if error else None

@@ -1,44 +1,39 @@
 """The process that runs tool handlers: one JSON line in, one out."""
 
-import asyncio
-import inspect
+import contextlib
 import json
 import math
 import os
 import signal
-import sys
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
+from agentrl.episode import Json
 from agentrl.errors import InputError
-from agentrl.files import load_module
+from agentrl.tooling import functions, mcp_client
 
 MAX_RESULT_CHARS = 1_000_000
 
 
-def _handler(name: str, path: str, parameters: list[str]) -> Callable[..., Any]:
-    sys.path.append(str(Path(path).parent))  # for the handler's own helpers; last, so that it shadows nothing
-    if not callable(handler := getattr(load_module(Path(path)), name, None)):
-        raise InputError(f"{path} must define a function named {name}")
-    try:
-        if parameters:
-            inspect.signature(handler).bind(**dict.fromkeys(parameters))
-    except TypeError as error:  # or in training it would pass for the model's mistake
-        raise InputError(f"{path}: {name} does not take its schema's parameters: {error}") from None
-    return handler
+def _load(source: Json, timeout: float, stack: contextlib.ExitStack) -> list[functions.Handler]:
+    match source["kind"]:
+        case "schema":
+            return functions.for_schema(source["function"], source["path"])
+        case "file":
+            return functions.from_file(source["path"])
+        case "entry_point":
+            return functions.from_entry_point(source["name"])
+    return mcp_client.connect(source["where"], source["server"], timeout, stack)
 
 
-def _answer(handler: Callable[..., Any], arguments: dict[str, Any]) -> str:
+def _answer(handler: functions.Handler, arguments: Json, state: Json) -> str:
     try:
-        result = handler(**arguments)
-        line = json.dumps({"result": asyncio.run(result) if inspect.iscoroutine(result) else result}, allow_nan=False)
-        if len(line) > MAX_RESULT_CHARS:
+        result: Any = handler.run({**arguments, "state": state} if handler.stateful else arguments)
+        if len(json.dumps(result, ensure_ascii=False)) > MAX_RESULT_CHARS:
             raise ValueError(f"the result has more than {MAX_RESULT_CHARS:,} characters")
-        return line
+        return json.dumps({"result": result, "state": state}, allow_nan=False)
     except Exception as error:
         text = repr(error) if isinstance(error, KeyError) or not str(error) else str(error)
-        return json.dumps({"error": text[:MAX_RESULT_CHARS]})
+        return json.dumps({"error": text[:MAX_RESULT_CHARS], "retire": isinstance(error, mcp_client.ConnectionLost)})
 
 
 def main() -> None:
@@ -48,17 +43,20 @@ def main() -> None:
     for stream in (0, 1, 2):
         os.dup2(null, stream)
     setup = json.loads(requests.readline())
-    try:
-        handlers = {name: _handler(name, *where) for name, where in setup["handlers"].items()}
-    except InputError as error:
-        print(json.dumps({"error": str(error)}), file=answers)
-        sys.exit(1)
-    print("{}", file=answers)
-    for line in requests:
-        name, arguments = json.loads(line)
-        signal.alarm(math.ceil(setup["timeout"]) + 5)  # ends a hung call even if the parent was killed
-        print(_answer(handlers[name], arguments), file=answers)
-        signal.alarm(0)
+    with contextlib.ExitStack() as stack:
+        try:
+            loaded = [_load(source, setup["timeout"], stack) for source in setup["sources"]]
+        except InputError as error:
+            print(json.dumps({"error": str(error)}), file=answers)
+            return
+        print(json.dumps({"tools": [[(h.function, h.stateful) for h in found] for found in loaded]}), file=answers)
+        handlers = {handler.function["name"]: handler for found in loaded for handler in found}
+        for line in requests:
+            name, arguments, state = json.loads(line)
+            signal.alarm(math.ceil(setup["timeout"]) + 5)  # ends a hung call even if the parent was killed
+            answer = _answer(handlers[name], arguments, state)
+            signal.alarm(0)
+            print(answer, file=answers)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,113 @@
+"""Saved predictions, judged as if a model had just made them."""
+
+import asyncio
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from agentrl.chat.parse import parse_reply
+from agentrl.chat.syntaxes import Syntax, call_from
+from agentrl.data.native import items
+from agentrl.data.rows import read_rows
+from agentrl.episode import Call, Episode, Json, Reply, StopReason, Task
+from agentrl.errors import InputError, RunError, brief
+from agentrl.evaluation.report import Result
+from agentrl.evaluation.verdicts import verdict
+from agentrl.settings import RolloutSettings
+from agentrl.world import World, reenact, score
+
+log = logging.getLogger(__name__)
+
+_VERDICT = {"correct", "calls_correct", "names_correct", "answer_correct", "mistakes", "calls", "stop", "reward"}
+
+
+def _call(value: Any) -> Call:
+    """What is wrong with a call is the model's mistake, not the file's."""
+    if isinstance(value, dict) and value.get("error"):
+        return Call(str(value.get("name", "")), {}, str(value["error"]))
+    return call_from(value.get("function", value) if isinstance(value, dict) else value)
+
+
+def read_predictions(path: Path, samples: int, ids: set[str]) -> dict[str, list[Json]]:
+    """Each id's lines, which are its samples."""
+    found: dict[str, list[Json]] = {}
+    for where, row in read_rows(path):
+        try:
+            if not isinstance(row, dict) or row.get("id") is None or all(row.get(k) is None for k in ("calls", "text")):
+                raise ValueError('a prediction is an object with an "id", and "calls" or "text"')
+            for key in (key for key in ("text", "answer") if not isinstance(row.get(key), str | None)):
+                raise ValueError(f"{key} must be a string")
+            items(row, "calls", _call)
+            found.setdefault(str(row["id"]), []).append(row)
+            if len(found[str(row["id"])]) > samples:
+                raise ValueError(f"the id {row['id']} comes too often. For N samples of each row, pass --samples N.")
+        except ValueError as error:
+            raise InputError(f"{where}: {error}") from None
+    if not found.keys() & ids:
+        example = f" It has {next(iter(found))}, and the data has {min(ids)}." if found else ""
+        raise InputError(f"{path} has no prediction for any row of the data.{example}")
+    if unknown := [name for name in found if name not in ids]:
+        log.warning("%s has %d ids that the data lacks, such as %s. They are left out.", path, len(unknown), unknown[0])
+    return found
+
+
+def _replies(row: Json, task: Task, syntax: Syntax) -> list[Reply]:
+    schemas = [tool for tool in task.tools or () if isinstance(tool, dict)]
+    said = parse_reply(row.get("text") or "", False, syntax, schemas)
+    calls, answer = items(row, "calls", _call), row.get("answer")
+    if calls is None and answer is None:
+        return [said]
+    first = Reply(calls=calls) if calls is not None else said
+    final = Reply(said.content if answer is None else answer, text=said.text if answer is None else answer)
+    return [first, final] if first.calls else [final]
+
+
+def _episode(task: Task, replies: Sequence[Reply]) -> Episode:
+    messages = (*task.messages, *(reply.message() for reply in replies))
+    return Episode(task, messages, (), StopReason.DONE, replies=tuple(replies))
+
+
+def _missing(task: Task) -> Json:
+    """Wrong in all that the row states, even where no call would have been right."""
+    line = verdict(_episode(task, [Reply()]), scored=False)
+    return line | {key: False for key in line if "correct" in key and line[key] is not None} | {"mistakes": ["missing"]}
+
+
+async def judge_predictions(
+    tasks: Sequence[Task],
+    found: Mapping[str, Sequence[Json]],
+    syntax: Syntax,
+    worlds: Mapping[str, World] | None = None,
+    limits: RolloutSettings | None = None,
+) -> list[Result]:
+    """With `worlds`, the replies are also played through the environment, for a reward."""
+    rows = [(task, row) for task in tasks for row in found.get(task.id, ())]
+    episodes = [_episode(task, _replies(row, task, syntax)) for task, row in rows]
+    if worlds and limits:
+        try:
+            played = await asyncio.gather(*(reenact(worlds[e.task.env], e.task, e.replies, limits) for e in episodes))
+        except Exception as error:
+            raise RunError(f"the environment failed on a prediction: {brief(error)}") from error
+        episodes = [
+            dataclasses.replace(saved, messages=live.messages, reward=live.reward)
+            for saved, live in zip(episodes, await score(worlds, played), strict=True)
+        ]
+    verdicts: dict[str, list[Json]] = {}
+    for (task, row), episode in zip(rows, episodes, strict=True):
+        spoke = row.get("text") is not None or row.get("answer") is not None
+        verdicts.setdefault(task.id, []).append(verdict(episode, bool(worlds), spoke))
+    if absent := [task for task in tasks if task.id not in verdicts]:
+        log.warning("%d rows have no prediction, such as %s. They count as wrong.", len(absent), absent[0].id)
+    told = any(line["answer"] is not None for lines in verdicts.values() for line in lines)
+    silent: Json = {} if told else {"answer_correct": None}
+    return [Result(task, verdicts.get(task.id) or [_missing(task) | silent]) for task in tasks]
+
+
+def stored_results(tasks: Sequence[Task], found: Mapping[str, Sequence[Json]]) -> list[Result] | None:
+    """The verdicts of an earlier results.jsonl, if that is what was read. They saw the tools' results, as we can't."""
+    lines = {name: rows[0].get("samples", rows) for name, rows in found.items()}
+    if not all(isinstance(line, dict) and line.keys() >= _VERDICT for rows in lines.values() for line in rows):
+        return None
+    return [Result(task, lines[task.id]) for task in tasks if task.id in lines]
