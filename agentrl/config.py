@@ -18,7 +18,8 @@ from agentrl.settings import bounded
 
 jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
 
-REPEATABLE = ("tools", "reward.functions")
+REPEATABLE = ("tools", "reward.functions", "track")
+SWITCHES = ("--resume", "--debug")  # they need no value
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,14 @@ class Config:
     """A Jinja chat template to use in place of the model's, or chatml for the shipped one."""
     out: str | None = None
     """A new folder for the run. Default: runs/DATE-TIME."""
+    resume: bool = False
+    """Go on with the run in --out, from its last checkpoint and with its settings. If there is none, start it."""
+    debug: bool = False
+    """Show a group's episodes at the first step and then at intervals."""
+    debug_every: int = bounded(5, least=1)
+    """Steps between the groups that --debug shows."""
+    track: list[Literal["swanlab", "wandb", "tensorboard"]] = field(default_factory=list)
+    """Mirror the metrics to a tracker. The flag can be repeated."""
     seed: int = bounded(0, least=0, most=2**32 - 1)
     """Seeds the adapters, the order of tasks and the local engine's sampling."""
     steps: int = bounded(13, least=0)
@@ -59,6 +68,7 @@ class Config:
     warm_start: settings.WarmStartSettings = field(default_factory=settings.WarmStartSettings)
     eval: settings.EvalSettings = field(default_factory=settings.EvalSettings)
     checkpoint: settings.CheckpointSettings = field(default_factory=settings.CheckpointSettings)
+    tracking: settings.TrackingSettings = field(default_factory=settings.TrackingSettings)
     local: settings.LocalSettings = field(default_factory=settings.LocalSettings)
     sglang: settings.SglangSettings = field(default_factory=settings.SglangSettings)
 
@@ -135,7 +145,10 @@ def _read_recipe(path: Path) -> dict[str, Any]:
     return dict(flatten(recipe, ""))
 
 
-def parse_config(flags: Sequence[str], prog: str = "agentrl train") -> Config:
+def parse_config(flags: Sequence[str], prog: str = "agentrl train", base: Path | None = None) -> Config:
+    """`base` is a run's config.yaml, which stands in for the defaults."""
+    following = [*flags[1:], "--"]
+    flags = [f"{a}=true" if a in SWITCHES and b.startswith("-") else a for a, b in zip(flags, following, strict=False)]
     # These are taken out first: flags win over the recipe wherever it stands, and repeated ones add up.
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     first.add_argument("--config")
@@ -154,6 +167,7 @@ def parse_config(flags: Sequence[str], prog: str = "agentrl train") -> Config:
             if flag.startswith("--") and flag != "--help":
                 _require_known(flag[2:].partition("=")[0])
         recipe = _read_recipe(locate(taken.config, content("trainer"), ".yaml", "--config")) if taken.config else {}
+        recipe = (_read_recipe(base) if base else {}) | recipe
         recipe |= {name: vars(taken)[name] for name in REPEATABLE if vars(taken)[name]}
         values = parser.parse_args(rest, namespace=parser.parse_object(recipe)).as_dict()
     except (argparse.ArgumentError, jsonargparse.ArgumentError) as error:

@@ -1,81 +1,152 @@
-"""A training job: its agent, its tasks and its records."""
+"""A training job: its agent, its tasks, how far it is, and its records."""
 
 import contextlib
-import dataclasses
 import logging
+import random
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from safetensors import SafetensorError
 
 from agentrl.assembly import Agent, load_environment, open_agent
 from agentrl.config import Config
 from agentrl.curriculum import Curriculum, plan
-from agentrl.episode import Json
+from agentrl.episode import Episode, Json
+from agentrl.errors import RunError
+from agentrl.learn.advantages import Advantages
+from agentrl.run import health, interrupts, transcript
+from agentrl.run.checkpoints import Checkpoints, Position
 from agentrl.run.display import Display
 from agentrl.run.folder import RunFolder
+from agentrl.run.inputs import digests, with_full_paths
+from agentrl.run.resume import Start, find_start
+from agentrl.run.trackers import Tracker, check_installed, open_trackers
+
+if TYPE_CHECKING:
+    from agentrl.learn.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     config: Config
     agent: Agent
-    folder: RunFolder
-    display: Display
     tasks: Curriculum
+    folder: RunFolder
+    checkpoints: Checkpoints
+    display: Display
+    trackers: Sequence[Tracker]
+    start: Start
+    position: Position
+    trainer: "Trainer | None" = None  # whose state belongs to `position`. None while an update is under way.
+    _began: float = 0.0
+
+    def resuming(self, trainer: "Trainer", here: bool) -> "Trainer":
+        """`here` says that the checkpoint, if there is one, holds this trainer's state."""
+        if self.start.checkpoint and here:
+            trainer.restore(self.start.checkpoint)
+            self.trainer = trainer
+        return trainer
+
+    def begin(self, phase: str, step: int) -> None:
+        """Seeds the global generators from the step, so that environments and rewards that use them resume too."""
+        import torch
+
+        random.seed(f"{self.config.seed}/{phase}/{step}")
+        np.random.seed(random.getrandbits(32))
+        torch.manual_seed(random.getrandbits(32))
+        self.display.doing(phase.replace("_", " "))
+        self._began = time.perf_counter()
+
+    def seconds(self) -> float:
+        return time.perf_counter() - self._began
 
     @contextlib.contextmanager
-    def recording(self, phase: str, step: int) -> Iterator[Json]:
-        """Times the block, then logs and shows the metrics that it filled in."""
-        self.display.doing(phase.replace("_", " "))
-        metrics: Json = {}
-        start = time.perf_counter()
-        yield metrics
-        self.display.show(self.folder.log(phase, step, metrics | {"seconds": time.perf_counter() - start}))
+    def updating(self, trainer: "Trainer", position: Position) -> Iterator[None]:
+        """For the block that changes the weights and records it. Halfway through, there is nothing to save."""
+        with interrupts.held():
+            self.trainer = None
+            yield
+            self.trainer, self.position = trainer, position
 
+    def record(
+        self,
+        phase: str,
+        step: int,
+        metrics: Json,
+        groups: Sequence[Sequence[Episode]] = (),
+        advantages: Advantages | None = None,
+    ) -> None:
+        if groups:
+            self.folder.save_episodes(phase, step, groups, advantages)
+        self.display.show(line := self.folder.log(phase, step, metrics | {"seconds": self.seconds()}))
+        for tracker in self.trackers:
+            tracker.send(line)
+        for warning in health.warnings(self.folder.history, self.folder.info["half_precision"]):
+            log.warning("%s", warning)
+        if advantages and self.config.debug and (step == 1 or step % self.config.debug_every == 0):
+            slot = max(range(len(groups)), key=lambda i: len({episode.reward for episode in groups[i]}))
+            for member, episode in enumerate(groups[slot]):
+                name, after = f"{phase}-{step}-{slot}-{member}", groups[slot][0] if member else None
+                decode = self.agent.rollouts.chat.codec.decode
+                self.display.print(*transcript.parts(name, episode, decode, advantages[slot][member], after))
 
-def _with_full_paths(config: Config) -> Config:
-    """So that config.yaml repeats the run from any folder. Names stay names."""
+    def checkpoint(self) -> Path | None:
+        """Old ones go only once the new one is whole."""
+        if not self.trainer:
+            return None
+        path = self.checkpoints.save(self.position, self.trainer, self.agent.rollouts.chat.tokenizer)
+        self.checkpoints.prune(self.config.checkpoint.keep, health.best_step(self.folder.history))
+        return path
 
-    def full(name: str, found: Callable[[Path], bool] = Path.is_file) -> str:
-        path = Path(name).expanduser()
-        return str(path.resolve()) if found(path) else name
-
-    def function(spec: str) -> str:
-        where, _, name = spec.rpartition(":")
-        return f"{full(where)}:{name}" if where else spec
-
-    replace, reward = dataclasses.replace, config.reward
-    return replace(
-        config,
-        env=full(config.env),
-        model=full(config.model, Path.is_dir),
-        data=full(config.data),
-        tools=[full(path, Path.exists) for path in config.tools],
-        mix=[replace(s, env=full(s.env), data=full(s.data), eval=full(s.eval)) for s in config.mix],
-        template=config.template and full(config.template),
-        warm_start=replace(config.warm_start, data=config.warm_start.data and full(config.warm_start.data)),
-        eval=replace(config.eval, data=full(config.eval.data)),
-        reward=replace(
-            reward,
-            model=reward.model and full(reward.model, Path.is_dir),
-            functions=[function(spec) for spec in reward.functions],
-        ),
-    )
+    @contextlib.contextmanager
+    def keeping_work(self) -> Iterator[None]:
+        """Whatever ends the block early, a signal or a failure, the steps that were completed are saved."""
+        try:
+            yield
+        except BaseException as error:
+            try:
+                self.checkpoint()
+            except (OSError, SafetensorError) as second:
+                log.warning("Could not save %s: %s", self.position, second)
+            saved = list(self.checkpoints.found().values())[-1:]
+            advice = "".join(f"The last checkpoint is {path}. To go on, add --resume." for path in saved)
+            if isinstance(error, RunError | OSError | SafetensorError):
+                raise RunError(f"{error}\n{advice}".strip()) from error
+            log.info("Stopped. %s", advice)
+            raise
 
 
 @contextlib.asynccontextmanager
-async def open_job(config: Config) -> AsyncIterator[Job]:
-    config = _with_full_paths(config)
+async def open_job(config: Config, folder: RunFolder) -> AsyncIterator[Job]:
+    config = with_full_paths(config)
     for source in config.sources().values():
         load_environment(source.env)
+    check_installed(config.track)
     tasks = plan(config)
     if config.group == 1 and config.steps:
         log.warning("With --group 1 every advantage is 0, so RL has nothing to learn from.")
-    with contextlib.closing(RunFolder(config)) as folder:
-        async with open_agent(config, tasks.tasks, folder.path) as agent:
-            log.info("Writing the run to %s.", folder.path)
-            with contextlib.closing(Display(len(tasks.demonstrated) + len(tasks.batches))) as display:
-                yield Job(config, agent, folder, display, tasks)
+    checkpoints, inputs = Checkpoints(folder.path / "checkpoints", len(tasks.demonstrated)), digests(config)
+    start = find_start(folder, checkpoints, config, inputs)
+    folder.sweep()
+    async with open_agent(config, tasks.tasks, folder.path, datetime.fromisoformat(folder.info["started"])) as agent:
+        # Only now, when nothing more can be refused, is a stored run touched.
+        if start.checkpoint:
+            agent.policy.restore(start.checkpoint)
+        checkpoints.set_aside_after(start.position)
+        folder.roll_back(start.position, len(tasks.demonstrated))
+        half = agent.policy.dtype.itemsize < 4
+        folder.begin(config, agent.rollouts.chat.tokenizer, half_precision=half, digests=inputs, changes=start.changes)
+        log.info("Writing the run to %s.", folder.path)
+        done, total = start.position.step + start.position.warm_step, len(tasks.demonstrated) + len(tasks.batches)
+        with (
+            open_trackers(config, folder.path, folder.info["id"], folder.history) as trackers,
+            contextlib.closing(Display(total, done)) as display,
+        ):
+            yield Job(config, agent, tasks, folder, checkpoints, display, trackers, start, start.position)

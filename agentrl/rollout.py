@@ -69,7 +69,8 @@ class Rollouts:
                 return engine.generate(ids, Sampling(temperature, room, self.chat.stop_ids, seeds.getrandbits(31)))
 
             try:
-                return await self.play(tasks[slot], speak, thinking)
+                with engine.episode():
+                    return await self.play(tasks[slot], speak, thinking)
             except Exception as error:
                 if retry and not isinstance(error, RunError):  # an engine has made its own tries
                     return await one(slot, member, retry=False)

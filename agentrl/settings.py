@@ -183,7 +183,21 @@ class CheckpointSettings:
     """Saving while training."""
 
     every: int = bounded(5, least=0)
-    """Steps between checkpoints, beside the one at the end. 0 turns all off."""
+    """Steps between checkpoints, beside those at the end and at the best evaluation. At 0, only a stop saves."""
+    keep: int = bounded(3, least=0)
+    """How many of the last ones stay, beside the best. 0 keeps all."""
+
+
+@dataclass(frozen=True)
+class TrackingSettings:
+    """For the trackers that --track names. Keys are read from the environment or the tracker's own login."""
+
+    online: bool = False
+    """Upload to SwanLab or Weights & Biases. Otherwise all stays in the run folder."""
+    project: str = "agentrl"
+    """The project that the run is filed under."""
+    sample_every: int = bounded(10, least=0)
+    """Steps between sample episodes, beside one from each evaluation. 0 sends none."""
 
 
 @dataclass(frozen=True)
@@ -192,6 +206,8 @@ class LocalSettings:
 
     concurrency: int = bounded(256, least=1)
     """Most replies that are sampled at once."""
+    repeatable: bool = True
+    """Form the same batches however long tools take, so that a run repeats bit for bit. It then waits for slow ones."""
     cache_tokens: int = bounded(16384, least=1)
     """Past this size, the KV cache drops the tokens that no running reply needs."""
 
@@ -212,5 +228,7 @@ class SglangSettings:
     """Most requests in flight."""
     timeout: float = bounded(600.0, above=0, most=86400)
     """Seconds to wait for a reply, or for a started server."""
+    patience: float = bounded(300.0, least=0, most=86400)
+    """Seconds to wait for a server that was lost in mid-run. One that agentrl started is started again."""
     retries: int = bounded(3, least=0)
     """Further tries after a request fails."""

@@ -1,6 +1,7 @@
 """Tiny models, a scripted engine and other things that tests share."""
 
 import asyncio
+import contextlib
 import copy
 import functools
 import json
@@ -135,7 +136,7 @@ def ask(question="What is 6 times 7?", **fields):
 class Script:
     """An engine that gives set replies: a text, to which it adds the stop token, a list of ids, or an exception."""
 
-    context = None
+    context, episode = None, contextlib.nullcontext
 
     def __init__(self, chat, replies):
         self.chat, self.replies, self.requests = chat, iter(replies), []

@@ -113,10 +113,25 @@ def test_a_started_server_listens_on_loopback_and_ends_with_the_run(tiny, tmp_pa
             assert {link.laddr.ip for link in sockets} == {"127.0.0.1"}
             run.send_signal(how)
             assert "Traceback" not in run.communicate(timeout=60)[1]
+            assert how == signal.SIGKILL or list(tmp_path.glob("run/checkpoints/0*"))
         finally:
             run.kill()
     assert run.returncode == (-how if how == signal.SIGKILL else 128 + how)
     wait_until(lambda: not any(alive(child.pid) for child in children))
+
+
+def test_a_server_that_is_killed_in_mid_run_comes_back_with_the_current_weights(tiny, tmp_path):
+    command = [sys.executable, "-m", "agentrl", *toy_flags(tmp_path, tiny(), 12), "--engine=sglang", "--eval.every=0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
+        try:
+            assert any(line.split()[:2] == ["train", "4"] for line in run.stderr)
+            [server] = (child for child in psutil.Process(run.pid).children() if "--port" in child.cmdline())
+            os.killpg(server.pid, signal.SIGKILL)
+            err = run.communicate(timeout=300)[1]
+        finally:
+            run.kill()
+    assert (run.returncode, "Starting another SGLang server" in err) == (0, True), err
+    assert_on_policy(tmp_path / "run", 12)
 
 
 def test_a_server_that_fails_to_start_shows_its_output(cli, tiny, tmp_path):

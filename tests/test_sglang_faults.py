@@ -192,3 +192,28 @@ def test_keys_come_from_the_environment_and_stay_out_of_messages(server, connect
     monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "admin-secret")
     with connect() as connected:
         assert generate(connected).output_ids == (2,)
+
+
+def test_a_server_that_was_down_gets_the_weights_before_it_is_asked_for_a_rollout(connect, server, monkeypatch):
+    answer, down = server.answer, [True] * 9  # longer than the retries last
+
+    def outage(route, body):
+        server.version = "default" if down else server.version
+        return None if down and down.pop() else answer(route, body)
+
+    with connect() as connected:
+        monkeypatch.setattr(server, "answer", outage)
+        server.script, server.seen[:] = [[7, 2]], []
+        assert generate(connected).output_ids == (7, 2)
+    routes = [route for route, _ in server.seen if route in ("/generate", "/update_weights_from_disk")]
+    assert routes == ["/generate", "/update_weights_from_disk", "/generate"]
+
+
+def test_a_server_that_stays_down_is_waited_for_only_once(connect, server, monkeypatch):
+    with connect(patience=0.2) as connected:
+        monkeypatch.setattr(server, "answer", lambda route, body: None)
+        for _ in range(2):
+            server.seen.clear()
+            with pytest.raises(RunError, match="cannot reach"):
+                generate(connected)
+        assert not any(route == "/ready" for route, _ in server.seen)

@@ -15,10 +15,9 @@ from support import ROOT, TOY_ENV, make_policy, plain_logprobs, plain_model, rea
 
 from agentrl.config import parse_config
 from agentrl.learn.loading import load_model
+from agentrl.run.atomic import atomic
 from agentrl.run.display import curve, printable
 from agentrl.run.episodes import read_episodes
-from agentrl.run.folder import atomic
-from agentrl.run.statistics import warn_of_faults
 
 TRAIN_KEYS = {"reward", "loss", "kl", "grad_norm", "logprob_gap", "tokens_flat", "tokens_computed", "seconds"}
 
@@ -42,7 +41,7 @@ def test_the_tools_environment_fills_the_run_folder(cli, tiny, tmp_path):
         assert fmean(episode.reward for episode in episodes) == line["reward"]
         assert sum(len(episode.ids) - 1 for episode in episodes) == line["tokens_flat"] > 2 * line["tokens_computed"]
         assert {turn.policy_version for episode in episodes for turn in episode.turns} == {line["step"] - 1}
-    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["000002", "000003"]
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["000000-warm-000002", "000002", "000003"]
     state = load_file(run / "checkpoints/000002/trainer/state.safetensors")
     assert {key.split("/")[0] for key in state} == {"adam", "reference"}
     assert "<tool_call>" in transformers.AutoTokenizer.from_pretrained(run / "model").chat_template
@@ -188,15 +187,6 @@ def test_without_sglang_it_says_how_to_install_it(cli, tmp_path, monkeypatch):
     status, _, err = cli("train", "--engine", "sglang", "--out", tmp_path / "run")
     assert status == 2
     assert (ROOT / re.search(r"bash (\S+)", err)[1]).is_file()
-
-
-@pytest.mark.parametrize(
-    ("largest", "mean", "half", "warns"),
-    [(9e-4, 1e-6, False, False), (2e-3, 1e-6, False, True), (0.5, 0.01, True, False), (0.5, 0.1, True, True)],
-)
-def test_a_large_gap_warns_with_its_likely_causes(caplog, largest, mean, half, warns):
-    warn_of_faults({"logprob_gap": largest, "logprob_gap_mean": mean, "skipped_updates": 0}, 1, half)
-    assert ("Likely causes" in caplog.text) == warns
 
 
 def test_a_failed_write_leaves_nothing_behind(tmp_path):

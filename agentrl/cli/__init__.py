@@ -13,6 +13,7 @@ from agentrl.errors import InputError, RunError
 COMMANDS = {
     "train": "train a model on an environment",
     "eval": "measure the accuracy of a model or of saved predictions",
+    "replay": "show, check or sample again a run's episodes, or write its report",
     "audit": "check a chat template, with only the tokenizer",
     "data": "print a file's rows in the native format",
     "tools": "list the tools, or call one",

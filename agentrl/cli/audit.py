@@ -10,7 +10,8 @@ from rich.text import Text
 from agentrl.audit import audit, open_chat
 from agentrl.chat.dialect import UnfitTemplate
 from agentrl.errors import RunError
-from agentrl.run.display import masked, printable
+from agentrl.run.display import printable
+from agentrl.run.transcript import masked
 
 
 def run(flags: Sequence[str]) -> None:

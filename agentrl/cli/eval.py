@@ -18,8 +18,9 @@ from agentrl.episode import Json, Task
 from agentrl.evaluation.predictions import judge_predictions, read_predictions, stored_results
 from agentrl.evaluation.report import Result, compare, judge, report
 from agentrl.evaluation.tables import as_text
+from agentrl.run.atomic import write_lines
 from agentrl.run.display import printable
-from agentrl.run.folder import require_unused, write_lines
+from agentrl.run.folder import require_unused
 from agentrl.settings import LoraSettings
 
 

@@ -3,18 +3,12 @@
 import contextlib
 import ctypes
 import io
-import logging
 import os
-import signal
 import sys
 
+from agentrl.run import interrupts
+
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
-
-
-def _stop(number: int, frame: object) -> None:
-    """Unwind from wherever we are, so that servers and workers are stopped."""
-    logging.getLogger("asyncio").disabled = True  # it would report each episode that this cuts short
-    raise SystemExit(128 + number)
 
 
 def prepare_process() -> None:
@@ -26,8 +20,7 @@ def prepare_process() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch: huge pages for large tensors
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a narrow locale must not cost a run its summary
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _stop)
+    interrupts.install()
     # glibc hands each large freed tensor back to the kernel, which must then zero it for the next.
     with contextlib.suppress(OSError, AttributeError):
         libc = ctypes.CDLL("libc.so.6")

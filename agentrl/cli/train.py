@@ -1,21 +1,42 @@
 """agentrl train"""
 
 import asyncio
+import contextlib
+import logging
 from collections.abc import Sequence
+from pathlib import Path
 
 from agentrl.config import Config, parse_config
+from agentrl.errors import InputError
+from agentrl.run.display import summary
+from agentrl.run.episodes import read_episodes
+from agentrl.run.folder import RunFolder
+from agentrl.run.record import episode_files
+
+log = logging.getLogger(__name__)
 
 
-async def _train(config: Config) -> str:
+async def _train(config: Config, folder: RunFolder) -> None:
     from agentrl.job import open_job
-    from agentrl.run.display import summary
 
-    async with open_job(config) as job:
+    async with open_job(config, folder) as job:
         from agentrl.loop import train  # it brings torch, which a job with bad input never needs
 
-        sample = await train(job)
-    return summary(job.folder.history, sample, job.folder.path)
+        with job.keeping_work():
+            await train(job)
 
 
 def run(flags: Sequence[str]) -> None:
-    print(asyncio.run(_train(parse_config(flags))))
+    config = parse_config(flags)
+    if config.resume:
+        if not config.out:
+            raise InputError("--resume needs the run's folder as --out")
+        if (stored := Path(config.out, "config.yaml").expanduser()).is_file():
+            config = parse_config(flags, base=stored)
+    with contextlib.closing(RunFolder(config)) as folder:
+        if folder.info.get("finished") == config.steps and (folder.path / "model").is_dir() and config.steps:
+            log.info("This run is finished. To train it further, raise --steps.")
+        else:
+            asyncio.run(_train(config, folder))
+    last = [episode for *_, path in episode_files(folder.path)[-1:] for episode in read_episodes(path)]
+    print(summary(folder.history, max(last, key=lambda episode: bool(episode.calls), default=None), folder.path))

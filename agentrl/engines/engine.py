@@ -1,5 +1,6 @@
 """What the rollout loop asks of an engine."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -23,6 +24,9 @@ class Engine(Protocol):
     context: int | None  # the most tokens that it takes in a sequence, where it has a limit of its own
 
     async def generate(self, ids: tuple[int, ...], sampling: Sampling) -> Turn: ...
+
+    def episode(self) -> AbstractContextManager[object]:
+        """Spans one episode, so that the engine knows who may still ask for a reply."""
 
     async def update_weights(self, policy: "Policy", version: int) -> None:
         """From now on, sample from the policy as it stands. A repeated version costs nothing."""

@@ -1,7 +1,9 @@
 """The embedded engine: continuous batching in the trainer's own process."""
 
 import asyncio
+import contextlib
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -50,6 +52,8 @@ class LocalEngine:
     def __init__(self, settings: LocalSettings) -> None:
         self._settings = settings
         self._requests: list[_Request] = []
+        self._waiting: list[_Request] = []
+        self._episodes = self._admitted = 0
         self._pump: asyncio.Task[None] | None = None
         self._version: int | None = None
         self.cache: TreeCache | RowCache | None = None
@@ -61,22 +65,50 @@ class LocalEngine:
             self._policy, self._version, self.cache = policy, version, None
 
     def rest(self) -> None:
-        if all(request.result.done() for request in self._requests):
+        if all(request.result.done() for request in self._requests + self._waiting):
             self.cache = None
+
+    @contextlib.contextmanager
+    def episode(self) -> Iterator[None]:
+        self._episodes += 1
+        try:
+            yield
+        finally:
+            self._episodes -= 1
 
     async def generate(self, ids: tuple[int, ...], sampling: Sampling) -> Turn:
         result: asyncio.Future[Turn] = asyncio.get_running_loop().create_future()
-        self._requests.append(_Request(ids, sampling, Stream(list(ids)), random.Random(sampling.seed), result))
+        self._waiting.append(_Request(ids, sampling, Stream(list(ids)), random.Random(sampling.seed), result))
         if self._pump is None or self._pump.done():
             self._pump = asyncio.create_task(self._run())
         return await result
 
+    def _admit(self) -> bool:
+        """Lets waiting requests into the batch. False while the next step must wait for an episode.
+
+        Rounding depends on who shares a batch. So that this does not depend on timing, requests join only each time
+        the batch has halved, and then all episodes that are away at their tools are waited for.
+        """
+        if self._settings.repeatable:
+            if 2 * len(self._requests) > self._admitted:
+                return True
+            if len(self._requests) + len(self._waiting) < self._episodes:
+                return False
+        self._requests += sorted(self._waiting, key=lambda request: (request.prompt, request.sampling.seed))
+        self._waiting, self._admitted = [], len(self._requests)
+        return True
+
     async def _run(self) -> None:
         while True:
             await asyncio.sleep(PAUSE)
-            self._requests = [request for request in self._requests if not request.result.done()]
-            if not self._requests:
+            self._requests, self._waiting = (
+                [request for request in requests if not request.result.done()]
+                for requests in (self._requests, self._waiting)
+            )
+            if not self._requests and not self._waiting:
                 return
+            if not self._admit():
+                continue
             try:
                 self._step(self._requests[: self._settings.concurrency])
             except Exception as error:

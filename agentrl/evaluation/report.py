@@ -52,6 +52,15 @@ def means(results: Sequence[Result]) -> Json:
     return {"rows": len(results), **{rate: _mean(_by_row(results, rate)) for rate in RATES}, "reward": _mean(rewards)}
 
 
+def held_out_metrics(groups: Sequence[Sequence[Episode]]) -> Json:
+    """An `eval` line of a run."""
+    results = judge(groups)
+    metrics = means(results) | {"dropped": len(groups) - len(results)}
+    for env in sorted({result.task.env for result in results} - {""}):
+        metrics |= {f"env/{env}/{k}": v for k, v in means([r for r in results if r.task.env == env]).items()}
+    return metrics
+
+
 def report(results: Sequence[Result], samples: int = 1) -> Json:
     rows = {rate: _by_row(results, rate) for rate in RATES}
     passes = {}

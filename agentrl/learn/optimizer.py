@@ -1,6 +1,7 @@
 """AdamW with loss scaling, clipping and a schedule."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -51,3 +52,13 @@ class Optimizer:
             for name, parameter in self._parameters.items()
             for key, value in self._adam.state.get(parameter, {}).items()
         }
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        if self._scaler.is_enabled() and "scaler/scale" in state:
+            self._scaler.load_state_dict({key: state[f"scaler/{key}"].item() for key in self._scaler.state_dict()})
+        moments = {
+            index: {key: state[f"adam/{key}/{name}"] for key in ("step", "exp_avg", "exp_avg_sq")}
+            for index, name in enumerate(self._parameters)
+            if f"adam/step/{name}" in state
+        }
+        self._adam.load_state_dict(self._adam.state_dict() | {"state": moments})

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import peft
 import torch
 from peft.tuners.lora import LoraLayer
+from safetensors.torch import load_file
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from agentrl.chat.loading import adapter_base
-from agentrl.errors import brief
+from agentrl.errors import InputError, brief
 from agentrl.learn import attention, head, loading
 from agentrl.learn.tree import Ids, Tree, split
 from agentrl.settings import ComputeSettings, LoraSettings
@@ -173,6 +175,26 @@ class Policy:
             (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
         else:
             self.save_merged(folder)
+
+    def unsaved(self) -> dict[str, Tensor]:
+        """Adapters that `save` merges into the weights, from which they can't be had back."""
+        merged = self._peft and adapter_base(self.name)
+        return {f"adapters/{name}": value for name, value in self.snapshot().items()} if merged else {}
+
+    @torch.no_grad()
+    def restore(self, checkpoint: Path) -> None:
+        if not self._peft:
+            saved = dict(loading.load_model(str(checkpoint), torch.float32).named_parameters())
+        elif adapter_base(self.name):
+            state = load_file(checkpoint / "trainer" / "state.safetensors")
+            saved = {name.removeprefix("adapters/"): value for name, value in state.items()}
+        else:
+            peft.set_peft_model_state_dict(self._peft, load_file(checkpoint / "adapter_model.safetensors"))
+            return
+        if missing := self.parameters.keys() - saved.keys():
+            raise InputError(f"{checkpoint} lacks {min(missing)}. Start a new run from it with --model.")
+        for name, parameter in self.parameters.items():
+            parameter.copy_(saved[name])
 
 
 def merged_weight(layer: Any) -> Tensor:

@@ -5,10 +5,12 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from agentrl.episode import Episode
@@ -127,4 +129,11 @@ class Trainer:
 
     def state(self) -> dict[str, Tensor]:
         """All that training needs beside the weights."""
-        return self.optimizer.state() | {f"reference/{name}": value for name, value in self.reference.items()}
+        reference = {f"reference/{name}": value for name, value in self.reference.items()}
+        return self.optimizer.state() | reference | self.policy.unsaved()
+
+    def restore(self, checkpoint: Path) -> None:
+        state = load_file(checkpoint / "trainer" / "state.safetensors")
+        self.optimizer.restore(state)
+        for name, value in self.reference.items():
+            value.copy_(state.get(f"reference/{name}", value))

@@ -3,7 +3,7 @@
 import logging
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -26,16 +26,6 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: f"\\u{ord(match.group()):04x}", text)
 
 
-def masked(episode: Episode, decode: Callable[[Sequence[int]], str]) -> Text:
-    """The episode's tokens, with the sampled ones in colour and, for where there is none, in brackets."""
-    text, at = Text(), 0
-    for turn in episode.turns:
-        text.append(printable(decode(turn.prompt_ids[at:])), "dim")
-        text.append(f"⟦{printable(decode(turn.output_ids))}⟧", "bold green")
-        at = len(turn.prompt_ids) + len(turn.output_ids)
-    return text
-
-
 class StderrLog(logging.Handler):
     """Looks up stderr for each message, since a progress bar replaces it while it is shown."""
 
@@ -47,7 +37,7 @@ class StderrLog(logging.Handler):
 class Display:
     """One line for each line of metrics and, on a terminal, a bar below them."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, done: int = 0) -> None:
         console = Console(stderr=True)
         columns = (progress.TextColumn("{task.description}"), progress.BarColumn(), progress.MofNCompleteColumn())
         self._bar = progress.Progress(
@@ -58,7 +48,7 @@ class Display:
             refresh_per_second=1,
             disable=not console.is_terminal,
         )
-        self._task = self._bar.add_task("starting", total=total)
+        self._task = self._bar.add_task("starting", total=total, completed=done)
         self._bar.start()
 
     def doing(self, activity: str) -> None:
@@ -68,7 +58,10 @@ class Display:
         self._bar.advance(self._task, line["phase"] != "eval")
         values = [f"{k} {line[k]:{form}}" for k, form in _SHOWN[line["phase"]].items() if line.get(k) is not None]
         text = f"{line['phase']:<10} {line['step']:>4}  {'  '.join(values)}  {line['seconds']:.1f}s"
-        self._bar.console.print(Text(text, style="bold" if line["phase"] == "eval" else ""), soft_wrap=True)
+        self.print(Text(text, style="bold" if line["phase"] == "eval" else ""))
+
+    def print(self, *texts: Text) -> None:
+        self._bar.console.print(*texts, sep="\n", soft_wrap=True)
 
     def close(self) -> None:
         if not self._bar.disable:
@@ -103,7 +96,9 @@ def summary(history: Sequence[Json], sample: Episode | None, path: Path) -> str:
     if steps := [line for line in history if line["phase"] == "train"]:
         flat, computed = (sum(line[key] for line in steps) for key in ("tokens_flat", "tokens_computed"))
         lines += [f"Mean reward, steps 1 to {steps[-1]['step']}", *curve([line["reward"] for line in steps]), ""]
-        lines += [f"Updates computed {computed:,} tokens in place of {flat:,} ({flat / computed:.1f} times fewer)."]
+        lines += [
+            f"Updates computed {computed:,} tokens in place of {flat:,} ({flat / max(computed, 1):.1f} times fewer)."
+        ]
         if gaps := [line["logprob_gap"] for line in steps if line["logprob_gap"] is not None]:
             lines += [f"Largest log-prob gap between sampler and trainer: {max(gaps):.1e}", ""]
     if evals := [line for line in history if line["phase"] == "eval"]:

@@ -1,15 +1,9 @@
-"""What a step's episodes and metrics say about the run."""
+"""What a step's episodes say about the run."""
 
-import logging
 from collections.abc import Sequence
 from statistics import fmean
 
 from agentrl.episode import Episode, Json, StopReason
-
-log = logging.getLogger(__name__)
-
-MAX_GAP = 1e-3  # fp32, on the worst token
-MAX_MEAN_GAP = 0.05  # half precision, where single tokens differ by far more with nothing wrong
 
 
 def episode_metrics(groups: Sequence[Sequence[Episode]], started: int) -> Json:
@@ -29,16 +23,3 @@ def episode_metrics(groups: Sequence[Sequence[Episode]], started: int) -> Json:
         "turns": fmean(len(episode.turns) for episode in episodes),
         "tokens_sampled": sum(len(episode.logprobs) for episode in episodes),
     }
-
-
-def warn_of_faults(metrics: Json, step: int, half_precision: bool) -> None:
-    name, bound = ("logprob_gap_mean", MAX_MEAN_GAP) if half_precision else ("logprob_gap", MAX_GAP)
-    if not metrics[name] < bound:
-        log.warning(
-            "Step %d: %s is %.2g, over %g, so the trainer is not scoring the policy that sampled. Likely causes: the "
-            "server runs in another precision or is quantised; it has stale weights or a stale cache; or it changes "
-            "the log-probs, by a penalty or by leaving out the temperature.",
-            *(step, name, metrics[name], bound),
-        )
-    if metrics["skipped_updates"]:
-        log.warning("Step %d: skipped %d updates whose gradient was not finite.", step, metrics["skipped_updates"])

@@ -20,6 +20,10 @@ class TransientError(RunError):
     """Another try may succeed."""
 
 
+class Unreachable(TransientError):
+    """The server is down, or has just been."""
+
+
 def pause(attempt: int) -> float:
     """Seconds to wait before a try. The first is number 0."""
     return min(0.25 * 2**attempt, 30.0) if attempt else 0.0
@@ -68,7 +72,7 @@ class Client:
         except requests.ReadTimeout:
             raise TransientError(f"{server} did not answer {route} within {timeout:g} seconds") from None
         except requests.RequestException as error:
-            raise TransientError(f"cannot reach {server} ({type(error).__name__})") from None
+            raise Unreachable(f"cannot reach {server} ({type(error).__name__})") from None
         if response.status_code in (401, 403):
             raise RunError(f"{server} refused the key for {route}. Set SGLANG_{'ADMIN_' * admin}API_KEY.")
         if response.status_code != 200:
@@ -78,6 +82,13 @@ class Client:
             return response.json() if response.content else None
         except ValueError:
             raise RunError(f"{server} answered {route} with something other than JSON") from None
+
+    def ready(self) -> bool:
+        try:
+            self.send("/ready", timeout=5)
+        except RunError as error:
+            return not isinstance(error, TransientError)  # a router may not have this route
+        return True
 
     def insist(self, route: str, body: Any = None, **options: Any) -> Any:
         """`send`, with the retries."""

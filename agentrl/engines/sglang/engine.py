@@ -6,6 +6,7 @@ import hashlib
 import logging
 import math
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,8 +16,8 @@ from typing import Any
 import torch
 
 from agentrl.engines.engine import Sampling
-from agentrl.engines.sglang.client import Client, TransientError, pause
-from agentrl.engines.sglang.server import started_server
+from agentrl.engines.sglang.client import Client, TransientError, Unreachable, pause
+from agentrl.engines.sglang.server import OwnServer, started_server
 from agentrl.episode import Json, Turn
 from agentrl.errors import InputError, RunError
 from agentrl.learn.policy import Policy, Row
@@ -29,10 +30,13 @@ PROBE = tuple(40 + 7 * i % 60 for i in range(32))
 
 
 class SglangEngine:
-    def __init__(self, client: Client, settings: SglangSettings, policy: Policy, folder: Path) -> None:
+    def __init__(
+        self, client: Client, settings: SglangSettings, policy: Policy, folder: Path, own: OwnServer | None = None
+    ) -> None:
         """`policy` must still be untrained. Weights are written below `folder`."""
         self.context: int | None = None
         self._client, self._settings, self._policy = client, settings, policy
+        self._own, self._lost = own, ""
         self._run = uuid.uuid4().hex[:12]
         self._folder = folder.resolve() / f"weights-{self._run}"
         self._family = f"agentrl-{_fingerprint(policy)}"
@@ -67,7 +71,10 @@ class SglangEngine:
 
     async def update_weights(self, policy: Policy, version: int) -> None:
         if version != self._version:
-            self.send_weights(policy, str(version))
+            try:
+                self.send_weights(policy, str(version))
+            except Unreachable:
+                self._recover()
             self._version = version
 
     def send_weights(self, policy: Policy, name: str) -> None:
@@ -85,6 +92,31 @@ class SglangEngine:
         except RunError as error:
             raise RunError(f"{error} (it must be able to read {self._folder}; see --sglang.weights_dir)") from None
 
+    def _recover(self) -> None:
+        """Waits for the server, and gives it our weights if it lacks them. It blocks, so nothing else is sent."""
+        deadline, told = time.monotonic() + self._settings.patience, False
+        while not self._lost:
+            try:
+                if self._own:
+                    self._own.ensure_running()
+                if not self._client.ready():
+                    raise Unreachable(f"cannot reach the SGLang server at {self._client.url}")
+                if self._client.send("/model_info", timeout=30).get("weight_version") != self._label:
+                    log.warning("The server was restarted or given other weights. Sending ours again.")
+                    self._load()
+                return
+            except RunError as error:
+                if not isinstance(error, TransientError) or time.monotonic() >= deadline:
+                    self._lost = str(error)  # or every episode would wait as long again
+                elif not told:
+                    log.warning("%s. Waiting up to %g seconds for it.", error, self._settings.patience)
+                told = True
+                time.sleep(pause(1))
+        raise RunError(self._lost)
+
+    def episode(self) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
     async def generate(self, ids: tuple[int, ...], sampling: Sampling) -> Turn:
         if not all(0 <= token < self._policy.config.vocab_size for token in (min(ids), max(ids))):
             raise RunError("a prompt has an id outside the model's vocabulary, which would kill the server")
@@ -94,6 +126,8 @@ class SglangEngine:
                     return await self._try(ids, sampling)
                 except TransientError as error:
                     log.debug("Trying again: %s", error)
+                    if isinstance(error, Unreachable):
+                        self._recover()
                     await asyncio.sleep(pause(attempt + 1))
             return await self._try(ids, sampling)
 
@@ -127,9 +161,7 @@ class SglangEngine:
         if (finish := meta["finish_reason"]["type"]) not in ("stop", "length"):  # it comes with status 200
             raise TransientError(f"the server aborted the request: {meta['finish_reason'].get('message')}")
         if meta["weight_version"] != self._label:
-            if self._client.insist("/model_info").get("weight_version") != self._label:
-                log.warning("The server was restarted or given other weights. Sending ours again.")
-                self._load()
+            self._recover()
             raise TransientError("the server answered with other weights than ours")
         logprobs, scored = (tuple(entry[column] for entry in meta["output_token_logprobs"]) for column in (0, 1))
         if not scored or scored != tuple(reply["output_ids"]) or not all(map(math.isfinite, logprobs)):
@@ -159,11 +191,9 @@ def _fingerprint(policy: Policy) -> str:
 @contextlib.contextmanager
 def open_sglang(settings: SglangSettings, policy: Policy, max_tokens: int, folder: Path) -> Iterator[SglangEngine]:
     with contextlib.ExitStack() as stack:
-        if settings.url:
-            client = stack.enter_context(contextlib.closing(Client(settings.url, settings)))
-        else:
-            client = stack.enter_context(started_server(settings, policy, max_tokens, folder))
-        engine = SglangEngine(client, settings, policy, Path(settings.weights_dir or folder).expanduser())
+        own = None if settings.url else stack.enter_context(started_server(settings, policy, max_tokens, folder))
+        client = own.client if own else stack.enter_context(contextlib.closing(Client(settings.url or "", settings)))
+        engine = SglangEngine(client, settings, policy, Path(settings.weights_dir or folder).expanduser(), own)
         stack.callback(engine.close)
         try:
             engine.connect()

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from agentrl.engines.sglang.client import Client, TransientError
+from agentrl.engines.sglang.client import Client
 from agentrl.errors import InputError, RunError
 from agentrl.settings import SglangSettings
 
@@ -82,44 +82,56 @@ def _flags(policy: "Policy", max_tokens: int) -> list[str]:
     return f"{device} --dtype {dtype} --context-length {context} --skip-tokenizer-init --log-level warning".split()
 
 
-@contextlib.contextmanager
-def started_server(settings: SglangSettings, policy: "Policy", max_tokens: int, folder: Path) -> Iterator[Client]:
-    """A server with the policy's weights. It writes folder/sglang.log."""
-    (port, spare), key, log_path = _free_ports(2), secrets.token_hex(16), folder / "sglang.log"
-    command = [find_python(settings), "-P", str(HERE / "launch.py"), *_flags(policy, max_tokens), *settings.args]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--nccl-port", str(spare)]
-    log.info("Starting an SGLang server on port %d.", port)
-    with contextlib.ExitStack() as stack:
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="sglang-", dir=folder.resolve()))
-        policy.save_merged(model := Path(scratch, "model"))
-        process = subprocess.Popen(
-            [*command, "--model-path", str(model)],
-            env={**os.environ, "AGENTRL_SERVER_KEY": key, "AGENTRL_SERVER_SCRATCH": scratch},
-            stdin=subprocess.PIPE,  # the launcher ends when this closes, as it does even if we are killed
-            stdout=stack.enter_context(log_path.open("w")),
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-        stack.callback(_stop, process)
-        client = stack.enter_context(contextlib.closing(Client(f"http://127.0.0.1:{port}", settings, key)))
-        deadline = time.monotonic() + settings.timeout
-        while not _ready(client):
+class OwnServer:
+    """A server on loopback that starts from the weights in `scratch`/model. It writes `log_path`."""
+
+    def __init__(self, settings: SglangSettings, flags: list[str], scratch: Path, log_path: Path) -> None:
+        (port, spare), self._key = _free_ports(2), secrets.token_hex(16)
+        self._command = [find_python(settings), "-P", str(HERE / "launch.py"), *flags, *settings.args]
+        self._command += ["--host", "127.0.0.1", "--port", str(port), "--nccl-port", str(spare)]
+        self._command += ["--model-path", str(scratch / "model")]
+        self._scratch, self._log, self._timeout = scratch, log_path, settings.timeout
+        self._process: subprocess.Popen[bytes] | None = None
+        self.client = Client(f"http://127.0.0.1:{port}", settings, self._key)
+
+    def ensure_running(self) -> None:
+        if self._process and self._process.poll() is None:
+            return
+        log.info("Starting %s SGLang server at %s.", "another" if self._process else "an", self.client.url)
+        self._stop()
+        (self._scratch / "store").unlink(missing_ok=True)  # where the last one's workers met
+        with self._log.open("a") as output:
+            self._process = process = subprocess.Popen(
+                self._command,
+                env={**os.environ, "AGENTRL_SERVER_KEY": self._key, "AGENTRL_SERVER_SCRATCH": str(self._scratch)},
+                stdin=subprocess.PIPE,  # the launcher ends when this closes, as it does even if we are killed
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        deadline = time.monotonic() + self._timeout
+        while not self.client.ready():
             if process.poll() is not None or time.monotonic() > deadline:
-                how = "exited" if process.poll() is not None else f"was not ready in {settings.timeout:g} seconds"
-                tail = "\n".join(log_path.read_text(errors="replace").splitlines()[-8:])
+                how = "exited" if process.poll() is not None else f"was not ready in {self._timeout:g} seconds"
+                tail = "\n".join(self._log.read_text(errors="replace").splitlines()[-8:])
                 raise RunError(f"the SGLang server {how}. Its last output:\n{tail}")
             time.sleep(0.5)
-        yield client
+
+    def _stop(self) -> None:
+        if self._process:
+            with self._process, contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self._stop()
+        self.client.close()
 
 
-def _ready(client: Client) -> bool:
-    try:
-        client.send("/ready", timeout=5)
-    except TransientError:
-        return False
-    return True
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    with process, contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
+@contextlib.contextmanager
+def started_server(settings: SglangSettings, policy: "Policy", max_tokens: int, folder: Path) -> Iterator[OwnServer]:
+    with tempfile.TemporaryDirectory(prefix="sglang-", dir=folder.resolve()) as scratch:
+        policy.save_merged(Path(scratch, "model"))
+        server = OwnServer(settings, _flags(policy, max_tokens), Path(scratch), folder / "sglang.log")
+        with contextlib.closing(server):
+            server.ensure_running()
+            yield server

@@ -1,0 +1,1 @@
+"""Stored episodes: choosing, checking, sampling again, and the HTML report."""

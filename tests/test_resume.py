@@ -1,0 +1,311 @@
+"""Stopping and going on. The tiny model's weights change at every step."""
+
+import json
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from statistics import median
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import ROOT, TOY_ENV, make_policy, read_lines, toy_flags, wait_until
+
+from agentrl.engines.local import LocalEngine
+from agentrl.learn.optimizer import Optimizer
+from agentrl.learn.trainer import Trainer
+from agentrl.run.health import best_step
+from agentrl.settings import OptimSettings
+
+# Its turns take a time that no seed fixes, and its reward draws on the global generator.
+SLOW_ENV = """
+import asyncio, os, random
+from agentrl import Environment, Observation, Reply, Step
+
+def low_ids(episodes):
+    return [sum(0.98**token for token in e.ids[-9:]) / 6 + random.random() / 100 for e in episodes]
+
+class Slow(Environment):
+    rewards = (low_ids,)
+
+    async def reset(self, task):
+        self.turns = 0
+        return Observation(task.messages)
+
+    async def step(self, reply):
+        await asyncio.sleep(os.urandom(1)[0] / 10000)
+        self.turns += 1
+        return Step([{"role": "user", "content": "More."}], self.turns == 2)
+
+    def demonstrate(self, task):
+        return [Reply(task.id), Reply("ok")]
+"""
+
+
+def record(run):
+    """All of a run but its timings."""
+    lines = [
+        {k: v for k, v in line.items() if not k.startswith("seconds")} for line in read_lines(run / "metrics.jsonl")
+    ]
+    files = [*run.glob("model/*.safetensors"), *run.glob("episodes/*")]
+    assert any(path.suffix == ".safetensors" for path in files)
+    return lines, {path.name: path.read_bytes() for path in files}
+
+
+@pytest.fixture
+def flags(tiny, tmp_path):
+    """For a run with a warm start, a reference, several updates a step and evaluations. It has no --out."""
+    base = [flag for flag in toy_flags(tmp_path, tiny(), 6) if not flag.startswith("--out")]
+    (tmp_path / "toy.py").write_text(SLOW_ENV)
+    more = "--warm_start.steps=3 --warm_start.lr=0.05 --loss.beta=0.1 --optim.minibatch=1 --eval.every=2"
+    return [*base, *more.split(), "--checkpoint.every=2", "--rollout.max_new_tokens=12", "--template=chatml"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", ["--checkpoint.every=1", "--lora.rank=0 --optim.lr=0.001 --warm_start.lr=0.01"])
+def test_a_run_killed_again_and_again_equals_an_unbroken_one(flags, tmp_path, more):
+    run = tmp_path / "run"
+    command = [sys.executable, ROOT / "tests/kills.py", more, "12", run, *flags, "--steps=36", *more.split()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    kills = json.loads(done.stdout)
+    assert (len(kills), sum(kill["half_saved"] for kill in kills) >= 2) == (12, True), kills
+    lines, files = record(run)
+    assert (lines, files) == record(tmp_path / "run-unbroken")
+    assert all(line["grad_norm"] > 0 for line in lines if line["phase"] == "train")
+    assert any(line.get("turns", 0) > 1 for line in lines)
+    assert not list(run.rglob("*.partial"))
+
+
+def stop_after(monkeypatch, phase, step):
+    """As a kill would: nothing more is saved."""
+    from agentrl.job import Job
+
+    begin = Job.begin
+
+    def dying(job, *now):
+        if now == (phase, step):
+            job.trainer = None
+            raise SystemExit(9)
+        begin(job, *now)
+
+    monkeypatch.setattr(Job, "begin", dying)
+
+
+@pytest.mark.parametrize(
+    ("phase", "step", "more"),
+    [
+        ("warm_start", 3, ""),
+        ("eval", 0, ""),
+        ("train", 4, "--compute.precision=fp16"),
+        ("eval", 6, "--model={adapter}"),
+        ("train", 4, "--model={moe} --lora.rank=0 --optim.lr=0.001 --warm_start.lr=0.01"),
+    ],
+)
+def test_resuming_from_each_phase_with_each_kind_of_weights(cli, flags, tiny, tmp_path, monkeypatch, phase, step, more):
+    make_policy(tiny()).save(tmp_path / "adapter")
+    flags += more.format(adapter=tmp_path / "adapter", moe=tiny("moe")).split()
+    assert cli(*flags, "--out", tmp_path / "unbroken")[0] == 0
+    with monkeypatch.context() as patch:
+        stop_after(patch, phase, step)
+        assert cli(*flags, "--out", tmp_path / "run")[0] == 9
+    with (tmp_path / "run/metrics.jsonl").open("a") as file:
+        file.write('{"phase": "tra')
+    status, _, err = cli("train", "--resume", "--out", tmp_path / "run")
+    assert (status, "Resuming after" in err, "Changed" in err) == (0, True, False), err
+    assert record(tmp_path / "run") == record(tmp_path / "unbroken")
+
+
+def test_the_loss_scale_is_restored(tiny):
+    first, second = (Optimizer(make_policy(tiny(), precision="fp16"), OptimSettings()) for _ in range(2))
+    first.backward(next(iter(first._parameters.values())).sum() * torch.inf)
+    assert first.step(0.1) is None
+    second.restore(first.state())
+    assert second.state()["scaler/scale"] == first.state()["scaler/scale"] == 2**15
+
+
+def test_the_first_resumed_request_sees_the_saved_weights_and_an_empty_cache(cli, flags, tmp_path, monkeypatch):
+    flags += ["--optim.final_lr_ratio=1", "--eval.every=0"]  # a flat schedule, which does not depend on --steps
+    assert cli(*flags, "--steps=4", "--out", tmp_path / "unbroken")[0] == 0
+    assert cli(*flags, "--steps=2", "--out", run := tmp_path / "run")[0] == 0
+    saved, seen, generate = load_file(run / "model/adapter_model.safetensors"), [], LocalEngine.generate
+
+    def spying(engine, *request):
+        seen.append((sum(p.sum().item() for p in engine._policy.parameters.values()), engine.cache, engine._version))
+        return generate(engine, *request)
+
+    monkeypatch.setattr(LocalEngine, "generate", spying)
+    status, _, err = cli("train", "--resume", "--out", run, "--steps=4")
+    assert (status, "steps: 2 -> 4" in err) == (0, True)
+    assert seen[0] == (pytest.approx(sum(p.sum().item() for p in saved.values()), rel=1e-12), None, 2)
+    assert record(run) == record(tmp_path / "unbroken")
+
+
+@pytest.fixture
+def stopped(cli, flags, tmp_path, monkeypatch):
+    """A run with its last checkpoint at step 4, and a record up to step 5."""
+    with monkeypatch.context() as patch:
+        stop_after(patch, "train", 6)
+        assert cli(*flags, "--out", tmp_path / "run")[0] == 9
+    return tmp_path / "run"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_changes_are_named_and_those_that_cannot_work_leave_the_run_untouched(cli, stopped, tmp_path):
+    before = contents(stopped)
+    for flag, message in {
+        "--lora.rank=2": "lora.rank (16 -> 2)",
+        "--steps=3": "at step 4",
+        "--tools=x": "no file",
+    }.items():
+        status, _, err = cli("train", "--resume", "--out", stopped, flag)
+        assert (status, message in err, contents(stopped)) == (2, True, before)
+    assert cli("train", "--resume")[0] == cli("train", "--out", stopped)[0] == 2
+    with (tmp_path / "tasks.jsonl").open("a") as file:
+        file.write('{"question": "New"}\n')
+    status, _, err = cli("train", "--resume", "--out", stopped, "--optim.lr=0.02", "--checkpoint.keep=9", "--debug")
+    assert (status, "optim.lr: 0.01 -> 0.02" in err, "tasks.jsonl: its content differs" in err) == (0, True, True)
+    assert [change["step"] for change in read_lines(stopped / "run.json")[0]["changes"]] == [4, 4]
+    before = contents(stopped)
+    status, out, err = cli("train", "--resume", "--out", stopped)
+    assert (status, "is finished" in err, "Mean reward" in out, contents(stopped)) == (0, True, True, before)
+
+
+@pytest.mark.parametrize("damage", ["flip", "cut", "delete"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(cli, flags, stopped, tmp_path, damage):
+    file = stopped / "checkpoints/000004" / {"flip": "adapter_model.safetensors"}.get(damage, "trainer/state.json")
+    data = file.read_bytes()
+    file.write_bytes(data[:-9] + bytes([data[-9] ^ 1]) + data[-8:] if damage == "flip" else data[:20])
+    if damage == "delete":
+        file.unlink()
+    status, _, err = cli("train", "--resume", "--out", stopped)
+    assert (status, "000004 is damaged" in err, "Resuming after step 2" in err) == (0, True, True)
+    assert cli(*flags, "--out", tmp_path / "unbroken")[0] == 0
+    assert record(stopped) == record(tmp_path / "unbroken")
+    assert (stopped / "damaged/000004").is_dir()
+
+
+def test_the_last_checkpoints_and_the_best_are_kept(cli, flags, tmp_path):
+    falling = "[-e.turns[0].policy_version ** 2 / 99 + e.turns[0].policy_version / 16 for e in episodes] #"
+    (tmp_path / "toy.py").write_text(SLOW_ENV.replace("[sum(", falling))
+    more = ["--steps=10", "--eval.every=3", "--checkpoint.keep=2", "--out", tmp_path / "run"]
+    assert cli(*flags, *more)[0] == 0
+    assert best_step(read_lines(tmp_path / "run/metrics.jsonl")) == 3
+    assert sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir()) == ["000003", "000008", "000010"]
+    assert {path.suffix for path in contents(tmp_path / "run/checkpoints")} == {".safetensors", ".json", ".jinja"}
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM], ids=lambda how: how.name)
+def test_a_signal_saves_and_exits_and_no_second_process_can_write_meanwhile(cli, flags, tmp_path, how):
+    """SIGINT comes while a step is sampled. SIGTERM comes between two updates of one step, which is then finished."""
+    kill = f"os.kill(os.getpid(), {int(how)})"
+    wait = f"pathlib.Path({str(tmp_path / 'there')!r}).touch(); sys.stdin.read(); {kill}"
+    target = "agentrl.rollout.Rollouts.sample" if how == signal.SIGINT else "agentrl.learn.trainer.Trainer.accumulate"
+    script = f"""
+import os, pathlib, sys, agentrl.loop, agentrl.cli
+real, calls = {target}, []
+def hook(*arguments):
+    calls.append(1)
+    if len(calls) == {4 if how == signal.SIGINT else 3 + 6}:
+        {wait}
+    return real(*arguments)
+{target} = hook
+sys.exit(agentrl.cli.main(sys.argv[1:]))
+"""
+    flags += ["--checkpoint.every=0", "--eval.every=0"]
+    command = [sys.executable, "-c", script, *flags, "--out", run := tmp_path / "run"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        wait_until(lambda: (tmp_path / "there").exists() or process.poll() is not None)
+        before, (status, _, refusal) = contents(run), cli("train", "--resume", "--out", run)
+        assert (status, "another process" in refusal, contents(run)) == (2, True, before)
+        err = process.communicate("")[1]
+    assert (process.returncode, "Traceback" in err, "--resume" in err) == (128 + how, False, True), err
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["000003"]
+    assert cli("train", "--resume", "--out", run)[0] == cli(*flags, "--out", tmp_path / "unbroken")[0] == 0
+    assert record(run) == record(tmp_path / "unbroken")
+
+
+def test_a_disk_that_takes_no_more_keeps_the_last_good_checkpoint(cli, flags, stopped, tmp_path):
+    good = contents(stopped / "checkpoints/000004")
+    size = (stopped / "checkpoints/000004/trainer/state.safetensors").stat().st_size - 1
+    command = [sys.executable, "-m", "agentrl", "train", "--resume", "--out", stopped, "--checkpoint.keep=1"]
+    done = subprocess.run(
+        command,
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)),
+    )
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
+    assert f"The last checkpoint is {stopped}/checkpoints/000004" in done.stderr
+    assert (contents(stopped / "checkpoints/000004"), list(stopped.rglob("*.partial"))) == (good, [])
+    assert cli("train", "--resume", "--out", stopped)[0] == cli(*flags, "--out", tmp_path / "unbroken")[0] == 0
+    assert record(stopped) == record(tmp_path / "unbroken")
+
+
+def test_a_gradient_that_is_not_finite_skips_its_step_and_is_counted(cli, tiny, tmp_path, monkeypatch):
+    accumulate, seen = Trainer.accumulate, []
+
+    def spoiled(trainer, samples):
+        seen.append(trainer.policy.snapshot())
+        result = accumulate(trainer, samples)
+        if len(seen) == 2:
+            next(iter(trainer.policy.parameters.values())).grad[0, 0] = torch.nan
+        return result
+
+    monkeypatch.setattr(Trainer, "accumulate", spoiled)
+    status, _, err = cli(*toy_flags(tmp_path, tiny(), 4), "--eval.every=0")
+    assert (status, "Step 2: skipped 1 updates" in err) == (0, True)
+    assert [line["skipped_updates"] for line in read_lines(tmp_path / "run/metrics.jsonl")] == [0, 1, 0, 0]
+    moved = [not all(map(torch.equal, a.values(), b.values())) for a, b in zip(seen, seen[1:], strict=False)]
+    assert moved == [True, False, True]
+
+
+@pytest.mark.slow
+def test_memory_stays_flat_over_500_steps(tiny, tmp_path):
+    flags, log = toy_flags(tmp_path, tiny(), 500), tmp_path / "memory"
+    measure = f"import psutil; print(psutil.Process().memory_info().rss, file=open({str(log)!r}, 'a'))\n    return [sum"
+    (tmp_path / "toy.py").write_text(TOY_ENV.replace("return [sum", measure))
+    more = ["--optim.lr=0.0003", "--group=8", "--rollout.max_new_tokens=10", "--eval.every=50", "--checkpoint.every=25"]
+    subprocess.run([sys.executable, "-m", "agentrl", *flags, *more], check=True, capture_output=True)
+    megabytes = [int(line) / 2**20 for line in log.read_text().split()]
+    print(f"megabytes: {median(megabytes[50:100]):.1f} then {median(megabytes[-50:]):.1f}")
+    assert median(megabytes[-50:]) - median(megabytes[50:100]) < 10
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_of_each_format_opens_checks_and_resumes(cli, tmp_path, monkeypatch, version):
+    """These folders are never to be edited or written again."""
+    shutil.copytree(Path(__file__).with_name("stored"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    before = read_lines(run := Path(f"v{version}", "metrics.jsonl"))
+    status, out, _ = cli("replay", run := run.parent, "--limit=0")
+    assert (status, out.count("── train-"), out.count("── eval-")) == (0, 8, 4)
+    assert "⟧" in out and "<|im_start|>user" in out
+    assert cli("replay", run, "--check", "--html=report.html")[:2] == (
+        0,
+        "All 12 episodes give the recorded observations and rewards.\n",
+    )
+    assert cli("eval", "--model", run / "model", "--data=hard", "--eval.limit=1", "--rollout.max_new_tokens=2")[0] == 0
+    status, _, err = cli("train", "--resume", "--out", run, "--steps=3")
+    assert (status, "Resuming after step 2" in err) == (0, True), err
+    after = read_lines(run / "metrics.jsonl")
+    assert (after[: len(before)], after[len(before)]["step"], after[len(before)]["logprob_gap"] < 1e-3) == (
+        before,
+        3,
+        True,
+    )
+    state = load_file(run / "checkpoints/000003/trainer/state.safetensors")
+    assert {value.item() for key, value in state.items() if key.startswith("adam/step")} == {3}
+
+
+def test_a_run_from_a_later_release_is_refused(cli, tmp_path):
+    (tmp_path / "run.json").write_text('{"version": 99}')
+    for command in (["replay", tmp_path], ["train", "--resume", "--out", tmp_path]):
+        status, _, err = cli(*command)
+        assert (status, "later release" in err) == (2, True)
