@@ -1,5 +1,6 @@
 """The examples in the docs, run as they are written."""
 
+import json
 import os
 import re
 import shlex
@@ -15,20 +16,28 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def test_the_plugin_example(cli, tmp_path, monkeypatch):
+def test_the_plugin_examples(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (folder := tmp_path / "my_tools").mkdir()
+    for name, text in zip(("shout.py", "word_count.py"), blocks("docs/tools.md", "python"), strict=True):
+        (folder / name).write_text(text)
     (folder / "word_count.json").write_text(blocks("docs/tools.md", "json")[0])
-    (folder / "word_count.py").write_text(blocks("docs/tools.md", "python")[0])
+    (folder / "town.yaml").write_text(blocks("docs/tools.md", "yaml")[0])
     assert cli(*shlex.split(blocks("docs/tools.md", "sh")[-1])[1:]) == (0, '{"words": 3}\n', "")
+    assert cli("tools", "call", "shout", '{"text": "hi"}', "--tools", folder)[1] == '"HI!"\n'
+    assert cli("tools", "call", "find_town", '{"zip": "02134"}', "--tools", folder)[1] == '{"town": "Allston"}\n'
 
 
-def test_the_environment_and_task_examples(cli, tiny, tmp_path):
-    (env := tmp_path / "brief.py").write_text(blocks("docs/environment.md", "python")[0])
-    (data := tmp_path / "tasks.jsonl").write_text(blocks("docs/environment.md", "json")[0])
-    flags = ["--steps=1", "--batch=1", "--rollout.max_new_tokens=4", "--out", tmp_path / "run"]
-    assert cli("train", "--model", tiny(), "--env", env, "--data", data, *flags)[0] == 0
-    assert {"reward/brevity", "reward/answer"} <= read_lines(tmp_path / "run/metrics.jsonl")[0].keys()
+def test_the_environment_reward_task_and_prediction_examples(cli, tiny, tmp_path):
+    for name, text in zip(("rewards.py", "twice.py"), blocks("docs/environment.md", "python"), strict=True):
+        (tmp_path / name).write_text(text.replace("def brevity", "def short"))
+    (data := tmp_path / "tasks.jsonl").write_text(blocks("docs/data.md", "json")[0])
+    flags = ["--env", tmp_path / "twice.py", "--data", data, "--reward.functions", tmp_path / "rewards.py:short"]
+    flags += ["--steps=1", "--batch=1", "--group=64", "--rollout.max_new_tokens=40", "--reward.weights.brevity=2"]
+    assert cli("train", "--model", tiny(), *flags, "--out", tmp_path / "run")[0] == 0
+    assert {"reward/brevity", "reward/short", "reward/answer"} <= read_lines(tmp_path / "run/metrics.jsonl")[0].keys()
+    (saved := tmp_path / "saved.jsonl").write_text(blocks("docs/evaluation.md", "json")[0])
+    assert json.loads(cli("eval", "--data", data, "--predictions", saved, "--json")[1])["accuracy"] == 1
 
 
 def test_links_lead_somewhere():

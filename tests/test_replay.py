@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import io
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -162,6 +163,7 @@ def browser():
     from playwright.sync_api import sync_playwright
 
     if not (path := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
+        assert not os.environ.get("CI"), "CI must test the report"
         pytest.skip("needs Chromium on the PATH")
 
     def visit(file, script):
@@ -213,7 +215,8 @@ def test_the_report_on_100_000_episodes_stays_small_and_says_what_it_leaves_out(
         whole = "".join(group.replace("@G", str(slot)) for slot in range(50)).replace("@S", str(step))
         (run / f"episodes/train-{step:06d}.jsonl").write_text(whole)
     (run / "metrics.jsonl").write_text("".join(json.dumps(metrics | {"step": s}) + "\n" for s in range(1, 501)))
-    assert cli("replay", run, "--html", file := tmp_path / "report.html")[0] == 0
+    file = tmp_path / "report.html"
+    assert cli("replay", run, "--html", file)[0] == 0
     assert file.stat().st_size < 15e6
 
     def script(page):

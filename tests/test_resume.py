@@ -1,5 +1,6 @@
 """Stopping and going on. The tiny model's weights change at every step."""
 
+import itertools
 import json
 import resource
 import shutil
@@ -130,7 +131,8 @@ def test_the_loss_scale_is_restored(tiny):
 def test_the_first_resumed_request_sees_the_saved_weights_and_an_empty_cache(cli, flags, tmp_path, monkeypatch):
     flags += ["--optim.final_lr_ratio=1", "--eval.every=0"]  # a flat schedule, which does not depend on --steps
     assert cli(*flags, "--steps=4", "--out", tmp_path / "unbroken")[0] == 0
-    assert cli(*flags, "--steps=2", "--out", run := tmp_path / "run")[0] == 0
+    run = tmp_path / "run"
+    assert cli(*flags, "--steps=2", "--out", run)[0] == 0
     saved, seen, generate = load_file(run / "model/adapter_model.safetensors"), [], LocalEngine.generate
 
     def spying(engine, *request):
@@ -262,7 +264,7 @@ def test_a_gradient_that_is_not_finite_skips_its_step_and_is_counted(cli, tiny, 
     status, _, err = cli(*toy_flags(tmp_path, tiny(), 4), "--eval.every=0")
     assert (status, "Step 2: skipped 1 updates" in err) == (0, True)
     assert [line["skipped_updates"] for line in read_lines(tmp_path / "run/metrics.jsonl")] == [0, 1, 0, 0]
-    moved = [not all(map(torch.equal, a.values(), b.values())) for a, b in zip(seen, seen[1:], strict=False)]
+    moved = [not all(map(torch.equal, a.values(), b.values())) for a, b in itertools.pairwise(seen)]
     assert moved == [True, False, True]
 
 

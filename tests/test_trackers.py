@@ -81,7 +81,7 @@ def test_trackers_mirror_one_run_across_a_resume_offline_and_without_the_keys(cl
 
 
 FAULTS = {
-    "raises": "import os\nprint(os.environ['SWANLAB_API_KEY'])\nraise OSError('bad key ' + os.environ['SWANLAB_API_KEY'])",
+    "raises": "import os\nprint(key := os.environ['SWANLAB_API_KEY'])\nraise OSError('bad key ' + key)",
     "crashes": "import os\nos.abort()",
     "hangs": "import time\ntime.sleep(600)",
 }
