@@ -9,7 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, read_lines
+from support import ROOT, make_rollouts, play, read_lines
+
+from agentrl.assembly import load_environment
 
 
 def blocks(page, language):
@@ -33,9 +35,11 @@ def test_the_environment_reward_task_and_prediction_examples(cli, tiny, tmp_path
         (tmp_path / name).write_text(text.replace("def brevity", "def short"))
     (data := tmp_path / "tasks.jsonl").write_text(blocks("docs/data.md", "json")[0])
     flags = ["--env", tmp_path / "twice.py", "--data", data, "--reward.functions", tmp_path / "rewards.py:short"]
-    flags += ["--steps=1", "--batch=1", "--group=64", "--rollout.max_new_tokens=40", "--reward.weights.brevity=2"]
+    flags += ["--steps=1", "--batch=1", "--rollout.max_new_tokens=4", "--reward.weights.brevity=2"]
     assert cli("train", "--model", tiny(), *flags, "--out", tmp_path / "run")[0] == 0
-    assert {"reward/brevity", "reward/short", "reward/answer"} <= read_lines(tmp_path / "run/metrics.jsonl")[0].keys()
+    assert {"reward/short", "reward/answer"} <= read_lines(tmp_path / "run/metrics.jsonl")[0].keys()
+    episode = play(make_rollouts(env=load_environment(str(tmp_path / "twice.py"))), ["Five.", "Yes."])
+    assert episode.turn_rewards == ({"brevity": -0.05}, {"brevity": -0.04})
     (saved := tmp_path / "saved.jsonl").write_text(blocks("docs/evaluation.md", "json")[0])
     assert json.loads(cli("eval", "--data", data, "--predictions", saved, "--json")[1])["accuracy"] == 1
 

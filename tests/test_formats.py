@@ -4,6 +4,9 @@ import asyncio
 import csv
 import io
 import json
+import os
+import subprocess
+import sys
 import tracemalloc
 
 import pyarrow as pa
@@ -225,3 +228,10 @@ def test_training_on_conversations_warns_of_overlap(cli, tiny, tmp_path):
     assert (status, "1 of the 3 held-out tasks are also in the training data" in err) == (0, True), err
     first, second, *_ = read_lines(tmp_path / "run/metrics.jsonl")
     assert (first["phase"], second["loss"] < first["loss"]) == ("warm_start", True)
+
+
+def test_a_spreadsheet_in_an_ascii_locale(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("ID;Question;Answer\n7;Łódź?;02134\n", encoding="utf-8")
+    command = [sys.executable, "-m", "agentrl", "data", path]
+    out = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout
+    assert json.loads(out) == {"id": "7", "messages": [user("Łódź?")], "answers": ["02134"]}

@@ -21,7 +21,7 @@ def prepare_process() -> None:
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "64")  # a kernel is kept for each batch size, by default 1,024 of them
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a narrow locale must not cost a run its summary
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # JSON is UTF-8, whatever the locale
     interrupts.install()
     # glibc hands each large freed tensor back to the kernel, which must then zero it for the next.
     with contextlib.suppress(OSError, AttributeError):

@@ -61,6 +61,8 @@ def _text_rows(file: TextIO, name: str) -> Rows:
     file.seek(0)
     if re.match(r"\[|\{[ \t]*\n", start):
         yield from _document(_checked(file.read(), name, 1), name)
+    elif re.match("```|//|#", start):
+        raise InputError(f"{name}: it starts with a comment or a code fence, which data can't have. Delete that line.")
     elif start[0] != "{":
         yield from _table(_lines(file, name), start.partition("\n")[0], name)
     else:
@@ -92,6 +94,7 @@ def _document(text: str, name: str) -> Rows:
 
 
 _STRUCTURED = {"messages", "tools", "calls", "answers", "state", "continuation", "conversations", "gt", "prompt"}
+_KNOWN = {*_STRUCTURED, "id", "question", "answer", "system", "query", "text"}  # a spreadsheet's "Question" is ours
 
 
 def _cell(column: str, text: str) -> Any:
@@ -115,7 +118,7 @@ def _table(lines: Iterator[str], header: str, name: str) -> Rows:
     try:
         for cells in reader:
             if not columns and any(cells):
-                columns = [cell.strip() for cell in cells]
+                columns = [key.lower() if key.lower() in _KNOWN else key for key in map(str.strip, cells)]
                 if len(set(filter(None, columns))) < len(list(filter(None, columns))):
                     raise ValueError("a column name appears twice")
             elif any(cell.strip() for cell in cells):

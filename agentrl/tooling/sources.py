@@ -36,12 +36,12 @@ def find_sources(name: str) -> list[Json]:
         raise InputError(f"tools: there is no file or folder {path}.{others}")
     if path.is_dir():
         visible = sorted(file for file in path.iterdir() if file.is_file() and not file.name.startswith("."))
-        files = [file for file in visible if file.suffix in SCHEMAS or has_decorator(file)]
+        files = [file for file in visible if file.suffix.lower() in SCHEMAS or has_decorator(file)]
     elif path.suffix == ".py":
         beside = [file for suffix in SCHEMAS if (file := path.with_suffix(suffix)).is_file()]
         files = beside if beside and not has_decorator(path) else [path]
     else:
-        files = [path] * (path.suffix in SCHEMAS)
+        files = [path] * (path.suffix.lower() in SCHEMAS)
     if not (sources := [source for file in files for source in _read(file.resolve())]):
         raise InputError(f"tools: {path} holds no schema (.json or .yaml) and no function with @agentrl.tool")
     return sources
@@ -51,9 +51,9 @@ def _read(file: Path) -> list[Json]:
     if file.suffix == ".py":
         return [{"kind": "file", "where": str(file), "path": str(file)}]
     text = read_text(file)
-    value = None if file.suffix == ".json" else strict_yaml.loads(text, file)
+    value = None if file.suffix.lower() == ".json" else strict_yaml.loads(text, file)
     try:
-        value = strict_json.loads(text if file.suffix == ".json" else strict_json.dumps(value))
+        value = strict_json.loads(text if file.suffix.lower() == ".json" else strict_json.dumps(value))
         if isinstance(value, dict) and "mcpServers" in value:
             return list(_servers(value["mcpServers"], file))
         return [_schema(item, file) for item in (value if isinstance(value, list) else [value])]
