@@ -9,6 +9,7 @@ import time
 from importlib import metadata
 from pathlib import Path
 
+import peft
 import psutil
 import pytest
 import tokenizers
@@ -18,6 +19,7 @@ import transformers
 from agentrl import Episode, StopReason, Task, Turn
 from agentrl.assembly import load_environment
 from agentrl.chat.template import Chat
+from agentrl.learn.lora import LeanLinear
 from agentrl.learn.policy import Policy
 from agentrl.rewards.scorer import Scorer
 from agentrl.rollout import Rollouts
@@ -104,9 +106,12 @@ def nudge(policy, size=0.01):
 
 
 def plain_model(policy):
-    """The same weights behind transformers' own eager attention."""
+    """The same weights behind transformers' own eager attention and peft's own adapters."""
     model = copy.deepcopy(policy.model)
     model.set_attn_implementation("eager")
+    for module in model.modules():
+        if isinstance(module, LeanLinear):
+            module.__class__ = peft.tuners.lora.Linear
     return model
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from agentrl.learn import head
-from agentrl.learn.attention import Block, Layout
+from agentrl.learn.attention import Block, Blocks
 
 ROOT = -1
 BLOCK = 128
@@ -122,7 +122,7 @@ class TreeCache:
         def store(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
             return self._write(("key", layer), slots, key), self._write(("value", layer), slots, value)
 
-        layout = Layout([_block(part) for part in _packed(runs, BLOCK, BLOCK_BRANCHES)], device, store)
+        layout = Blocks([_block(part) for part in _packed(runs, BLOCK, BLOCK_BRANCHES)], device, store)
         output = self._model.base_model(
             input_ids=tokens[None], position_ids=depth[None], use_cache=False, layout=layout
         )

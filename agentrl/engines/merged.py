@@ -8,7 +8,8 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
-from agentrl.learn.policy import Policy, merged_weight
+from agentrl.learn.lora import merged_weight
+from agentrl.learn.policy import Policy
 
 
 class _PackedLinear(torch.nn.Module):
@@ -17,14 +18,14 @@ class _PackedLinear(torch.nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach())
-        self._bias = None if bias is None else bias.detach()
+        self.bias = None if bias is None else bias.detach()
 
     @property
     def weight(self) -> Tensor:
         return self._packed.to_dense()  # for the rare model that reads it
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self._packed, self._bias, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(x, self._packed, self.bias, "none", [], "")
 
 
 @torch.no_grad()

@@ -1,48 +1,87 @@
 """The output head, in fp32. Logits are the largest tensor of a step, so only a chunk of them exists at a time."""
 
+import weakref
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from agentrl.learn.device import upload
+from agentrl.learn.tree import Indices
+
 CHUNK = 128
+_COPIES: "weakref.WeakKeyDictionary[Any, Tensor]" = weakref.WeakKeyDictionary()
 
 
-def logits(model: Any, hidden: Tensor) -> Tensor:
-    head, config = model.get_output_embeddings(), model.config.get_text_config()
+def _weight(head: torch.nn.Linear) -> Tensor:
+    """A frozen head in half precision is cast only once."""
+    if head.weight.dtype != torch.float32 and not head.weight.requires_grad and head not in _COPIES:
+        with torch.inference_mode(False):
+            _COPIES[head] = head.weight.float()
+    return _COPIES[head] if head in _COPIES else head.weight.float()
+
+
+def _scale_and_cap(model: Any) -> tuple[float, float | None]:
+    config = model.config.get_text_config()
+    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    return scale, getattr(config, "final_logit_softcapping", None)
+
+
+def logits(model: Any, hidden: Tensor, temperature: float = 1.0) -> Tensor:
+    """Divided by the temperature. Where it can be, that is done to the hidden states, which are far smaller."""
+    head, (scale, cap) = model.get_output_embeddings(), _scale_and_cap(model)
+    early = not cap and getattr(head, "bias", None) is None
+    states = hidden.float() * (scale / temperature) if early else hidden.float()
     with torch.autocast(hidden.device.type, enabled=False):
         if isinstance(head, torch.nn.Linear):
-            result = F.linear(hidden.float(), head.weight.float(), None if head.bias is None else head.bias.float())
+            result = F.linear(states, _weight(head), None if head.bias is None else head.bias.float())
         else:
-            result = head(hidden)
-    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-    result = result if scale == 1 else result * scale
-    cap = getattr(config, "final_logit_softcapping", None)
-    return torch.tanh(result / cap) * cap if cap else result
+            result = head(states)
+    if early:
+        return result
+    return (torch.tanh(result * scale / cap) * cap if cap else result * scale) / temperature
 
 
-def pick(scores: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """The log-prob of each target in its row of logits, and that row's entropy."""
-    logprobs = (scores / temperature).log_softmax(-1)
+def pick(scores: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The log-prob of each target in its row of logits and that row's entropy, and all rows' probabilities."""
+    logprobs = scores.log_softmax(-1)
     with torch.no_grad():
-        entropy = -logprobs.exp().mul_(logprobs).nansum(-1)
-    return logprobs[rows, targets], entropy[rows]
+        probs = scores.softmax(-1)
+        entropy = -torch.einsum("nv,nv->n", probs, logprobs.clamp(min=-1e4))
+    return logprobs[rows, targets], entropy[rows], probs
 
 
 def target_logprobs(
-    model: Any, hidden: Tensor, nodes: Tensor, targets: Tensor, temperature: float
+    model: Any, hidden: Tensor, nodes: Indices, targets: Indices, temperature: float
 ) -> tuple[Tensor, Tensor]:
     """`pick` for targets that follow the given nodes. A node with several targets is computed once."""
+    head, (scale, cap) = model.get_output_embeddings(), _scale_and_cap(model)
+    frozen = isinstance(head, torch.nn.Linear) and not cap and not any(p.requires_grad for p in head.parameters())
 
-    def chunk(states: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        return pick(logits(model, states), rows, targets, temperature)
+    def chunk(states: Tensor, rows: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        return pick(logits(model, states, temperature), rows, wanted)[:2]
 
-    distinct, rows = nodes.unique(return_inverse=True)
-    order = rows.argsort()
-    counts = (rows // CHUNK).bincount().tolist()
-    chunks = zip(hidden[distinct].split(CHUNK), rows[order].split(counts), targets[order].split(counts), strict=True)
-    results = [checkpoint(chunk, states, at % CHUNK, wanted, use_reentrant=False) for states, at, wanted in chunks]
-    logprobs, entropy = (torch.cat(parts)[order.argsort()] for parts in zip(*results, strict=True))
+    def in_one_pass(states: Tensor, rows: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        """A log-prob's gradient is its token's row of the head less the mean row, so no logit is computed twice."""
+        with torch.no_grad(), torch.autocast(states.device.type, enabled=False):
+            values, entropy, probs = pick(logits(model, states, temperature), rows, wanted)
+            slopes = (_weight(head)[wanted] - (probs @ _weight(head))[rows]) * (scale / temperature)
+        linear = (states.float().index_select(0, rows) * slopes).sum(-1)
+        return values + (linear - linear.detach()), entropy
+
+    distinct, rows = np.unique(nodes, return_inverse=True)
+    order = rows.argsort(kind="stable")
+    counts = np.bincount(rows // CHUNK).tolist()
+    at, wanted, back = upload(np.stack([rows[order] % CHUNK, targets[order], order.argsort()]), hidden.device)
+    states = hidden.index_select(0, upload(distinct, hidden.device))
+    results = []
+    for inputs in zip(states.split(CHUNK), at.split(counts), wanted.split(counts), strict=True):
+        if not hidden.requires_grad and (frozen or not torch.is_grad_enabled()):
+            results.append(chunk(*inputs))
+        else:
+            results.append(in_one_pass(*inputs) if frozen else checkpoint(chunk, *inputs, use_reentrant=False))
+    logprobs, entropy = (torch.cat(parts).index_select(0, back) for parts in zip(*results, strict=True))
     return logprobs, entropy

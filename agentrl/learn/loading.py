@@ -5,11 +5,10 @@ from typing import Any
 import peft
 import torch
 import transformers
-from transformers.pytorch_utils import Conv1D
 
 from agentrl.chat.loading import adapter_base, explained
 from agentrl.errors import InputError
-from agentrl.settings import ComputeSettings, LoraSettings
+from agentrl.settings import ComputeSettings
 
 
 def choose_device(settings: ComputeSettings) -> tuple[torch.device, torch.dtype]:
@@ -32,20 +31,3 @@ def load_model(name: str, dtype: torch.dtype) -> Any:
         base = adapter_base(name)
         model = transformers.AutoModelForCausalLM.from_pretrained(base or name, dtype=dtype, trust_remote_code=False)
         return peft.PeftModel.from_pretrained(model, name).merge_and_unload() if base else model
-
-
-def add_adapters(model: Any, settings: LoraSettings) -> Any:
-    """Puts LoRA on the linear layers, in place, but for the head and MoE routers. Returns peft's wrapper."""
-    layers = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D) and module is not model.get_output_embeddings()
-    }
-    config = peft.LoraConfig(
-        r=settings.rank,
-        lora_alpha=settings.alpha,
-        target_modules=sorted({name.rpartition(".")[2] for name in layers} - {"gate", "router"}),
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
-        task_type="CAUSAL_LM",
-    )
-    return peft.get_peft_model(model, config)

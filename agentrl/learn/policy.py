@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from agentrl.chat.loading import adapter_base
 from agentrl.errors import InputError, brief
 from agentrl.learn import attention, head, loading
-from agentrl.learn.tree import Ids, Tree, split
+from agentrl.learn.device import upload
+from agentrl.learn.lora import add_adapters, merged_weight
+from agentrl.learn.tree import Fork, Ids, Plan, Tree, plan
+from agentrl.learn.trunk import Trunk
 from agentrl.settings import ComputeSettings, LoraSettings
 
 log = logging.getLogger(__name__)
@@ -39,20 +42,23 @@ class Scores:
     logprobs: Tensor  # one per position, row after row
     entropy: Tensor  # likewise, without a gradient
     balance: Tensor | None  # an MoE model's load-balancing loss, one per row
-    tokens: int  # how many went through the model
 
 
 class Policy:
     def __init__(self, name: str, lora: LoraSettings, compute: ComputeSettings) -> None:
         self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
         self.device, self.dtype = loading.choose_device(compute)
+        self.tokens_computed = 0  # all that ever went through the model
         self.budget = compute.micro_batch_tokens
         # Trained weights stay in fp32, where small updates don't round away. Frozen ones can be half.
         self.model = loading.load_model(self.name, self.dtype if lora.rank else torch.float32).to(self.device).eval()
         self.config = self.model.config.get_text_config()
         self.experts_per_token: int = getattr(self.config, "num_experts_per_tok", None) or 0
+        self.layout: Callable[..., attention.Blocks | attention.Flex] = attention.Blocks.of
         self.shares = self._try_tree()
-        self._peft = loading.add_adapters(self.model, lora) if lora.rank else None
+        if self.shares and self.device.type == "cuda":
+            self._try_flex()
+        self._peft = add_adapters(self.model, lora) if lora.rank else None
         self.parameters: dict[str, Tensor] = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self.model.eval()  # no dropout: the trainer must see the distribution that was sampled from
         if compute.activation_checkpointing:
@@ -68,9 +74,31 @@ class Policy:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
-    def micro_batches(self, rows: Sequence[Row]) -> list[list[int]]:
-        """The rows' indices, split so that each part fits the token budget."""
-        return split([row.inputs for row in rows], self.budget) if self.shares else [[i] for i in range(len(rows))]
+    def passes(self, rows: Sequence[Row], temperature: float = 1.0) -> Iterator[tuple[list[int], Scores]]:
+        """Scores the rows micro-batch by micro-batch, and gives each one's rows by index.
+
+        Call backward on each before taking the next. The prefixes that they share then get theirs, once.
+        """
+        if not self.shares:
+            yield from (([index], self.score([row], temperature)) for index, row in enumerate(rows))
+            return
+        # The balance loss reads every token's routing, so with experts none is set apart.
+        free = [0 if self.experts_per_token else row.positions[0] - 1 for row in rows]
+
+        def walk(parts: Plan, above: Trunk) -> Iterator[tuple[list[int], Scores]]:
+            for part in parts:
+                if not isinstance(part, Fork):
+                    with self.autocast():
+                        scores = self._score_tree([rows[i] for i in part], temperature, above)
+                    yield part, scores
+                    continue
+                trunk = Trunk(len(part.ids), above)
+                with self.autocast():
+                    self._forward(Tree.of([part.ids]), above.length, trunk.record)
+                yield from walk(part.parts, trunk)
+                trunk.backward()
+
+        yield from walk(plan([row.inputs for row in rows], free, self.budget), Trunk())
 
     def score(self, rows: Sequence[Row], temperature: float = 1.0) -> Scores:
         """One forward pass over the rows."""
@@ -78,23 +106,26 @@ class Policy:
             return self._score_tree(rows, temperature) if self.shares else self._score_rows(rows, temperature)
 
     def _tensor(self, values: Any) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.long, device=self.device)
+        return upload(values, self.device, np.int64)
 
     def _run(self, model: Any, ids: Any, **options: Any) -> Any:
         if self.experts_per_token:
             options["output_router_logits"] = True
         return model(input_ids=self._tensor(ids)[None], use_cache=False, **options)
 
-    def _score_tree(self, rows: Sequence[Row], temperature: float) -> Scores:
-        tree = Tree.of([row.inputs for row in rows])
-        layout = attention.Layout.of(tree, self.device)
-        depth = self._tensor(tree.depth)[None]
-        output = self._run(self.model.base_model, tree.tokens, position_ids=depth, layout=layout)
+    def _forward(self, tree: Tree, start: int, store: attention.Store | None) -> Any:
+        self.tokens_computed += len(tree) - start
+        depth, layout = self._tensor(tree.depth[start:])[None], self.layout(tree, self.device, start, store)
+        return self._run(self.model.base_model, tree.tokens[start:], position_ids=depth, layout=layout)
+
+    def _score_tree(self, rows: Sequence[Row], temperature: float, above: Trunk | None = None) -> Scores:
+        tree, start = Tree.of([row.inputs for row in rows]), above.length if above else 0
+        output = self._forward(tree, start, above.prepend if above and start else None)
         nodes = np.concatenate([path[np.array(row.positions) - 1] for row, path in zip(rows, tree.paths, strict=True)])
-        targets = self._tensor([row.ids[position] for row in rows for position in row.positions])
+        targets = np.array([row.ids[position] for row in rows for position in row.positions])
         hidden = output.last_hidden_state[0]
-        logprobs, entropy = head.target_logprobs(self.model, hidden, self._tensor(nodes), targets, temperature)
-        return Scores(logprobs, entropy, self._balance(output, tree.paths), len(tree))
+        logprobs, entropy = head.target_logprobs(self.model, hidden, nodes - start, targets, temperature)
+        return Scores(logprobs, entropy, self._balance(output, tree.paths))
 
     def _score_rows(self, rows: Sequence[Row], temperature: float) -> Scores:
         """Each row alone, through the model's own attention and head."""
@@ -103,11 +134,12 @@ class Policy:
             output = self._run(self.model, row.inputs)
             scores = output.logits[0, self._tensor(row.positions) - 1].float()
             targets = self._tensor([row.ids[position] for position in row.positions])
-            picked.append(head.pick(scores, self._tensor(range(len(targets))), targets, temperature))
+            picked.append(head.pick(scores / temperature, self._tensor(range(len(targets))), targets)[:2])
+            self.tokens_computed += len(row.inputs)
             if (balance := self._balance(output, [np.arange(len(row.inputs))])) is not None:
                 balances.append(balance)
         logprobs, entropy = map(torch.cat, zip(*picked, strict=True))
-        return Scores(logprobs, entropy, torch.cat(balances) if balances else None, sum(len(r.inputs) for r in rows))
+        return Scores(logprobs, entropy, torch.cat(balances) if balances else None)
 
     def _balance(self, output: Any, paths: Sequence[np.ndarray]) -> Tensor | None:
         """The Switch Transformer loss of each row. Taken per row, it depends on neither sharing nor micro-batches."""
@@ -116,7 +148,8 @@ class Policy:
         probs = torch.stack(output.router_logits).float().softmax(-1)  # [layers, nodes, experts]
         chosen = torch.zeros_like(probs).scatter(-1, probs.topk(self.experts_per_token).indices, 1.0).mean(0)
         probs = probs.mean(0)
-        return probs.shape[-1] * torch.stack([(chosen[path].mean(0) * probs[path].mean(0)).sum() for path in paths])
+        nodes = [self._tensor(path) for path in paths]
+        return probs.shape[-1] * torch.stack([(chosen[own].mean(0) * probs[own].mean(0)).sum() for own in nodes])
 
     @torch.no_grad()
     def _try_tree(self) -> bool:
@@ -141,6 +174,15 @@ class Policy:
             log.warning("The token tree can't serve this model (%s): using unshared rows, which is slower.", reason)
             return False
         return True
+
+    def _try_flex(self) -> None:
+        heads = self.config.num_attention_heads
+        width = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
+        key_heads = getattr(self.config, "num_key_value_heads", None) or heads
+        if fault := attention.flex_fault(self.device, self.dtype, heads, key_heads, width):
+            log.warning("Flex attention can't be used (%s): attending block by block, which is slower.", fault)
+        else:
+            self.layout = attention.Flex
 
     def snapshot(self) -> dict[str, Tensor]:
         """A copy of the trained weights alone: with LoRA, just the adapters."""
@@ -195,7 +237,3 @@ class Policy:
             raise InputError(f"{checkpoint} lacks {min(missing)}. Start a new run from it with --model.")
         for name, parameter in self.parameters.items():
             parameter.copy_(saved[name])
-
-
-def merged_weight(layer: Any) -> Tensor:
-    return (layer.base_layer.weight + layer.get_delta_weight("default")).to(layer.base_layer.weight.dtype)

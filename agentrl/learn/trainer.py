@@ -15,6 +15,7 @@ from torch import Tensor
 
 from agentrl.episode import Episode
 from agentrl.learn.advantages import token_weights
+from agentrl.learn.device import upload
 from agentrl.learn.losses import Loss, LossInputs
 from agentrl.learn.optimizer import Optimizer, learning_rate
 from agentrl.learn.policy import Policy, Row
@@ -31,7 +32,7 @@ class Sample:
     sampler_logprobs: Sequence[float]
     advantages: Sequence[float]  # one per sampled token
     weight: float  # of each of its tokens in the mean loss
-    reference_logprobs: Sequence[float] = ()
+    reference_logprobs: Tensor | None = None
 
 
 def _by_token(episode: Episode, advantage: float | Sequence[float]) -> list[float]:
@@ -86,25 +87,24 @@ class Trainer:
 
     def _with_reference(self, samples: list[Sample]) -> list[Sample]:
         with self.policy.wearing(self.reference):
-            for part in self.policy.micro_batches([sample.row for sample in samples]):
-                rows = [samples[i].row for i in part]
-                logprobs = self.policy.score(rows, self._temperature).logprobs.split([len(r.positions) for r in rows])
+            for part, scores in self.policy.passes([sample.row for sample in samples], self._temperature):
+                logprobs = scores.logprobs.split([len(samples[i].row.positions) for i in part])
                 for i, values in zip(part, logprobs, strict=True):
-                    samples[i] = dataclasses.replace(samples[i], reference_logprobs=values.tolist())
+                    samples[i] = dataclasses.replace(samples[i], reference_logprobs=values)
         return samples
 
     def accumulate(self, samples: Sequence[Sample]) -> dict[str, float]:
         """Add up the gradient of the mean loss, one micro-batch at a time."""
-        totals: defaultdict[str, Any] = defaultdict(float, loss=0.0, kl=0.0, tokens_computed=0)
-        gaps, entropies = [], []
-        for indices in self.policy.micro_batches([sample.row for sample in samples]):
+        totals: defaultdict[str, Any] = defaultdict(float, loss=0.0, kl=0.0)
+        gaps, entropies, before = [], [], self.policy.tokens_computed
+        for indices, scores in self.policy.passes([sample.row for sample in samples], self._temperature):
             part = [samples[i] for i in indices]
-            scores = self.policy.score([sample.row for sample in part], self._temperature)
+            reference = [sample.reference_logprobs for sample in part if sample.reference_logprobs is not None]
             inputs = LossInputs(
                 scores.logprobs,
                 self._join([sample.sampler_logprobs for sample in part]),
                 self._join([sample.advantages for sample in part]),
-                self._join([sample.reference_logprobs for sample in part]) if self.reference else None,
+                torch.cat(reference) if reference else None,
             )
             weights = self._join([[sample.weight] * len(sample.row.positions) for sample in part])
             per_token, metrics = self._loss(inputs)
@@ -115,17 +115,17 @@ class Trainer:
                 totals["moe_aux"] += balance.detach()
             self.optimizer.backward(loss)
             totals["loss"] += loss.detach()
-            totals["tokens_computed"] += scores.tokens
             for name, values in metrics.items():
                 totals[name] += (weights * values.detach()).sum()
             gaps.append((inputs.logprobs.detach() - inputs.sampler_logprobs).abs())
             entropies.append(scores.entropy)
         gap, entropy = (torch.cat(parts or [torch.zeros(1)]) for parts in (gaps, entropies))
         totals.update(logprob_gap=gap.max(), logprob_gap_mean=gap.mean(), entropy=entropy.mean())
+        totals["tokens_computed"] = self.policy.tokens_computed - before
         return {name: float(value) for name, value in totals.items()}
 
     def _join(self, rows: Sequence[Sequence[float]]) -> Tensor:
-        return torch.tensor([value for row in rows for value in row], dtype=torch.float32, device=self.policy.device)
+        return upload([value for row in rows for value in row], self.policy.device, "float32")
 
     def state(self) -> dict[str, Tensor]:
         """All that training needs beside the weights."""

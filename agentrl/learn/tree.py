@@ -4,16 +4,24 @@ Sorting the rows puts those with a common prefix side by side. Numbering each ro
 trie in depth-first order, where node j is an ancestor of node i exactly if j <= i < end[j].
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 Ids = tuple[int, ...]
+Indices = np.ndarray
+MIN_TRUNK = 32  # a shorter common prefix is not worth a pass of its own
 
 
 def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    """By halving, since slices are compared far faster than items."""
+    low, high = 0, min(len(a), len(b))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
+    return low
 
 
 def _in_order(rows: Sequence[Ids]) -> Iterator[tuple[int, int]]:
@@ -64,3 +72,39 @@ def split(rows: Sequence[Ids], budget: int) -> list[list[int]]:
             parts.append([index])
             size = len(rows[index])
     return parts
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Rows that are too many for one pass, and share a prefix, which is computed once for all."""
+
+    ids: Ids  # the shared tokens, from the root
+    parts: "Plan"
+
+
+Plan = list[list[int] | Fork]  # a list is one micro-batch of rows, by index
+
+
+def plan(rows: Sequence[Ids], free: Sequence[int], budget: int, among: Sequence[int] = (), done: int = 0) -> Plan:
+    """Micro-batches under the prefixes that they share. `free` is how many of each row's tokens predict nothing.
+
+    A micro-batch and the prefixes above it stay within the budget, as far as a single row does. Under a prefix that
+    fills the budget by itself, a micro-batch still gets a quarter of it.
+    """
+    among = sorted(among or range(len(rows)), key=rows.__getitem__)
+    room = max(budget, done + budget // 4) if done else budget
+    parts = [[among[i] for i in part] for part in split([rows[i] for i in among], room)]
+    if len(parts) <= 1:
+        return list(parts)
+    result: Plan = []
+    loose: list[int] = []
+    for _, found in itertools.groupby(
+        among, lambda i: free[i] >= done + MIN_TRUNK and rows[i][done : done + MIN_TRUNK]
+    ):
+        branch = list(found)
+        depth = min(common_prefix(rows[branch[0]], rows[branch[-1]]), *(free[i] for i in branch))
+        if depth >= done + MIN_TRUNK and len(split([rows[i] for i in branch], room)) > 1:
+            result.append(Fork(rows[branch[0]][:depth], plan(rows, free, budget, branch, depth)))
+        else:
+            loose += branch
+    return result + [[loose[i] for i in part] for part in split([rows[i] for i in loose], room)]

@@ -1,0 +1,35 @@
+"""A prefix that several micro-batches share. It gets one forward and one backward pass for all of them."""
+
+import torch
+from torch import Tensor
+
+
+class Trunk:
+    """Later tokens see a prefix only through its keys and values, so their gradients are gathered there."""
+
+    def __init__(self, length: int = 0, above: "Trunk | None" = None) -> None:
+        """`length` counts from the root. `above` is a shorter prefix that has been computed."""
+        self.length, self._above = length, above if above and above.length else None
+        self._computed: dict[int, tuple[Tensor, ...]] = {}  # by layer
+        self._leaves: dict[int, tuple[Tensor, ...]] = {}  # the same, cut off from how they were computed
+
+    def record(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The attention's store for the trunk's own pass."""
+        pair = self._above.prepend(layer, key, value) if self._above else (key, value)
+        if layer not in self._computed:  # activation checkpointing comes here again
+            self._computed[layer] = pair
+            self._leaves[layer] = tuple(x.detach().requires_grad_(x.requires_grad) for x in pair)
+        return pair
+
+    def prepend(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The attention's store for a pass below the trunk."""
+        return torch.cat([self._leaves[layer][0], key]), torch.cat([self._leaves[layer][1], value])
+
+    def backward(self) -> None:
+        pairs = (
+            pair for layer in self._computed for pair in zip(self._computed[layer], self._leaves[layer], strict=True)
+        )
+        if reached := [(output, leaf.grad) for output, leaf in pairs if leaf.grad is not None]:
+            torch.autograd.backward([output for output, _ in reached], [gradient for _, gradient in reached])
+        self._computed.clear()
+        self._leaves.clear()
