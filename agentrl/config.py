@@ -59,6 +59,7 @@ class Config:
     group: int = bounded(8, least=1)
     """Rollouts of each task."""
     rollout: settings.RolloutSettings = field(default_factory=settings.RolloutSettings)
+    curriculum: settings.CurriculumSettings = field(default_factory=settings.CurriculumSettings)
     tool: settings.ToolSettings = field(default_factory=settings.ToolSettings)
     reward: settings.RewardSettings = field(default_factory=settings.RewardSettings)
     loss: settings.LossSettings = field(default_factory=settings.LossSettings)

@@ -1,17 +1,20 @@
-"""Which tasks a run sees at which step. It follows from the settings and the files alone."""
+"""Which tasks a run sees at which step."""
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 from agentrl.assembly import load_environment, load_tasks, own_tasks
 from agentrl.config import Config
 from agentrl.data.conversations import recording
+from agentrl.data.dealer import Dealer
 from agentrl.data.tasks import mixed, overlap, shuffled
-from agentrl.episode import Task
-from agentrl.settings import Source
+from agentrl.episode import Episode, Task
+from agentrl.evaluation.verdicts import verdict
+from agentrl.settings import CurriculumSettings, Source
 
 log = logging.getLogger(__name__)
 
@@ -19,12 +22,24 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Curriculum:
     demonstrated: list[list[Task]]  # for each step of the warm start
-    batches: list[list[Task]]  # for each step of RL
+    dealer: Dealer  # for RL
     held_out: list[Task]
+    tasks: list[Task]  # all that the run may come to
 
-    @property
-    def tasks(self) -> list[Task]:
-        return [*itertools.chain(*self.demonstrated, *self.batches), *self.held_out]
+
+def has_signal(group: Sequence[Episode]) -> bool:
+    return len({episode.reward for episode in group}) > 1
+
+
+def solved(group: Sequence[Episode], settings: CurriculumSettings) -> bool:
+    """Whether the group's task is to be retired."""
+
+    def solves(episode: Episode) -> bool:
+        if settings.solved_reward is not None:
+            return episode.reward >= settings.solved_reward
+        return bool(verdict(episode)["answer_correct" if episode.task.answers else "calls_correct"])
+
+    return settings.retire is not None and fmean(map(solves, group)) >= settings.retire
 
 
 def _held_out(config: Config, source: Source, name: str) -> list[Task]:
@@ -32,10 +47,10 @@ def _held_out(config: Config, source: Source, name: str) -> list[Task]:
         return []
     how = f"give {name} an `eval` file" if name else "pass --eval.data FILE"
     if source.eval == "heldout" and not own_tasks(source.env).is_dir():
-        log.warning("There will be no evaluation. For one, %s.", how)
+        log.warning("There will be no evaluation%s. For one, %s.", f" of {name}" * bool(name), how)
         return []
-    if source.eval == "heldout" and Path(source.data).is_file():
-        log.warning("Evaluating on the built-in held-out tasks. To use your own, %s.", how)
+    if source.eval == "heldout" and source.data != "train":
+        log.warning("Evaluating on the built-in held-out tasks, whatever the training data. For your own, %s.", how)
     return load_tasks(source.env, source.eval, "eval.data", name)[: config.eval.limit]
 
 
@@ -52,20 +67,22 @@ def plan(config: Config) -> Curriculum:
     if warm.steps and warm.data:
         name, source = next(iter(sources.items()))
         shown = {name: load_tasks(source.env, warm.data, "warm_start.data", name)}
-    solved = {name: found for name in shown if (found := _demonstrable(sources[name].env, shown[name]))}
-    if warm.steps and not solved:
+    shown = {name: found for name in shown if (found := _demonstrable(sources[name].env, shown[name]))}
+    if warm.steps and not shown:
         log.warning("Skipping the warm start: no task has a recorded conversation, or a solution from demonstrate().")
-    if leaked := overlap(list(itertools.chain(*tasks.values(), *solved.values())), held_out):
+    if leaked := overlap(list(itertools.chain(*tasks.values(), *shown.values())), held_out):
         log.warning(
             "%d of the %d held-out tasks are also in the training data, so accuracy will look too good. The first: %s.",
             *(len(leaked), len(held_out), leaked[0].id),
         )
 
-    def batches(pools: dict[str, list[Task]], phase: str, steps: int, size: int) -> list[list[Task]]:
+    def order(pools: dict[str, list[Task]], phase: str) -> Iterator[Task]:
         streams = [shuffled(pool, f"{config.seed}/{phase}{name}") for name, pool in pools.items()]
-        stream = mixed(streams, [sources[name].weight for name in pools])
-        return [list(itertools.islice(stream, size)) for _ in range(steps if pools else 0)]
+        return mixed(streams, [sources[name].weight for name in pools])
 
-    return Curriculum(
-        batches(solved, "warm", warm.steps, warm.batch), batches(tasks, "train", config.steps, config.batch), held_out
-    )
+    lessons, every = order(shown, "warm"), list(itertools.chain(*tasks.values()))
+    demonstrated = [list(itertools.islice(lessons, warm.batch)) for _ in range(warm.steps if shown else 0)]
+    most = config.steps * config.batch * (1 + config.curriculum.refill)
+    reached = every if most >= len(every) else list(itertools.islice(order(tasks, "train"), most))
+    dealer = Dealer(order(tasks, "train"), len(every))
+    return Curriculum(demonstrated, dealer, held_out, [*itertools.chain(*demonstrated), *reached, *held_out])

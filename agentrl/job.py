@@ -16,14 +16,17 @@ from safetensors import SafetensorError
 from agentrl.assembly import Agent, load_environment, open_agent
 from agentrl.config import Config
 from agentrl.curriculum import Curriculum, plan
+from agentrl.data.dealer import Dealt
 from agentrl.episode import Episode, Json
 from agentrl.errors import RunError
 from agentrl.learn.advantages import Advantages
 from agentrl.run import health, interrupts, transcript
 from agentrl.run.checkpoints import Checkpoints, Position
 from agentrl.run.display import Display
+from agentrl.run.episodes import read_episodes
 from agentrl.run.folder import RunFolder
 from agentrl.run.inputs import digests, with_full_paths
+from agentrl.run.record import episode_file
 from agentrl.run.resume import Start, find_start
 from agentrl.run.trackers import Tracker, check_installed, open_trackers
 
@@ -44,6 +47,7 @@ class Job:
     trackers: Sequence[Tracker]
     start: Start
     position: Position
+    dealt: Dealt
     trainer: "Trainer | None" = None  # whose state belongs to `position`. None while an update is under way.
     _began: float = 0.0
 
@@ -68,12 +72,12 @@ class Job:
         return time.perf_counter() - self._began
 
     @contextlib.contextmanager
-    def updating(self, trainer: "Trainer", position: Position) -> Iterator[None]:
+    def updating(self, trainer: "Trainer", position: Position, dealt: Dealt) -> Iterator[None]:
         """For the block that changes the weights and records it. Halfway through, there is nothing to save."""
         with interrupts.held():
             self.trainer = None
             yield
-            self.trainer, self.position = trainer, position
+            self.trainer, self.position, self.dealt = trainer, position, dealt
 
     def record(
         self,
@@ -101,7 +105,7 @@ class Job:
         """Old ones go only once the new one is whole."""
         if not self.trainer:
             return None
-        path = self.checkpoints.save(self.position, self.trainer, self.agent.rollouts.chat.tokenizer)
+        path = self.checkpoints.save(self.position, self.dealt, self.trainer, self.agent.rollouts.chat.tokenizer)
         self.checkpoints.prune(self.config.checkpoint.keep, health.best_step(self.folder.history))
         return path
 
@@ -143,10 +147,12 @@ async def open_job(config: Config, folder: RunFolder) -> AsyncIterator[Job]:
         folder.roll_back(start.position, len(tasks.demonstrated))
         half = agent.policy.dtype.itemsize < 4
         folder.begin(config, agent.rollouts.chat.tokenizer, half_precision=half, digests=inputs, changes=start.changes)
+        if (last := episode_file(folder.path, "train", start.position.step)).exists():
+            agent.engine.expect([turn for episode in read_episodes(last) for turn in episode.turns])
         log.info("Writing the run to %s.", folder.path)
-        done, total = start.position.step + start.position.warm_step, len(tasks.demonstrated) + len(tasks.batches)
+        done, total = start.position.step + start.position.warm_step, len(tasks.demonstrated) + config.steps
         with (
             open_trackers(config, folder.path, folder.info["id"], folder.history) as trackers,
             contextlib.closing(Display(total, done)) as display,
         ):
-            yield Job(config, agent, tasks, folder, checkpoints, display, trackers, start, start.position)
+            yield Job(config, agent, tasks, folder, checkpoints, display, trackers, start, start.position, start.dealt)

@@ -3,6 +3,9 @@
 import asyncio
 import dataclasses
 
+from agentrl.curriculum import has_signal, solved
+from agentrl.data.dealer import Dealt
+from agentrl.episode import Episode, Json
 from agentrl.evaluation.report import held_out_metrics
 from agentrl.job import Job
 from agentrl.learn.advantages import advantages_of
@@ -22,17 +25,35 @@ async def train(job: Job) -> None:
     job.resuming(trainer, job.position.step > 0)
     await review(job)
 
-    for step, tasks in list(enumerate(job.tasks.batches, 1))[job.position.step :]:
+    for step in range(job.position.step + 1, config.steps + 1):
         job.begin("train", step)
         await engine.update_weights(policy, version=step - 1)
-        groups = [g for g in await rollouts.sample(engine, tasks, config.group, f"{config.seed}/{step}") if g]
-        metrics = episode_metrics(groups, len(tasks) * config.group) | {"seconds_sampling": job.seconds()}
+        groups, dealt, metrics = await gather(job, step)
+        engine.expect([turn for group in groups for episode in group for turn in episode.turns])
         advantages = advantages_of(groups, config.loss)
-        with job.updating(trainer, Position(step, job.position.warm_step)):
+        with job.updating(trainer, Position(step, job.position.warm_step), dealt):
             job.record("train", step, metrics | trainer.update(groups, advantages, step), groups, advantages)
         await review(job)
 
     job.folder.finish(config.steps, policy, rollouts.chat.tokenizer)
+
+
+async def gather(job: Job, step: int) -> tuple[list[list[Episode]], Dealt, Json]:
+    """A step's groups, the place in the data after them, and the metrics of all that was sampled."""
+    config, agent, dealt = job.config, job.agent, job.dealt
+    sampled: list[list[Episode]] = []
+    for attempt in range(1 + config.curriculum.refill):
+        if missing := config.batch - sum(map(has_signal, sampled)):
+            tasks, dealt = job.tasks.dealer.deal(missing, dealt)
+            seed = f"{config.seed}/{step}" + "+" * attempt
+            sampled += await agent.rollouts.sample(agent.engine, tasks, config.group, seed)
+    groups = [group for group in sampled if group]
+    dealt = dealt.without([group[0].task for group in groups if solved(group, config.curriculum)])
+    metrics = episode_metrics(groups, len(sampled) * config.group)
+    metrics |= {"retired": len(dealt.retired), "seconds_sampling": job.seconds()}
+    if config.curriculum.refill:
+        groups = [group for group in groups if has_signal(group)] or groups
+    return groups, dealt, metrics
 
 
 async def warm_start(job: Job) -> None:
@@ -45,7 +66,7 @@ async def warm_start(job: Job) -> None:
     for step, tasks in list(enumerate(job.tasks.demonstrated, 1))[job.position.warm_step :]:
         job.begin("warm_start", step)
         episodes = await asyncio.gather(*map(job.agent.rollouts.demonstrate, tasks))
-        with job.updating(trainer, Position(0, step)):
+        with job.updating(trainer, Position(0, step), job.dealt):
             result = trainer.update([episodes], [[1.0] * len(episodes)], step)
             kept = ("loss", "grad_norm", "skipped_updates", "lr", "tokens_flat", "tokens_computed")
             job.record("warm_start", step, {name: result[name] for name in kept})

@@ -43,6 +43,18 @@ class RolloutSettings:
 
 
 @dataclass(frozen=True)
+class CurriculumSettings:
+    """Which tasks are worth their compute."""
+
+    refill: int = bounded(0, least=0)
+    """Most further rounds of sampling in a step, to replace groups of equal rewards by others, as DAPO does."""
+    retire: float | None = bounded(None, above=0, most=1)
+    """A task is not dealt again once this share of a group has solved it. ScaleRL uses 0.9."""
+    solved_reward: float | None = bounded(None)
+    """An episode with at least this reward has solved its task. Default: it states the answers, or makes the calls."""
+
+
+@dataclass(frozen=True)
 class ToolSettings:
     """How tools are run."""
 
@@ -206,6 +218,8 @@ class LocalSettings:
 
     concurrency: int = bounded(256, least=1)
     """Most replies that are sampled at once."""
+    draft_tokens: int = bounded(12, least=0)
+    """Most tokens that are guessed ahead and checked in one pass. It sets speed, not what is sampled."""
     repeatable: bool = True
     """Form the same batches however long tools take, so that a run repeats bit for bit. It then waits for slow ones."""
     cache_tokens: int = bounded(16384, least=1)

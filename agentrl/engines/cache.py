@@ -11,10 +11,11 @@ from torch import Tensor
 
 from agentrl.learn import head
 from agentrl.learn.attention import Block, Blocks
+from agentrl.learn.device import upload
 
 ROOT = -1
 BLOCK = 128
-BLOCK_BRANCHES = 8  # more would attend mostly to each other's keys, only to mask them
+BLOCK_BRANCHES = 4  # more would attend mostly to each other's keys, only to mask them
 
 
 @dataclass(eq=False)
@@ -22,6 +23,7 @@ class Stream:
     """A sequence that is being sampled."""
 
     ids: list[int]
+    draft: Sequence[int] = ()  # TreeCache: guessed tokens, whose logits are wanted too
     slots: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # TreeCache: where its tokens are
     own_cache: Any = None  # RowCache: the model's cache of all but the last id
 
@@ -70,38 +72,43 @@ class TreeCache:
 
     def __init__(self, model: Any, capacity: int, budget: int) -> None:
         self.tokens_computed = 0
-        self._model, self._capacity, self._budget = model, capacity, budget
+        self._model, self._device, self._capacity, self._budget = model, model.device, capacity, budget
         self._children: dict[tuple[int, int], int] = {}  # (parent's slot, token) -> slot
         self._free: list[int] = []
         self._size = 0  # slots ever handed out
         self._tables: dict[tuple[str, int], Tensor] = {}
 
-    def next_logits(self, streams: Sequence[Stream]) -> tuple[Tensor, list[int]]:
-        """One row of logits for each distinct sequence, and each stream's row."""
+    def next_logits(self, streams: Sequence[Stream]) -> tuple[Tensor, list[list[int]]]:
+        """One row of logits for each distinct sequence, and each stream's rows: after its ids, then along its draft."""
         if len(self._children) > self._capacity:
             self._keep_only(streams)
         runs = [run for stream in sorted(streams, key=lambda stream: stream.ids) for run in self._insert(stream)]
         for part in _packed(runs, self._budget, len(runs)):
             self._compute(part)
-        tips, rows = np.unique([stream.slots[-1] for stream in streams], return_inverse=True)
-        return head.logits(self._model, self._tables["hidden", 0][tips]), rows.tolist()
+        tips: dict[int, int] = {}
+        rows = [[tips.setdefault(slot, len(tips)) for slot in s.slots[len(s.ids) - 1 :].tolist()] for s in streams]
+        for stream in streams:
+            stream.slots = stream.slots[: len(stream.ids)]
+        hidden = self._tables["hidden", 0].index_select(0, upload(list(tips), self._device, np.int64))
+        return head.logits(self._model, hidden), rows
 
     def _insert(self, stream: Stream) -> list[_Run]:
         """Walk the stream's latest tokens down the trie, and return the nodes that this adds."""
-        slots, new = [], 0
+        ids, slots, new = [*stream.ids, *stream.draft], [], 0
         node = int(stream.slots[-1]) if len(stream.slots) else ROOT
-        for token in stream.ids[len(stream.slots) :]:
+        for token in ids[len(stream.slots) :]:
             if (node, token) not in self._children:
                 self._children[node, token] = self._free.pop() if self._free else self._size
                 self._size = max(self._size, self._children[node, token] + 1)
                 new += 1
             slots.append(node := self._children[node, token])
         stream.slots = np.concatenate([stream.slots, np.array(slots, np.int64)])
-        starts = range(len(stream.ids) - new, len(stream.ids), BLOCK)
-        return [_Run(stream.ids[start : start + BLOCK], stream.slots[: start + BLOCK]) for start in starts]
+        starts = range(len(ids) - new, len(ids), BLOCK)
+        return [_Run(ids[start : start + BLOCK], stream.slots[: start + BLOCK]) for start in starts]
 
     def _keep_only(self, streams: Sequence[Stream]) -> None:
         live = set(np.concatenate([stream.slots for stream in streams]).tolist())
+        self._capacity = max(self._capacity, len(live) * 5 // 4)  # or a full cache would be swept at every step
         self._free += [slot for slot in self._children.values() if slot not in live]
         self._children = {edge: slot for edge, slot in self._children.items() if slot in live}
 
@@ -114,15 +121,13 @@ class TreeCache:
         return table.index_copy_(0, slots, values)
 
     def _compute(self, runs: Sequence[_Run]) -> None:
-        device = self._model.device
-        tokens = torch.tensor([token for run in runs for token in run.tokens], device=device)
-        depth = torch.from_numpy(np.concatenate([run.depth for run in runs])).to(device)
-        slots = torch.from_numpy(np.concatenate([run.path[-len(run.tokens) :] for run in runs])).to(device)
+        columns = zip(*((run.tokens, run.depth, run.path[-len(run.tokens) :]) for run in runs), strict=True)
+        tokens, depth, slots = upload([np.concatenate(column) for column in columns], self._device, np.int64)
 
         def store(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
             return self._write(("key", layer), slots, key), self._write(("value", layer), slots, value)
 
-        layout = Blocks([_block(part) for part in _packed(runs, BLOCK, BLOCK_BRANCHES)], device, store)
+        layout = Blocks([_block(part) for part in _packed(runs, BLOCK, BLOCK_BRANCHES)], self._device, store)
         output = self._model.base_model(
             input_ids=tokens[None], position_ids=depth[None], use_cache=False, layout=layout
         )
@@ -139,7 +144,7 @@ class RowCache:
         names = inspect.signature(model.forward).parameters  # it differs by model and transformers version
         self._keyword = next((name for name in ("cache", "past_key_values", "cache_params") if name in names), "cache")
 
-    def next_logits(self, streams: Sequence[Stream]) -> tuple[Tensor, list[int]]:
+    def next_logits(self, streams: Sequence[Stream]) -> tuple[Tensor, list[list[int]]]:
         rows = []
         for stream in streams:
             ids = stream.ids if stream.own_cache is None else stream.ids[-1:]
@@ -148,4 +153,4 @@ class RowCache:
             stream.own_cache = getattr(output, self._keyword, None)
             rows.append(output.logits[0, -1].float())
             self.tokens_computed += len(ids)
-        return torch.stack(rows), list(range(len(streams)))
+        return torch.stack(rows), [[row] for row in range(len(streams))]

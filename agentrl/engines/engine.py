@@ -1,5 +1,6 @@
 """What the rollout loop asks of an engine."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -30,6 +31,9 @@ class Engine(Protocol):
 
     async def update_weights(self, policy: "Policy", version: int) -> None:
         """From now on, sample from the policy as it stands. A repeated version costs nothing."""
+
+    def expect(self, turns: Sequence[Turn]) -> None:
+        """Later batches will have replies like these. It may be faster for that, but samples the same."""
 
     def rest(self) -> None:
         """A batch is over: free the memory that only sampling needs."""

@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import functools
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 
 from agentrl.engines.cache import RowCache, Stream, TreeCache
+from agentrl.engines.drafts import Drafter, spelled
+from agentrl.engines.draw import draw
 from agentrl.engines.engine import Sampling
 from agentrl.engines.merged import sampling_model
 from agentrl.episode import Turn
@@ -20,30 +22,25 @@ from agentrl.settings import LocalSettings
 PAUSE = 0.001  # between forward passes, in which episodes take their replies and ask for the next
 
 
+# The tokens whose arithmetic takes as long as a forward pass does with none, roughly.
+FIXED_COST = {"cpu": 12, "cuda": 256}
+
+
 @dataclass(eq=False)
 class _Request:
     prompt: tuple[int, ...]
     sampling: Sampling
     stream: Stream
-    random: random.Random  # its own, so that a draw does not depend on who else is in the batch
+    text: str  # the stream's ids, as the drafter reads them
+    random: random.Random  # its own, so that a draw depends neither on who else is in the batch nor on drafts
     result: asyncio.Future[Turn]
+    uniforms: list[float] = field(default_factory=list)  # one for each token of the reply
     logprobs: list[float] = field(default_factory=list)
 
-
-def _draw(logits: Tensor, rows: list[int], requests: list[_Request], temperature: float) -> list[tuple[int, float]]:
-    """A token and its log-prob for each request. Requests on one row draw from it independently."""
-    logprobs = (logits / (temperature or 1.0)).log_softmax(-1)
-    at = torch.tensor(rows, device=logits.device)
-    if temperature:
-        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-        draws = zip(rows, (request.random.random() for request in requests), strict=True)
-        tokens = torch.stack([torch.searchsorted(cumulative[i], u * cumulative[i, -1], right=True) for i, u in draws])
-    else:
-        tokens = logprobs.argmax(-1)[at]
-    chosen = logprobs[at, tokens.clamp(max=logits.shape[1] - 1)]
-    if not chosen.isfinite().all():
-        raise FloatingPointError("the model's logits are not finite; lower the learning rate or raise the precision")
-    return list(zip(tokens.tolist(), chosen.tolist(), strict=True))
+    def next_uniforms(self, count: int) -> list[float]:
+        end = len(self.logprobs) + count
+        self.uniforms += [self.random.random() for _ in range(end - len(self.uniforms))]
+        return self.uniforms[len(self.logprobs) : end]
 
 
 class LocalEngine:
@@ -56,6 +53,8 @@ class LocalEngine:
         self._episodes = self._admitted = 0
         self._pump: asyncio.Task[None] | None = None
         self._version: int | None = None
+        self._expected: Sequence[Turn] = ()
+        self._drafter = Drafter()
         self.cache: TreeCache | RowCache | None = None
 
     async def update_weights(self, policy: Policy, version: int) -> None:
@@ -63,6 +62,9 @@ class LocalEngine:
             if self._pump and not self._pump.done():
                 await self._pump
             self._policy, self._version, self.cache = policy, version, None
+
+    def expect(self, turns: Sequence[Turn]) -> None:
+        self._expected = turns
 
     def rest(self) -> None:
         if all(request.result.done() for request in self._requests + self._waiting):
@@ -78,7 +80,7 @@ class LocalEngine:
 
     async def generate(self, ids: tuple[int, ...], sampling: Sampling) -> Turn:
         result: asyncio.Future[Turn] = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Request(ids, sampling, Stream(list(ids)), random.Random(sampling.seed), result))
+        self._waiting.append(_Request(ids, sampling, Stream(list(ids)), spelled(ids), random.Random(sampling.seed), result))
         if self._pump is None or self._pump.done():
             self._pump = asyncio.create_task(self._run())
         return await result
@@ -119,25 +121,44 @@ class LocalEngine:
 
     @torch.inference_mode()
     def _step(self, requests: list[_Request]) -> None:
-        """Give each request one more token."""
+        """Give each request one more token, and further ones for as long as its draft was right."""
         if self._version is None:
             raise RuntimeError("it has no weights")
         if self.cache is None and self._policy.shares:
             self.cache = TreeCache(sampling_model(self._policy), self._settings.cache_tokens, self._policy.budget)
+            self._drafter = Drafter(self._expected)
         self.cache = self.cache or RowCache(self._policy.model)
+        if self._policy.shares and self._settings.draft_tokens:
+            self._draft(requests)
         with self._policy.autocast():
             logits, rows = self.cache.next_logits([request.stream for request in requests])
-        for temperature in {request.sampling.temperature for request in requests}:
-            chosen = [i for i, request in enumerate(requests) if request.sampling.temperature == temperature]
-            draws = _draw(logits, [rows[i] for i in chosen], [requests[i] for i in chosen], temperature)
-            for index, (token, logprob) in zip(chosen, draws, strict=True):
-                self._append(requests[index], token, logprob, self._version)
+        temperatures = sorted({request.sampling.temperature for request in requests})
+        for temperature in temperatures:
+            chosen = [(r, own) for r, own in zip(requests, rows, strict=True) if r.sampling.temperature == temperature]
+            uniforms = [u for request, own in chosen for u in request.next_uniforms(len(own))] if temperature else None
+            scaled = (logits.clone() if temperatures[1:] else logits).div_(temperature or 1.0)
+            draws = iter(draw(scaled, [row for _, own in chosen for row in own], uniforms))
+            for request, own in chosen:
+                self._advance(request, [next(draws) for _ in own], self._version)
 
-    @staticmethod
-    def _append(request: _Request, token: int, logprob: float, version: int) -> None:
-        request.stream.ids.append(token)
-        request.logprobs.append(logprob)
+    def _draft(self, requests: list[_Request]) -> None:
+        """A wrong guess costs a token's arithmetic, and a right one saves this reply's share of a pass."""
+        distinct = len({request.text for request in requests})
+        floor = distinct / (distinct + FIXED_COST[self._policy.device.type])
+        guess = functools.cache(self._drafter.guess)
+        for request in requests:
+            most = min(self._settings.draft_tokens, request.sampling.max_new_tokens - len(request.logprobs) - 1)
+            request.stream.draft = guess(request.text, floor, most, request.sampling.stop_ids)
+
+    def _advance(self, request: _Request, draws: Sequence[tuple[int, float]], version: int) -> None:
+        for (token, logprob), guessed in zip(draws, [*request.stream.draft, None], strict=True):
+            request.stream.ids.append(token)
+            request.logprobs.append(logprob)
+            request.text += chr(token)
+            if token != guessed:  # the later draws were for another sequence
+                break
         stopped = token in request.sampling.stop_ids
         if stopped or len(request.logprobs) >= request.sampling.max_new_tokens:
             output, logprobs = tuple(request.stream.ids[len(request.prompt) :]), tuple(request.logprobs)
-            request.result.set_result(Turn(request.prompt, output, logprobs, "stop" if stopped else "length", version))
+            self._drafter.learn(turn := Turn(request.prompt, output, logprobs, "stop" if stopped else "length", version))
+            request.result.set_result(turn)

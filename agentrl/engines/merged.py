@@ -2,30 +2,55 @@
 
 import copy
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
-from agentrl.learn.lora import merged_weight
+from agentrl.learn.lora import LeanLinear, merged_weight
 from agentrl.learn.policy import Policy
 
+SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # they read the same input, as a rule
 
-class _PackedLinear(torch.nn.Module):
-    """Weights laid out once for oneDNN. BLAS does that on every call, which dominates on a decoding step's few rows."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+class _Packed:
+    """Layers with one input as one product, with weights laid out once for oneDNN.
+
+    BLAS does that on every call, which dominates on a decoding step's few rows.
+    """
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        weights = [merged_weight(layer) if isinstance(layer, LeanLinear) else layer.weight for layer in layers]
+        self.sizes = [len(weight) for weight in weights]
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(torch.cat(weights) if weights[1:] else weights[0].detach())
+        self.bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+        self._input: Tensor | None = None
+        self._outputs: dict[int, Tensor] = {}
+
+    def output(self, index: int, x: Tensor) -> Tensor:
+        if x is not self._input or index not in self._outputs:
+            whole = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+            if len(self.sizes) == 1:
+                return whole
+            self._input, self._outputs = x, dict(enumerate(whole.split(self.sizes, -1)))
+        output = self._outputs.pop(index)
+        self._input = self._input if self._outputs else None
+        return output
+
+
+class _Part(torch.nn.Module):
+    def __init__(self, packed: _Packed, index: int) -> None:
         super().__init__()
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach())
-        self.bias = None if bias is None else bias.detach()
+        self._packed, self._index = packed, index
+        self.bias = None if packed.bias is None else packed.bias.split(packed.sizes)[index]
 
     @property
     def weight(self) -> Tensor:
-        return self._packed.to_dense()  # for the rare model that reads it
+        return self._packed.weight.to_dense().split(self._packed.sizes)[self._index]  # for the rare model that reads it
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self._packed, self.bias, "none", [], "")
+        return self._packed.output(self._index, x)
 
 
 @torch.no_grad()
@@ -37,9 +62,16 @@ def sampling_model(policy: Policy) -> Any:
     if policy.device.type != "cpu" or policy.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
         return policy.model
     shared: dict[int, Any] = {id(x): x for x in itertools.chain(policy.model.parameters(), policy.model.buffers())}
-    for name, module in policy.model.named_modules():
-        if isinstance(module, LoraLayer) and type(module.base_layer) is torch.nn.Linear:
-            shared[id(module)] = _PackedLinear(merged_weight(module), module.base_layer.bias)
-        elif type(module) is torch.nn.Linear and not name.endswith(".base_layer") and ".lora_" not in name:
-            shared[id(module)] = _PackedLinear(module.weight, module.bias)
+    for path, parent in policy.model.named_modules():
+        if hasattr(parent, "base_layer") or ".lora_" in path:
+            continue
+        layers = {name: child for name, child in parent.named_children() if type(child) in (LeanLinear, torch.nn.Linear)}
+        groups = [
+            [layers.pop(name) for name in names]
+            for names in SIBLINGS
+            if layers.keys() >= set(names) and len({(layers[n].in_features, layers[n].bias is None) for n in names}) == 1
+        ]
+        for group in [*groups, *([layer] for layer in layers.values())]:
+            packed = _Packed(group)
+            shared |= {id(layer): _Part(packed, index) for index, layer in enumerate(group)}
     return copy.deepcopy(policy.model, shared).eval()  # deepcopy takes what is in its memo as already copied

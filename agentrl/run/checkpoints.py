@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
+from agentrl.data.dealer import Dealt
+from agentrl.episode import Json
 from agentrl.errors import InputError
 from agentrl.run.atomic import atomic, remove, write_lines
 
@@ -24,7 +26,7 @@ _NAME = re.compile(r"(\d{6,})(?:-warm-(\d{6,}))?")
 
 @dataclass(frozen=True, order=True)
 class Position:
-    """How far a run is. The schedule, the place in the data and every random stream follow from this and the seed."""
+    """How far a run is. The schedule and every random stream follow from this and the seed."""
 
     step: int = 0  # of RL
     warm_step: int = 0
@@ -42,12 +44,24 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _own_digest(state: Json) -> str:
+    return hashlib.sha256(json.dumps([state["step"], state["drawn"], state["retired"]]).encode()).hexdigest()
+
+
+def read_dealt(path: Path, batch: int) -> Dealt:
+    """In version 1, every step took one batch."""
+    state = json.loads((path / "trainer" / "state.json").read_bytes())
+    return Dealt(state.get("drawn", state["step"] * batch), frozenset(map(tuple, state.get("retired", ()))))
+
+
 def _damage(path: Path) -> str | None:
     """What is wrong with a checkpoint, if anything. Those of version 1 have no digests."""
     try:
         state = json.loads((path / "trainer" / "state.json").read_bytes())
         if state["version"] > VERSION:
             raise InputError(f"{path} was written by a later release of agentrl. Upgrade to resume it.")
+        if state["version"] > 1 and state["own"] != _own_digest(state):
+            return "state.json is not as it was written"
         for name, digest in state["files"].items() if state["version"] > 1 else ():
             if _digest(path / name) != digest:
                 return f"{name} is not as it was written"
@@ -71,7 +85,7 @@ class Checkpoints:
         places = {Position(int(m[1]), int(m[2] or self._warm_steps)): self._folder / m[0] for m in names if m}
         return dict(sorted(places.items()))
 
-    def save(self, position: Position, trainer: "Trainer", tokenizer: Any) -> Path:
+    def save(self, position: Position, dealt: Dealt, trainer: "Trainer", tokenizer: Any) -> Path:
         from safetensors.torch import save_file
 
         if path := self.found().get(position):
@@ -82,8 +96,9 @@ class Checkpoints:
             (partial / "trainer").mkdir()  # apart, since servers load every safetensors file beside the weights
             save_file(trainer.state(), partial / "trainer" / "state.safetensors")
             files = {str(file.relative_to(partial)): _digest(file) for file in partial.rglob("*") if file.is_file()}
-            state = {"version": VERSION, "step": position.step, "warm_step": position.warm_step, "files": files}
-            write_lines(partial / "trainer" / "state.json", [state])
+            state: Json = {"version": VERSION, "step": position.step, "warm_step": position.warm_step}
+            state |= {"drawn": dealt.drawn, "retired": sorted(dealt.retired)}
+            write_lines(partial / "trainer" / "state.json", [state | {"files": files, "own": _own_digest(state)}])
         return path
 
     def prune(self, keep: int, best_step: int | None) -> None:
@@ -98,7 +113,7 @@ class Checkpoints:
         for position, path in reversed(found.items()):
             if not (damage := _damage(path)):
                 return position, path
-            log.warning("The checkpoint %s is damaged: %s. Falling back to the one before.", path, damage)
+            log.warning("The checkpoint %s is damaged: %s. Looking for an earlier one.", path, damage)
         if found and min(found).step > every:  # earlier ones were pruned, so starting over would drop a long record
             raise InputError(f"every checkpoint is damaged. To start the run over, delete {self._folder}.")
         return Position(), None

@@ -8,7 +8,7 @@ import math
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
@@ -168,6 +168,9 @@ class SglangEngine:
             raise TransientError("the server's log-probs don't match its tokens")
         assert self._version is not None
         return Turn(ids, scored, logprobs, finish, self._version)
+
+    def expect(self, turns: Sequence[Turn]) -> None:
+        """The server has its own ways to guess."""
 
     def rest(self) -> None:
         """The server keeps its memory."""
