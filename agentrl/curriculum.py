@@ -4,7 +4,6 @@ import itertools
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean
 
 from agentrl.assembly import load_environment, load_tasks, own_tasks

@@ -21,10 +21,10 @@ def locate(name: str, folder: Path, suffix: str, setting: str) -> Path:
     """The built-in file of that name, or else the user's file at that path."""
     built_in = {path.stem: path for path in sorted(folder.glob(f"*{suffix}"))}
     path = built_in.get(name, Path(name).expanduser())
-    if not path.is_file():
+    if path.is_dir() or not path.exists():
         names = f" Built in: {', '.join(built_in)}." if built_in else ""
         raise InputError(f"{setting}: there is no file {name}.{names}")
-    return path.resolve()
+    return path.resolve() if path.is_file() else path  # a pipe has no other name
 
 
 def read_text(path: Path) -> str:

@@ -106,6 +106,14 @@ def test_a_paired_comparison_with_predictions_or_with_earlier_results(evaluate, 
         assert found.items() >= {"this": 0.9, "other": 0.2, "better": 8, "worse": 1, "p_value": 20 / 512}.items()
 
 
+def test_results_on_other_data_are_not_paired(cli, evaluate, tmp_path):
+    assert evaluate([{"answers": [4]}], [{"answer": 4}])[0]["accuracy"] == 1
+    [earlier] = tmp_path.glob("out*")
+    other = write_rows(tmp_path / "other", [{"id": 0, "messages": Q, "answer": 5}])
+    status, _, err = cli("eval", "--data", other, "--predictions", tmp_path / "saved", "--against", earlier)
+    assert (status, "results on other data" in err, 'has "answer", which' in err) == (2, True, True)
+
+
 def test_two_models_with_several_samples(cli, tiny):
     flags = ["--data=heldout", "--eval.limit=3", "--rollout.max_new_tokens=3", "--samples=2", "--json"]
     report = json.loads(cli("eval", "--model", tiny(), "--against", tiny(seed=1), *flags)[1])
@@ -115,7 +123,7 @@ def test_two_models_with_several_samples(cli, tiny):
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
-        ([{"id": "heldout-0"}], ':1: .*"calls" or "text"'),
+        ([{"id": "heldout-0"}], ':1: .*"calls", "text" or'),
         ([{"id": "heldout-0", "calls": 1}], ":1: calls must be a list"),
         ([{"id": "heldout-0", "text": ""}] * 2, ":2: .*too often"),
         ([{"id": "x", "text": ""}], " has no prediction for any row"),

@@ -3,7 +3,7 @@ import pytest
 from agentrl.run.health import all_warnings
 
 CALM = {"reward": 1.0, "entropy": 1.0, "unfinished": 0.05, "equal_reward_groups": 0.3, "skipped_updates": 0}
-CALM |= {"logprob_gap": 5e-5, "logprob_gap_mean": 2e-6}
+CALM |= {"clipped": 0, "logprob_gap": 5e-5, "logprob_gap_mean": 2e-6}
 
 
 def run(steps=12, accuracies=(), half=False, **ends):
@@ -27,6 +27,7 @@ def test_a_run_that_learns_is_not_warned_of():
         ({"entropy": 0.05}, "entropy has collapsed"),
         ({"equal_reward_groups": 1}, "groups have equal rewards"),
         ({"unfinished": 0.6}, "unfinished episodes have risen"),
+        ({"clipped": 1}, "were clipped"),
         ({"reward": 3, "accuracies": (0.5, 0.8, 0.6)}, "held-out accuracy fell from 0.80 (step 6) to 0.60"),
     ],
 )
@@ -58,3 +59,8 @@ def test_accuracy_that_falls_with_the_reward_is_no_sign_of_a_hacked_reward():
 def test_a_large_gap_warns_with_its_likely_causes(largest, mean, half, warns):
     line = {"phase": "train", "step": 1, **CALM, "logprob_gap": largest, "logprob_gap_mean": mean}
     assert ["Likely causes" in warning for warning in all_warnings([line], half)] == [True] * warns
+
+
+def test_a_limit_that_is_too_low_from_the_start_is_told_at_once():
+    [warning] = all_warnings([{"phase": "train", "step": 1, **CALM, "unfinished": 1.0}], False)
+    assert "max_new_tokens" in warning

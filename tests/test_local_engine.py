@@ -1,10 +1,12 @@
 import asyncio
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 from support import make_policy, nudge, plain_logprobs, plain_model
 
+from agentrl.engines.draw import draw
 from agentrl.engines.engine import Sampling
 from agentrl.engines.local import LocalEngine
 from agentrl.errors import RunError
@@ -60,12 +62,38 @@ def test_any_stop_id_ends_the_turn_and_is_kept(tiny):
 
 
 def test_each_distinct_token_is_computed_once_also_across_turns(tiny):
-    policy, engine = make_policy(tiny()), LocalEngine(LocalSettings())
+    policy, engine = make_policy(tiny()), LocalEngine(LocalSettings(draft_tokens=0))
     turns = sample(policy, PROMPTS * 4, engine, temperature=0.1)
     turns += sample(policy, [(*turn.prompt_ids, *turn.output_ids, 9, 9) for turn in turns], engine, temperature=0.1)
     rows = [turn.prompt_ids + turn.output_ids for turn in turns]
     assert engine.cache.tokens_computed == len({row[:i] for row in rows for i in range(1, len(row))})
     assert_scored_like_flat(policy, turns, 0.1)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.2])
+def test_drafts_right_or_wrong_change_no_token_and_right_ones_save_passes(tiny, temperature, monkeypatch):
+    policy, passes, step = make_policy(tiny()), [], LocalEngine._step
+    monkeypatch.setattr(LocalEngine, "_step", lambda *arguments: passes.append(step(*arguments)))
+    plain = sample(policy, PROMPTS, LocalEngine(LocalSettings(draft_tokens=0)), temperature=temperature, tokens=30)
+    (engine := LocalEngine(LocalSettings(cache_tokens=400))).expect(
+        [replace(turn, output_ids=(*turn.output_ids[:20], 7, *turn.output_ids[21:])) for turn in plain] * 9
+    )
+    drafted = sample(policy, PROMPTS, engine, temperature=temperature, tokens=30)
+    assert [turn.output_ids for turn in drafted] == [turn.output_ids for turn in plain]
+    assert_scored_like_flat(policy, drafted, temperature or 1)
+    assert len(passes) - 30 < 20
+
+
+def test_a_draw_is_the_inverse_of_the_cumulative_distribution_and_never_an_impossible_token():
+    logits = torch.randn(3, 1000, generator=torch.Generator().manual_seed(0)) * 3
+    logits[:, :130] = logits[:, 900:] = -torch.inf
+    uniforms = [0.0, 1 - 2**-53, *torch.rand(2000, generator=torch.Generator().manual_seed(1)).tolist()]
+    rows = [i % 3 for i in range(len(uniforms))]
+    running = logits.double().softmax(-1).cumsum(-1)
+    for row, u, (token, logprob) in zip(rows, uniforms, draw(logits, rows, uniforms), strict=True):
+        assert 130 <= token < 900
+        assert running[row, token - 1] - 1e-6 <= u <= running[row, token] + 1e-6
+        assert logprob == pytest.approx(logits[row].log_softmax(-1)[token].item(), abs=1e-5)
 
 
 def test_rollouts_on_one_row_draw_independently_from_the_right_distribution(tiny):
@@ -77,7 +105,7 @@ def test_rollouts_on_one_row_draw_independently_from_the_right_distribution(tiny
 
 
 def test_a_small_cache_and_a_queue_change_no_token(tiny):
-    policy, engine = make_policy(tiny()), LocalEngine(LocalSettings(concurrency=2, cache_tokens=20))
+    policy, engine = make_policy(tiny()), LocalEngine(LocalSettings(concurrency=2, cache_tokens=20, draft_tokens=0))
     prompts = [(5, 6, i, *range(10, 30)) for i in range(12)]
     turns = sample(policy, prompts, engine, tokens=6)
     assert [turn.output_ids for turn in turns] == [turn.output_ids for turn in sample(policy, prompts, tokens=6)]

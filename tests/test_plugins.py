@@ -156,6 +156,8 @@ def test_a_package_entry_point(tmp_path, monkeypatch, target):
         ("a.json", '{"mcpServers": {"s": {"command": "./no-such-program"}}}', "cannot use the MCP server s"),
         ("a.json", '{"mcpServers": {"s": {"command": "sh", "args": ["-c", "echo no key >&2"]}}}', "output: no key"),
         ("a.json", '{"mcpServers": {"s": {"command": "sh", "env": {"K": "${UNSET_KEY}"}}}}', "variable UNSET_KEY"),
+        ("a.yaml", MOCK.replace("02134", "10001"), "never match: zip: 10001 is not of type 'string'"),
+        ("a.yaml", MOCK.replace("zip: 02134", "zipp: a"), "never match: .*zipp"),
         ("a.txt", "", "holds no schema"),
     ],
 )

@@ -104,6 +104,7 @@ def test_bad_requests_exit_2(cli, run, flags):
 
 
 def test_a_damaged_episode_file_and_a_folder_that_is_no_run_are_named(cli, run):
+    assert "would overwrite" in cli("replay", run, "--html", run / "metrics.jsonl")[2]
     assert "no run.json" in cli("replay", run.parent)[2]
     (file := run / "episodes/train-000001.jsonl").write_bytes(file.read_bytes()[:-40])
     status, _, err = cli("replay", run)

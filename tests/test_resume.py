@@ -203,14 +203,15 @@ def test_the_last_checkpoints_and_the_best_are_kept(cli, flags, tmp_path):
     assert {path.suffix for path in contents(tmp_path / "run/checkpoints")} == {".safetensors", ".json", ".jinja"}
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM], ids=lambda how: how.name)
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda how: how.name)
 def test_a_signal_saves_and_exits_and_no_second_process_can_write_meanwhile(cli, flags, tmp_path, how):
-    """SIGINT comes while a step is sampled. SIGTERM comes between two updates of one step, which is then finished."""
+    """SIGINT comes while a step is sampled. The others come between two updates of one step, which is then finished."""
     kill = f"os.kill(os.getpid(), {int(how)})"
     wait = f"pathlib.Path({str(tmp_path / 'there')!r}).touch(); sys.stdin.read(); {kill}"
     target = "agentrl.rollout.Rollouts.sample" if how == signal.SIGINT else "agentrl.learn.trainer.Trainer.accumulate"
     script = f"""
-import os, pathlib, sys, agentrl.loop, agentrl.cli
+import os, pathlib, signal, sys, agentrl.loop, agentrl.cli
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 real, calls = {target}, []
 def hook(*arguments):
     calls.append(1)

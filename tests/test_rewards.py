@@ -56,6 +56,7 @@ def test_numbers_from_the_conversation_may_stand_beside_the_answer():
     text = "100 km is 62.1371 miles, at 28°C and 65% humidity"
     assert stated(text, ["62.1371", "28", "5"], numbers_in('Convert 100 km {"humidity": "65%"}')) == [True, True, False]
     assert stated(text, ["62.1371"]) == [False]
+    assert [stated(code, ["02134"]) for code in ("02134", "2134")] == [[True], [False]]
 
 
 @pytest.mark.parametrize(

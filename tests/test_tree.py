@@ -206,6 +206,16 @@ def test_activation_checkpointing_recomputes_and_changes_nothing(tiny, kind):
     torch.testing.assert_close(*results)
 
 
+def test_what_is_kept_for_the_backward_pass_stays_in_the_budget_however_long_a_row_is(tiny):
+    def kept(length):
+        policy, sizes = make_policy(tiny(), micro_batch_tokens=256), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+            policy.score([Row(tuple(i % VOCAB for i in range(length)), range(length - 9, length))])
+        return sum(sizes)
+
+    assert kept(2560) < 2 * kept(256)
+
+
 @pytest.mark.parametrize("kind", ["moe", "mixtral"])
 def test_balance_loss_is_that_of_transformers_on_each_row(tiny, kind):
     policy, rows = make_policy(tiny(kind), rank=0), forked_rows()

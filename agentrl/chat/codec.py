@@ -9,7 +9,7 @@ _BREAK = "\ufdd0"  # a Unicode noncharacter; the encoder cuts the text there and
 
 class Codec:
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._anchor = tokenizer, tokenizer.eos_token or ""
         # All added tokens, since </tool_response> and the like are often not marked as special.
         self.controls: dict[str, int] = {
             text: token for text, token in tokenizer.get_added_vocab().items() if len(text.strip()) > 1
@@ -29,7 +29,7 @@ class Codec:
         ids: list[int] = []
         for piece in text.split(_BREAK):
             # Some tokenizers put a space before the first word. After a control token they don't.
-            anchor = "" if start and not ids else self._tokenizer.eos_token or ""
+            anchor = "" if start and not ids else self._anchor
             ids += self._tokenizer.encode(anchor + piece, add_special_tokens=False, verbose=False)[bool(anchor) :]
         return tuple(ids)
 

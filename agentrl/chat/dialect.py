@@ -126,6 +126,18 @@ def probe(render: Render) -> Dialect | None:
     return None
 
 
+def tools_follow(render: Render, dialect: Dialect) -> bool:
+    """Whether the tools bear on what comes after a reply, as where they stand before the last question."""
+    result = {"role": "tool", "name": _CALL.name, "content": "7"}
+    for messages in ([*HELLO, Reply(MARK).message(), *HELLO], [*HELLO, Reply(calls=(_CALL,)).message(), result]):
+        try:
+            if len({render(dialect.adapt(messages), tools).rpartition(MARK)[2] for tools in (_TOOLS, ())}) > 1:
+                return True
+        except InputError:
+            return True
+    return False
+
+
 def turn_ends(render: Render, dialect: Dialect, controls: Collection[str]) -> tuple[str, str, bool]:
     """The control tokens after an answer and after a call, and whether they are really the next turn's start."""
     answer = [*HELLO, Reply(MARK).message()], HELLO[0]

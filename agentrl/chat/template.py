@@ -13,7 +13,17 @@ import jinja2
 
 from agentrl import strict_json
 from agentrl.chat.codec import Codec
-from agentrl.chat.dialect import HELLO, MARK, Dialect, UnfitTemplate, probe, reply_text, shows_tools, turn_ends
+from agentrl.chat.dialect import (
+    HELLO,
+    MARK,
+    Dialect,
+    UnfitTemplate,
+    probe,
+    reply_text,
+    shows_tools,
+    tools_follow,
+    turn_ends,
+)
 from agentrl.chat.parse import parse_reply
 from agentrl.episode import Call, Json, Message, Reply, Turn
 from agentrl.errors import InputError, brief
@@ -55,6 +65,8 @@ class Chat:
         self.dialect = self._choose(template)
         *ends, self.next_role_ends = turn_ends(self._apply, self.dialect, self.codec.controls)
         self._answer_end, self._call_end = (self.codec.controls[end] for end in ends)
+        self._tools_follow = tools_follow(self._apply, self.dialect)
+        self._prompts: dict[str, tuple[int, ...]] = {}
         self.stop_ids = frozenset({tokenizer.eos_token_id, *stop_ids, self._answer_end, self._call_end})
 
     def _choose(self, template: str | None) -> Dialect:
@@ -100,7 +112,8 @@ class Chat:
                 **switches | (self._effort if thinking else more),
             )
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
-            raise InputError(f"the chat template failed: {brief(error)}") from error
+            line = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+            raise InputError(f"the chat template failed{line}: {brief(error)}") from error
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[Json], *, thinking: bool = False, ask: bool = True
@@ -120,12 +133,18 @@ class Chat:
         return f"Tools:\n{schemas}\nTo use one, write:\n{example.partition(self.codec.decode([self._call_end]))[0]}"
 
     def prompt_ids(self, messages: Sequence[Message], tools: Sequence[Json], thinking: bool = False) -> tuple[int, ...]:
-        return self.codec.encode(self.render(messages, tools, thinking=thinking), start=True)
+        """A group's rollouts ask one after the other, so the last few are kept."""
+        if (key := repr((messages, tools, thinking))) not in self._prompts:
+            if len(self._prompts) >= 64:
+                self._prompts.clear()
+            self._prompts[key] = self.codec.encode(self.render(messages, tools, thinking=thinking), start=True)
+        return self._prompts[key]
 
     def observation_ids(
         self, turn: Turn, history: Sequence[Message], new: Sequence[Message], tools: Sequence[Json], thinking: bool
     ) -> tuple[int, ...]:
         """What follows the turn's stop token, up to the next reply. `history` ends with the turn's message."""
+        tools = tools if self._tools_follow else ()  # they are most of the work
         mark, said = MARK, repr((history, new, tools))
         while mark in said:
             mark += "z"

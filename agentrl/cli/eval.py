@@ -57,6 +57,8 @@ async def _evaluate(config: Config, options: argparse.Namespace) -> Json:
     every = read_tasks(find_tasks(config.env, config.data, "data"), options.answers)
     tasks, ids, syntax = every[: config.eval.limit], {task.id for task in every}, SYNTAXES[options.syntax]
     other = None
+    if options.against and Path(options.against, "results.jsonl").is_file():
+        options.against = Path(options.against, "results.jsonl")
     if options.against and Path(options.against).is_file():  # before the long work, since it may be refused
         found = read_predictions(Path(options.against), options.samples, ids)
         other = stored_results(tasks, found) or await judge_predictions(tasks, found, syntax)

@@ -114,14 +114,17 @@ def run(flags: Sequence[str]) -> None:
     batches = selection.batches(options.run)
     if not (first := next(batches, None)) and not (options.html and selection == Selection()):
         steps = [step for _, step, _ in record.episode_files(options.run)]
-        raise InputError(f"no episode matches. The run has {f'steps {steps[0]} to {steps[-1]}' if steps else 'none'}.")
+        has = f"steps {steps[0]} to {steps[-1]}" if steps else "none"
+        if options.tool and (batch := next(Selection().batches(options.run), None)):
+            has += f", and the tools {', '.join(tool['function']['name'] for tool in batch[0].line['tools'])}"
+        raise InputError(f"no episode matches. The run has {has}.")
     batches = itertools.chain([first] if first else [], batches)
 
     if options.html:
         from agentrl.replay.page import write_page
 
-        if options.html.is_dir():
-            raise InputError(f"--html takes a file, and {options.html} is a folder")
+        if options.html.is_dir() or (options.html.exists() and options.html.suffix not in (".html", ".htm")):
+            raise InputError(f"--html would overwrite {options.html}, which is no HTML file")
         log.info("Wrote %s, on %d episodes.", options.html, write_page(options.run, selection, options.html)["total"])
     if options.check or options.model:
         own = [f"--model={options.model}", "--engine=local", "--sglang.url=null"] if options.model else []

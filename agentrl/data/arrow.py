@@ -6,8 +6,7 @@ Arrow gives a column one type: the union of its rows' keys, with nulls where a r
 import math
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from agentrl import strict_json
 from agentrl.errors import InputError, brief
@@ -53,15 +52,15 @@ def _rows(batches: Iterable[Any], name: str) -> Iterator[tuple[str, Any]]:
                 raise InputError(f"{where}: {error}") from None
 
 
-def parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
+def parquet_rows(raw: IO[bytes], name: str) -> Iterator[tuple[str, Any]]:
     import pyarrow as pa
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path, arrow_extensions_enabled=True) as file:
-            yield from _rows(file.iter_batches(1024), str(path))
+        with pyarrow.parquet.ParquetFile(raw, arrow_extensions_enabled=True) as file:
+            yield from _rows(file.iter_batches(1024), name)
     except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{path}: not a readable Parquet file. {brief(error)}") from None
+        raise InputError(f"{name}: not a readable Parquet file. {brief(error)}") from None
 
 
 def hub_rows(spec: str) -> Iterator[tuple[str, Any]]:

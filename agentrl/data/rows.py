@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import io
 import itertools
 import re
 from collections.abc import Iterator
@@ -22,14 +23,15 @@ def read_rows(source: str | Path) -> Rows:
         yield from arrow.hub_rows(str(source).removeprefix(HUB))
         return
     try:
-        with Path(source).open("rb") as raw:
-            magic = raw.read(4)
-        if magic == b"PAR1":
-            yield from arrow.parquet_rows(Path(source))
-            return
-        utf16 = magic.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        with Path(source).open(encoding="utf-16" if utf16 else "utf-8-sig", errors="surrogateescape") as file:
-            yield from _text_rows(file, str(source))
+        with Path(source).open("rb") as opened:
+            raw = opened if opened.seekable() else io.BytesIO(opened.read())  # a pipe
+            magic, _ = raw.read(4), raw.seek(0)
+            if magic == b"PAR1":
+                yield from arrow.parquet_rows(raw, str(source))
+                return
+            utf16 = magic.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            with io.TextIOWrapper(raw, "utf-16" if utf16 else "utf-8-sig", "surrogateescape") as file:
+                yield from _text_rows(file, str(source))
     except OSError as error:
         raise InputError(f"cannot read {source}: {error.strerror}") from None
     except UnicodeDecodeError:

@@ -17,6 +17,8 @@ from agentrl.errors import InputError
 
 log = logging.getLogger(__name__)
 
+_NEAR_MISSES = {"answer", "call", "completion", "ground_truth", "gt", "tool_calls"}
+
 
 def _possible_answers(path: str | Path) -> dict[str, Any]:
     answers: dict[str, Any] = {}
@@ -59,6 +61,10 @@ def stream_tasks(source: str | Path, answers: str | Path | None = None, env: str
             raise InputError(f"{where}: the id {task.id} is used twice")
         if not ids and "function" in row and task.calls is None:
             log.warning("%s comes without its right calls. Pass BFCL's possible_answer file as --answers.", source)
+        if not ids and task.calls is None and not task.answers and (near := _NEAR_MISSES & task.extra.keys()):
+            log.warning(
+                '%s has "%s", which built-in rewards ignore. They read "answers" and "calls".', where, min(near)
+            )
         ids.add(task.id)
         if reason := gold.unsatisfiable(task):
             hopeless.append(f"\n  {where} (id {task.id}): {reason[:200]}")

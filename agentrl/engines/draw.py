@@ -30,7 +30,9 @@ def draw(logits: Tensor, rows: Sequence[int], uniforms: Sequence[float] | None) 
     if uniforms is None:
         tokens = probs.argmax(-1)[at]
     else:
-        stretches = (F.pad(probs, (0, rest)) if (rest := -probs.shape[1] % WIDTH) else probs).view(len(probs), -1, WIDTH)
+        stretches = (F.pad(probs, (0, rest)) if (rest := -probs.shape[1] % WIDTH) else probs).view(
+            len(probs), -1, WIDTH
+        )
         stretch, inside = _search(stretches.sum(-1)[at], upload(uniforms, logits.device, np.float64)[:, None])
         place, _ = _search(stretches[at, stretch[:, 0]], inside)
         tokens = (stretch * WIDTH + place)[:, 0].clamp(max=probs.shape[1] - 1)

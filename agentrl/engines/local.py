@@ -80,7 +80,9 @@ class LocalEngine:
 
     async def generate(self, ids: tuple[int, ...], sampling: Sampling) -> Turn:
         result: asyncio.Future[Turn] = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Request(ids, sampling, Stream(list(ids)), spelled(ids), random.Random(sampling.seed), result))
+        self._waiting.append(
+            _Request(ids, sampling, Stream(list(ids)), spelled(ids), random.Random(sampling.seed), result)
+        )
         if self._pump is None or self._pump.done():
             self._pump = asyncio.create_task(self._run())
         return await result
@@ -160,5 +162,7 @@ class LocalEngine:
         stopped = token in request.sampling.stop_ids
         if stopped or len(request.logprobs) >= request.sampling.max_new_tokens:
             output, logprobs = tuple(request.stream.ids[len(request.prompt) :]), tuple(request.logprobs)
-            self._drafter.learn(turn := Turn(request.prompt, output, logprobs, "stop" if stopped else "length", version))
+            self._drafter.learn(
+                turn := Turn(request.prompt, output, logprobs, "stop" if stopped else "length", version)
+            )
             request.result.set_result(turn)

@@ -23,7 +23,9 @@ class _Packed:
     def __init__(self, layers: Sequence[Any]) -> None:
         weights = [merged_weight(layer) if isinstance(layer, LeanLinear) else layer.weight for layer in layers]
         self.sizes = [len(weight) for weight in weights]
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(torch.cat(weights) if weights[1:] else weights[0].detach())
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(
+            torch.cat(weights) if weights[1:] else weights[0].detach()
+        )
         self.bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
         self._input: Tensor | None = None
         self._outputs: dict[int, Tensor] = {}
@@ -65,11 +67,14 @@ def sampling_model(policy: Policy) -> Any:
     for path, parent in policy.model.named_modules():
         if hasattr(parent, "base_layer") or ".lora_" in path:
             continue
-        layers = {name: child for name, child in parent.named_children() if type(child) in (LeanLinear, torch.nn.Linear)}
+        layers = {
+            name: child for name, child in parent.named_children() if type(child) in (LeanLinear, torch.nn.Linear)
+        }
         groups = [
             [layers.pop(name) for name in names]
             for names in SIBLINGS
-            if layers.keys() >= set(names) and len({(layers[n].in_features, layers[n].bias is None) for n in names}) == 1
+            if layers.keys() >= set(names)
+            and len({(layers[n].in_features, layers[n].bias is None) for n in names}) == 1
         ]
         for group in [*groups, *([layer] for layer in layers.values())]:
             packed = _Packed(group)

@@ -14,12 +14,13 @@ from agentrl.data.rows import read_rows
 from agentrl.episode import Call, Episode, Json, Reply, StopReason, Task
 from agentrl.errors import InputError, RunError, brief
 from agentrl.evaluation.report import Result
-from agentrl.evaluation.verdicts import verdict
+from agentrl.evaluation.verdicts import fingerprint, verdict
 from agentrl.settings import RolloutSettings
 from agentrl.world import World, reenact, score
 
 log = logging.getLogger(__name__)
 
+_SAID = ("calls", "text", "answer")
 _VERDICT = {"correct", "calls_correct", "names_correct", "answer_correct", "mistakes", "calls", "stop", "reward"}
 
 
@@ -35,8 +36,10 @@ def read_predictions(path: Path, samples: int, ids: set[str]) -> dict[str, list[
     found: dict[str, list[Json]] = {}
     for where, row in read_rows(path):
         try:
-            if not isinstance(row, dict) or row.get("id") is None or all(row.get(k) is None for k in ("calls", "text")):
-                raise ValueError('a prediction is an object with an "id", and "calls" or "text"')
+            if not isinstance(row, dict) or row.get("id") is None or all(row.get(key) is None for key in _SAID):
+                raise ValueError('a prediction is an object with an "id", and "calls", "text" or "answer"')
+            if type(row.get("answer")) in (int, float):
+                row["answer"] = str(row["answer"])
             for key in (key for key in ("text", "answer") if not isinstance(row.get(key), str | None)):
                 raise ValueError(f"{key} must be a string")
             items(row, "calls", _call)
@@ -110,4 +113,7 @@ def stored_results(tasks: Sequence[Task], found: Mapping[str, Sequence[Json]]) -
     lines = {name: rows[0].get("samples", rows) for name, rows in found.items()}
     if not all(isinstance(line, dict) and line.keys() >= _VERDICT for rows in lines.values() for line in rows):
         return None
+    for task in tasks:
+        if found.get(task.id, [{}])[0].get("task", fingerprint(task)) != fingerprint(task):
+            raise InputError(f"against: its row {task.id} was another task, so these are results on other data")
     return [Result(task, lines[task.id]) for task in tasks if task.id in lines]

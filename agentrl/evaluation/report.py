@@ -8,7 +8,7 @@ from statistics import fmean
 from agentrl.episode import Episode, Json, Task
 from agentrl.errors import InputError
 from agentrl.evaluation.statistics import paired, pass_at, wilson
-from agentrl.evaluation.verdicts import verdict
+from agentrl.evaluation.verdicts import fingerprint, verdict
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,8 @@ class Result:
 
     def line(self) -> Json:
         """The first sample's verdict, with all of them where there are several."""
-        return {**self.verdicts[0], **({"samples": list(self.verdicts)} if len(self.verdicts) > 1 else {})}
+        several = {"samples": list(self.verdicts)} if len(self.verdicts) > 1 else {}
+        return {**self.verdicts[0], "task": fingerprint(self.task), **several}
 
 
 def judge(groups: Sequence[Sequence[Episode]]) -> list[Result]:

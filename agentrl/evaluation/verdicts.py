@@ -1,11 +1,12 @@
 """What one episode got right, and what it got wrong."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from agentrl.data.gold import Expected, expected_calls, pair_up
 from agentrl.data.native import call_to_json
-from agentrl.episode import Call, Episode, Json, StopReason
+from agentrl.episode import Call, Episode, Json, StopReason, Task
 from agentrl.rewards.terms import answers_stated
 
 
@@ -25,6 +26,11 @@ def _call_mistakes(expected: Sequence[Expected], made: Sequence[Call]) -> Iterat
         else:
             yield f"{call.name} in place of {unmet[index].name}" if index < len(unmet) else f"needless {call.name}"
     yield from (f"no call to {wanted.name}" for wanted in unmet[len(spare) :])
+
+
+def fingerprint(task: Task) -> str:
+    """Of the question and the gold. Ids alone don't tell two files apart, since they default to row numbers."""
+    return hashlib.sha256(ascii((task.messages, task.calls, task.answers)).encode()).hexdigest()[:12]
 
 
 def verdict(episode: Episode, scored: bool = True, spoke: bool = True) -> Json:

@@ -1,10 +1,13 @@
 """Loads models, and chooses their device and precision."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import peft
 import torch
 import transformers
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from agentrl.chat.loading import adapter_base, explained
 from agentrl.errors import InputError
@@ -31,3 +34,20 @@ def load_model(name: str, dtype: torch.dtype) -> Any:
         base = adapter_base(name)
         model = transformers.AutoModelForCausalLM.from_pretrained(base or name, dtype=dtype, trust_remote_code=False)
         return peft.PeftModel.from_pretrained(model, name).merge_and_unload() if base else model
+
+
+@contextlib.contextmanager
+def recomputing(model: Any) -> Iterator[None]:
+    """Activation checkpointing for a forward pass. Layers do it only in training mode; their parts stay out of that."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if layers and not hasattr(model, "_agentrl_recomputes"):
+        enable = getattr(model, "activation_checkpointing_enable", None)  # the newer name
+        (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+        model._agentrl_recomputes = True
+    try:
+        for layer in layers:
+            layer.training = True
+        yield
+    finally:
+        for layer in layers:
+            layer.training = False

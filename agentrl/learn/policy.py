@@ -13,7 +13,6 @@ import torch
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from agentrl.chat.loading import adapter_base
 from agentrl.errors import InputError, brief
@@ -61,11 +60,7 @@ class Policy:
         self._peft = add_adapters(self.model, lora) if lora.rank else None
         self.parameters: dict[str, Tensor] = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self.model.eval()  # no dropout: the trainer must see the distribution that was sampled from
-        if compute.activation_checkpointing:
-            enable = getattr(self.model, "activation_checkpointing_enable", None)  # the newer name
-            (enable or self.model.gradient_checkpointing_enable)({"use_reentrant": False})
-            for module in self.model.modules():  # layers checkpoint only in training mode; their parts stay out of it
-                module.training = isinstance(module, GradientCheckpointingLayer)
+        self._always_recompute = compute.activation_checkpointing
         if compute.compile:
             for path, module in self.model.named_modules():
                 if path.endswith(".mlp") and not self.experts_per_token:
@@ -94,7 +89,7 @@ class Policy:
                     continue
                 trunk = Trunk(len(part.ids), above)
                 with self.autocast():
-                    self._forward(Tree.of([part.ids]), above.length, trunk.record)
+                    self._forward(Tree.of([part.ids]), above.length, trunk.record, self.budget * 3 // 4 - above.length)
                 yield from walk(part.parts, trunk)
                 trunk.backward()
 
@@ -108,19 +103,22 @@ class Policy:
     def _tensor(self, values: Any) -> Tensor:
         return upload(values, self.device, np.int64)
 
-    def _run(self, model: Any, ids: Any, **options: Any) -> Any:
+    def _run(self, model: Any, ids: Any, room: int, **options: Any) -> Any:
+        """Past `room` tokens, layers are computed again in the backward pass, so that memory stays in the budget."""
         if self.experts_per_token:
             options["output_router_logits"] = True
-        return model(input_ids=self._tensor(ids)[None], use_cache=False, **options)
+        recompute = torch.is_grad_enabled() and (self._always_recompute or len(ids) > room)
+        with loading.recomputing(self.model) if recompute else contextlib.nullcontext():
+            return model(input_ids=self._tensor(ids)[None], use_cache=False, **options)
 
-    def _forward(self, tree: Tree, start: int, store: attention.Store | None) -> Any:
+    def _forward(self, tree: Tree, start: int, store: attention.Store | None, room: int) -> Any:
         self.tokens_computed += len(tree) - start
         depth, layout = self._tensor(tree.depth[start:])[None], self.layout(tree, self.device, start, store)
-        return self._run(self.model.base_model, tree.tokens[start:], position_ids=depth, layout=layout)
+        return self._run(self.model.base_model, tree.tokens[start:], room, position_ids=depth, layout=layout)
 
     def _score_tree(self, rows: Sequence[Row], temperature: float, above: Trunk | None = None) -> Scores:
         tree, start = Tree.of([row.inputs for row in rows]), above.length if above else 0
-        output = self._forward(tree, start, above.prepend if above and start else None)
+        output = self._forward(tree, start, above.prepend if above and start else None, self.budget)
         nodes = np.concatenate([path[np.array(row.positions) - 1] for row, path in zip(rows, tree.paths, strict=True)])
         targets = np.array([row.ids[position] for row in rows for position in row.positions])
         hidden = output.last_hidden_state[0]
@@ -131,7 +129,7 @@ class Policy:
         """Each row alone, through the model's own attention and head."""
         picked, balances = [], []
         for row in rows:
-            output = self._run(self.model, row.inputs)
+            output = self._run(self.model, row.inputs, self.budget)
             scores = output.logits[0, self._tensor(row.positions) - 1].float()
             targets = self._tensor([row.ids[position] for position in row.positions])
             picked.append(head.pick(scores / temperature, self._tensor(range(len(targets))), targets)[:2])

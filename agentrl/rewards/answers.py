@@ -39,7 +39,8 @@ def stated(text: str, answers: Sequence[str], given: Set[Decimal] = frozenset())
     that is no answer, no operand of shown working ("245 × 73 ="), and not among those `given` to the model.
     """
     text, golds = _plain(text), [_plain(answer).strip() for answer in answers]
-    values = [numbers_in(gold).pop() if _NUMBER.fullmatch(gold) else None for gold in golds]
+    numeric = [_NUMBER.fullmatch(gold) and not re.match(r"0\d", gold) for gold in golds]  # 02134 is a code
+    values = [numbers_in(gold).pop() if number else None for gold, number in zip(golds, numeric, strict=True)]
     harmless = set(given).union(*map(numbers_in, golds))
     claimed: set[Decimal] = set()
     for sentence in _SENTENCE_END.split(_WORKING.sub(" ", text)):

@@ -70,7 +70,8 @@ class Scorer:
         except Exception as error:
             if retry:
                 return await self._term(name, episodes, retry=False)
-            raise RunError(f"the reward term {name} failed twice: {brief(error)}") from error  # never a score of 0
+            one = ' To get one episode at a time, name the parameter "episode".' * ("'list' object" in str(error))
+            raise RunError(f"the reward term {name} failed twice: {brief(error)}{one}") from error  # never a score of 0
         return scores
 
 

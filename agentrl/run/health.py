@@ -52,12 +52,26 @@ def _entropy(history: History) -> str | None:
 
 
 def _truncation(history: History) -> str | None:
+    if (shares := _values(reversed(history), "unfinished", WINDOW)) and fmean(shares) > 0.75:
+        return (
+            f"{fmean(shares):.0%} of the episodes are unfinished. Likely cause: --rollout.max_new_tokens or "
+            "--rollout.turns is too low. A reply that is cut off never reaches the environment's step()."
+        )
     first, last = _ends(history, "unfinished")
     if not last > first + 0.15:
         return None
     return (
         f"unfinished episodes have risen from {first:.0%} to {last:.0%}. Likely cause: the policy loops, or its "
         "replies have outgrown --rollout.max_new_tokens or --rollout.turns. See agentrl replay --stop length."
+    )
+
+
+def _clipping(history: History) -> str | None:
+    if not (shares := _values(reversed(history), "clipped", WINDOW)) or fmean(shares) <= 0.25:
+        return None
+    return (
+        f"the rewards of {fmean(shares):.0%} of the episodes were clipped, which hides their differences. Likely "
+        "cause: they are on a larger scale than --reward.clip."
     )
 
 
@@ -109,7 +123,7 @@ def warnings(history: History, half_precision: bool) -> Iterator[str]:
         found.append(f"{name} is {gap:.2g}, over {bound:g}: the trainer is not scoring what sampled. {_GAP_CAUSES}")
     if line.get("skipped_updates"):
         found.append(f"skipped {line['skipped_updates']} updates whose gradient was not finite.")
-    trends = (_growing_gap(half_precision), _equal_rewards, _entropy, _truncation)
+    trends = (_growing_gap(half_precision), _equal_rewards, _entropy, _truncation, _clipping)
     for check in {"train": trends, "eval": (_overfitting,)}.get(line["phase"], ()):
         if (message := check(history)) and not check(history[:-1]):
             found.append(message)

@@ -1,9 +1,10 @@
-"""SIGINT and SIGTERM unwind the program from wherever it is, but for blocks that must not be left half done."""
+"""A signal to stop unwinds the program from wherever it is, but for blocks that must not be left half done."""
 
 import contextlib
 import logging
 import os
 import signal
+import stat
 from collections.abc import Iterator
 
 _received: list[int] = []
@@ -17,7 +18,9 @@ def _leave() -> None:
 
 def _handle(number: int, frame: object) -> None:
     _received.append(number)
-    if not _holding or len(_received) > 1:
+    if number == signal.SIGHUP and not os.isatty(2) and stat.S_ISCHR(os.fstat(2).st_mode):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the terminal is gone, and a write to it would raise
+    if not _holding or (len(_received) > 1 and number != signal.SIGHUP):
         _leave()
     os.write(2, b"Stopping once this step is saved. Send the signal again to stop now.\n")  # print is not re-entrant
 
@@ -25,6 +28,8 @@ def _handle(number: int, frame: object) -> None:
 def install() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _handle)
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, _handle)
 
 
 @contextlib.contextmanager

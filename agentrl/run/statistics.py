@@ -1,5 +1,6 @@
 """What a step's episodes say about the run."""
 
+import math
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -19,6 +20,7 @@ def episode_metrics(groups: Sequence[Sequence[Episode]], started: int) -> Json:
         "episodes": len(episodes),
         "dropped": started - len(episodes),
         "unfinished": fmean(episode.stop is not StopReason.DONE for episode in episodes),
+        "clipped": fmean(abs(math.fsum(episode.rewards.values()) - episode.reward) > 1e-6 for episode in episodes),
         "equal_reward_groups": fmean(len({episode.reward for episode in group}) == 1 for group in groups),
         "turns": fmean(len(episode.turns) for episode in episodes),
         "tokens_sampled": sum(len(episode.logprobs) for episode in episodes),

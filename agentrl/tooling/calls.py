@@ -13,7 +13,7 @@ from agentrl.tooling.schemas import refusal
 
 async def observe(call: Call, tools: Sequence[Tool]) -> Any:
     """The call's result as a JSON value, or {"error": ...}."""
-    if reason := refusal(call, [tool.schema() for tool in tools]):
+    if reason := refusal(call, [tool.schema() for tool in tools if tool.name == call.name]):
         return {"error": reason}
     try:
         result = await next(tool for tool in tools if tool.name == call.name).run(call.arguments)

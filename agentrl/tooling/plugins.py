@@ -29,7 +29,7 @@ def _pools(sources: Sequence[Json], settings: ToolSettings) -> Iterator[tuple[li
 def _tool(source: Json, function: Json, run: Callable[[Json], Awaitable[Any]] | None = None) -> Tool:
     try:
         read_schema(function)
-        handler = run or mock(source["table"])
+        handler = run or mock(source["table"], function)
     except ValueError as error:
         raise InputError(f"{source['where']}: {error}") from None
     return Tool(function["name"], function.get("description", ""), function.get("parameters", {}), handler)

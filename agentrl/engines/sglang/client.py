@@ -1,14 +1,19 @@
-"""HTTP to an SGLang server: pooled connections, keys, time-outs and its several forms of error."""
+"""HTTP to an SGLang server: pooled connections, keys, time-outs and its several forms of error.
+
+It uses aiohttp, since `requests` needs a thread for each request in flight and several times the CPU.
+"""
 
 import asyncio
 import concurrent.futures
+import json
 import os
 import threading
 import time
+from collections.abc import Coroutine
 from typing import Any
 from urllib.parse import urlsplit
 
-import requests
+import aiohttp
 
 from agentrl.errors import InputError, RunError
 from agentrl.settings import SglangSettings
@@ -29,11 +34,11 @@ def pause(attempt: int) -> float:
     return min(0.25 * 2**attempt, 30.0) if attempt else 0.0
 
 
-def _error_text(response: requests.Response) -> str:
+def _error_text(content: bytes) -> str:
     try:
-        body = response.json()
+        body = json.loads(content)
     except ValueError:
-        body = response.text
+        body = content.decode(errors="replace")
     while isinstance(body, dict):
         body = next((body[key] for key in ("error", "message", "error_message", "detail") if body.get(key)), str(body))
     return " ".join(str(body).split())[:300]
@@ -52,36 +57,49 @@ class Client:
         self.url, self._settings = url.rstrip("/"), settings
         self._key = key or os.environ.get("SGLANG_API_KEY", "").strip()
         self._admin_key = key or os.environ.get("SGLANG_ADMIN_API_KEY", "").strip() or self._key
-        self._session = requests.Session()
-        self._session.trust_env = parts.hostname not in ("127.0.0.1", "localhost", "::1")  # no proxy for loopback
-        self._session.mount(self.url, requests.adapters.HTTPAdapter(pool_maxsize=settings.concurrency + 1))
+        self._proxied = parts.hostname not in ("127.0.0.1", "localhost", "::1")
+        self._session: aiohttp.ClientSession | None = None
+        # A loop of its own, so that it serves blocking callers too, and a server that hangs can't hold up the exit.
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
 
-    def send(self, route: str, body: Any = None, *, admin: bool = False, timeout: float | None = None) -> Any:
-        """One try: a POST of `body`, or a GET without one."""
+    def _start(self, work: Coroutine[Any, Any, Any]) -> concurrent.futures.Future[Any]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    async def _send(self, route: str, body: Any, admin: bool = False, timeout: float | None = None) -> Any:
         key, timeout = self._admin_key if admin else self._key, timeout or self._settings.timeout
         server = f"the SGLang server at {self.url}"
+        if self._session is None:  # idle connections are dropped before the server would drop them, at 5 seconds
+            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
+            self._session = aiohttp.ClientSession(connector=connector, trust_env=self._proxied)
         try:
-            response = self._session.request(
+            async with self._session.request(
                 "GET" if body is None else "POST",
                 self.url + route,
                 json=body,
                 headers={"Authorization": f"Bearer {key}"} if key else {},
-                timeout=(CONNECT_SECONDS, timeout),
+                timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=timeout),
                 allow_redirects=False,
-            )
-        except requests.ReadTimeout:
+            ) as response:
+                status, content = response.status, await response.read()
+        except aiohttp.SocketTimeoutError:
             raise TransientError(f"{server} did not answer {route} within {timeout:g} seconds") from None
-        except requests.RequestException as error:
+        except (aiohttp.ClientError, OSError) as error:
             raise Unreachable(f"cannot reach {server} ({type(error).__name__})") from None
-        if response.status_code in (401, 403):
+        if status in (401, 403):
             raise RunError(f"{server} refused the key for {route}. Set SGLANG_{'ADMIN_' * admin}API_KEY.")
-        if response.status_code != 200:
-            kind = TransientError if response.status_code >= 500 or response.status_code == 429 else RunError
-            raise kind(f"{server} answered {route} with {response.status_code}: {_error_text(response)}")
+        if status != 200:
+            kind = TransientError if status >= 500 or status == 429 else RunError
+            raise kind(f"{server} answered {route} with {status}: {_error_text(content)}")
         try:
-            return response.json() if response.content else None
+            return json.loads(content) if content else None
         except ValueError:
             raise RunError(f"{server} answered {route} with something other than JSON") from None
+
+    def send(self, route: str, body: Any = None, **options: Any) -> Any:
+        """One try: a POST of `body`, or a GET without one. The options are `admin` and `timeout`."""
+        return self._start(self._send(route, body, **options)).result()
 
     def ready(self) -> bool:
         try:
@@ -100,18 +118,19 @@ class Client:
         return self.send(route, body, **options)
 
     async def send_later(self, route: str, body: Any, **options: Any) -> Any:
-        """`send` on a daemon thread. A pool's thread would hold up the exit for as long as the server hangs."""
-        result: concurrent.futures.Future[Any] = concurrent.futures.Future()
-        result.set_running_or_notify_cancel()
+        """`send`, without blocking."""
+        return await asyncio.wrap_future(self._start(self._send(route, body, **options)))
 
-        def work() -> None:
-            try:
-                result.set_result(self.send(route, body, **options))
-            except Exception as error:
-                result.set_exception(error)
-
-        threading.Thread(target=work, daemon=True).start()
-        return await asyncio.wrap_future(result)
+    async def _end(self) -> None:
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+        if self._session:
+            await self._session.close()
 
     def close(self) -> None:
-        self._session.close()
+        self._start(self._end()).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()

@@ -1,0 +1,47 @@
+"""Refilling a batch, and retiring tasks."""
+
+import pytest
+from support import TOY_ENV, read_lines, toy_flags
+
+from agentrl.run.episodes import read_episodes
+
+# Task 1 is always solved and task 2 never, so only tasks 3 and 4 have a signal.
+ENV = TOY_ENV.replace("[sum(", '[{"1": 2, "2": -2}.get(e.task.id) or sum(')
+
+
+@pytest.fixture
+def train(cli, tiny, tmp_path):
+    def run(name, *more):
+        flags = [
+            *toy_flags(tmp_path, tiny(), 8),
+            "--eval.every=0",
+            "--optim.final_lr_ratio=1",
+            f"--out={tmp_path / name}",
+        ]
+        (tmp_path / "toy.py").write_text(ENV)
+        status, _, err = cli(*flags, *more)
+        tasks = [[e.task.id for e in read_episodes(file)][::4] for file in sorted((tmp_path / name).glob("episodes/*"))]
+        return status, err, tasks, read_lines(tmp_path / name / "metrics.jsonl")
+
+    return run
+
+
+def test_a_refill_replaces_groups_without_a_signal(train):
+    assert {task for step in train("plain")[2] for task in step} == set("1234")
+    status, _, tasks, lines = train("refilled", "--curriculum.refill=6")
+    assert (status, {len(step) for step in tasks}, {task for step in tasks for task in step}) == (0, {2}, set("34"))
+    assert sum(line["episodes"] for line in lines) > 8 * 2 * 4 * 1.5
+
+
+def test_a_solved_task_is_never_dealt_again_also_after_a_resume(train):
+    flags = ["--curriculum.retire=0.9", "--curriculum.solved_reward=1.5"]
+    status, _, tasks, lines = train("unbroken", *flags)
+    assert (status, sum(step.count("1") for step in tasks), lines[-1]["retired"]) == (0, 1, 1)
+    assert sum(step.count("2") for step in tasks) > 3
+    train("broken", *flags, "--steps=3")
+    assert train("broken", *flags, "--resume")[2] == tasks
+
+
+def test_a_run_that_has_solved_everything_stops_with_a_checkpoint(train):
+    status, err, _, lines = train("run", "--curriculum.retire=1", "--curriculum.solved_reward=-9")
+    assert (status, "every task is solved" in err, "checkpoints/000002" in err, len(lines)) == (1, True, True, 2)
