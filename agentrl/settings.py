@@ -154,7 +154,7 @@ class ComputeSettings:
     """cpu, cuda or cuda:N. auto takes CUDA where there is one."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """auto is fp32 on a CPU and half precision on CUDA. fp16 scales the loss."""
-    micro_batch_tokens: int = bounded(2048, least=1)
+    micro_batch_tokens: int = bounded(1024, least=1)
     """Distinct tokens in one forward pass. It sets memory use, not the result."""
     activation_checkpointing: bool = False
     """Compute each layer again in the backward pass, to save memory."""

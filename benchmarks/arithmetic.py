@@ -37,14 +37,17 @@ def needed(config: Any, episodes: Sequence[Episode], passes: str, rank: int = 0)
     return weights + attention if passes == "sample" else (2 if rank else 3) * weights + 3 * (attention + adapters)
 
 
-def throughput(device: str = "cpu", dtype: torch.dtype = torch.float32, size: int = 2048, seconds: float = 5) -> float:
-    """Operations a second of a large square product, sustained."""
-    a, b = torch.randn(2, size, size, device=device, dtype=dtype)
-    (a @ b).sum().item()
-    start, count = time.perf_counter(), 0
-    while time.perf_counter() - start < seconds:
-        for _ in range(4):
-            product = a @ b
-        count += 4
-        product[0, 0].item()
-    return 2 * size**3 * count / (time.perf_counter() - start)
+def throughput(device: str = "cpu", dtype: torch.dtype = torch.float32, size: int = 2048, seconds: float = 3) -> float:
+    """Operations a second of a large product, sustained. Of a square one and a layer's shape, the faster."""
+    rates = []
+    for inner, outer in ((size, size), (size * 9 // 32, size * 3 // 4)):
+        a, b = (torch.randn(rows, inner, device=device, dtype=dtype) for rows in (size, outer))
+        (a @ b.T).sum().item()
+        start, count = time.perf_counter(), 0
+        while time.perf_counter() - start < seconds:
+            for _ in range(4):
+                product = a @ b.T
+            count += 4
+            product[0, 0].item()
+        rates.append(2 * size * inner * outer * count / (time.perf_counter() - start))
+    return max(rates)

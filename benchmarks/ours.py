@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import sys
 import tempfile
 import time
@@ -68,7 +69,7 @@ def token_tasks(model: str, prompts: int, rollouts: int, length: int, new: int) 
         SETTINGS.rollout.temperature,
         random_prompts(prompts, length, policy.config.vocab_size) * rollouts,
     )
-    optim = type(SETTINGS.optim)(minibatch=0)
+    optim = dataclasses.replace(SETTINGS.optim, minibatch=0)
     trainer = Trainer(policy, rl_loss(SETTINGS.loss), SETTINGS.loss, optim, 9, temperature)
 
     async def sample() -> list[Episode]:

@@ -14,7 +14,7 @@ from typing import Any
 from agentrl.cli.process import prepare_process
 
 TASKS, STEPS = 6, 3
-TRIALS = [(1, False), (4, True), (8, False), (4, False)]  # TRL's micro-batch, and its continuous batching
+TRIALS = [(1, False), (4, True), (8, False)]  # TRL's micro-batch, and its continuous batching
 UNSHARED = 48, 128, 32  # prompts, their length, and the replies'
 LIKE = {"prompt_tokens": 0.0, "tokens_sampled": 0.25, "calls": 0.25}  # by how much the two may differ
 

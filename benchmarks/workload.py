@@ -27,7 +27,12 @@ def random_prompts(count: int, length: int, vocabulary: int) -> list[tuple[int, 
     return [(100 + index, *rng.choices(range(100, vocabulary), k=length - 1)) for index in range(count)]
 
 
-def finish(steps: Sequence[Json], **more: object) -> None:
-    """Prints the mean step and this process's peak memory."""
+def finish(steps: Sequence[Json]) -> None:
+    """Prints the mean step, the first one's time, which includes taking memory from the system, and the peak memory."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    print(json.dumps({key: fmean(step[key] for step in steps) for key in steps[0]} | {"peak_gb": peak} | more))
+    print(
+        json.dumps(
+            {key: fmean(step[key] for step in steps) for key in steps[0]}
+            | {"first_seconds": steps[0]["seconds"], "peak_gb": peak}
+        )
+    )

@@ -23,6 +23,8 @@ loss:
   beta: 0.1
   scale: group
   average: episodes
+compute:
+  micro_batch_tokens: 4096
 reward:
   model: internlm/internlm2-1_8b-reward
   offload: true

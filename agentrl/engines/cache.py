@@ -108,7 +108,6 @@ class TreeCache:
 
     def _keep_only(self, streams: Sequence[Stream]) -> None:
         live = set(np.concatenate([stream.slots for stream in streams]).tolist())
-        self._capacity = max(self._capacity, len(live) * 5 // 4)  # or a full cache would be swept at every step
         self._free += [slot for slot in self._children.values() if slot not in live]
         self._children = {edge: slot for edge, slot in self._children.items() if slot in live}
 

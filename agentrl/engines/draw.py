@@ -39,4 +39,4 @@ def draw(logits: Tensor, rows: Sequence[int], uniforms: Sequence[float] | None) 
     ids, logprobs = torch.stack([tokens.double(), probs[at, tokens].double().log()]).tolist()  # the one wait for a GPU
     if not np.isfinite(logprobs).all():
         raise FloatingPointError("the model's logits are not finite; lower the learning rate or raise the precision")
-    return list(zip(map(int, ids), np.float32(logprobs).tolist(), strict=True))
+    return list(zip(map(int, ids), np.array(logprobs, np.float32).tolist(), strict=True))

@@ -21,6 +21,10 @@ rollout:
   max_tokens: 2048
   observation_chars: 2048
   thinking: 0.1
+curriculum:
+  refill: 0
+  retire: null
+  solved_reward: null
 tool:
   builtin: true
   timeout: 10.0
@@ -60,7 +64,7 @@ lora:
 compute:
   device: cpu
   precision: auto
-  micro_batch_tokens: 2048
+  micro_batch_tokens: 1024
   activation_checkpointing: false
   compile: false
 warm_start:
@@ -82,6 +86,7 @@ tracking:
   sample_every: 10
 local:
   concurrency: 256
+  draft_tokens: 12
   repeatable: true
   cache_tokens: 16384
 sglang:
