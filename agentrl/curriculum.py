@@ -23,7 +23,7 @@ class Curriculum:
     demonstrated: list[list[Task]]  # for each step of the warm start
     dealer: Dealer  # for RL
     held_out: list[Task]
-    tasks: list[Task]  # all that the run may come to
+    tasks: list[Task]  # those that the run will come to, for checking
 
 
 def has_signal(group: Sequence[Episode]) -> bool:
@@ -82,6 +82,8 @@ def plan(config: Config) -> Curriculum:
     lessons, every = order(shown, "warm"), list(itertools.chain(*tasks.values()))
     demonstrated = [list(itertools.islice(lessons, warm.batch)) for _ in range(warm.steps if shown else 0)]
     most = config.steps * config.batch * (1 + config.curriculum.refill)
-    reached = every if most >= len(every) else list(itertools.islice(order(tasks, "train"), most))
+    reached = (
+        every if most >= len(every) or config.curriculum.retire else list(itertools.islice(order(tasks, "train"), most))
+    )
     dealer = Dealer(order(tasks, "train"), len(every))
     return Curriculum(demonstrated, dealer, held_out, [*itertools.chain(*demonstrated), *reached, *held_out])

@@ -51,12 +51,11 @@ class Job:
     trainer: "Trainer | None" = None  # whose state belongs to `position`. None while an update is under way.
     _began: float = 0.0
 
-    def resuming(self, trainer: "Trainer", here: bool) -> "Trainer":
+    def resume(self, trainer: "Trainer", here: bool) -> None:
         """`here` says that the checkpoint, if there is one, holds this trainer's state."""
         if self.start.checkpoint and here:
             trainer.restore(self.start.checkpoint)
             self.trainer = trainer
-        return trainer
 
     def begin(self, phase: str, step: int) -> None:
         """Seeds the global generators from the step, so that environments and rewards that use them resume too."""

@@ -22,7 +22,7 @@ async def train(job: Job) -> None:
     config, policy, engine, rollouts = job.config, job.agent.policy, job.agent.engine, job.agent.rollouts
     await warm_start(job)
     trainer = Trainer(policy, rl_loss(config.loss), config.loss, config.optim, config.steps, config.rollout.temperature)
-    job.resuming(trainer, job.position.step > 0)
+    job.resume(trainer, here=job.position.step > 0)
     await review(job)
 
     for step in range(job.position.step + 1, config.steps + 1):
@@ -62,7 +62,7 @@ async def warm_start(job: Job) -> None:
     optim = dataclasses.replace(config.optim, lr=warm.lr, final_lr_ratio=warm.final_lr_ratio, warmup=0, epochs=1)
     loss = LossSettings(moe_aux=config.loss.moe_aux)
     trainer = Trainer(job.agent.policy, cross_entropy, loss, optim, warm.steps, temperature=1.0)
-    job.resuming(trainer, job.position.step == 0)
+    job.resume(trainer, here=job.position.step == 0)
     for step, tasks in list(enumerate(job.tasks.demonstrated, 1))[job.position.warm_step :]:
         job.begin("warm_start", step)
         episodes = await asyncio.gather(*map(job.agent.rollouts.demonstrate, tasks))

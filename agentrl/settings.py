@@ -157,7 +157,9 @@ class ComputeSettings:
     micro_batch_tokens: int = bounded(1024, least=1)
     """Distinct tokens in one forward pass. It sets memory use, not the result."""
     activation_checkpointing: bool = False
-    """Compute each layer again in the backward pass, to save memory."""
+    """Compute each layer again in the backward pass, to save memory. A pass over the budget always does."""
+    flex_attention: bool = True
+    """On CUDA, use flex attention in updates if it passes a probe. Otherwise attention goes block by block."""
     compile: bool = False
     """Apply torch.compile to the model's feed-forward blocks."""
 

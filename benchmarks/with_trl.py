@@ -16,8 +16,8 @@ from workload import GROUP, SETTINGS, finish, tasks
 
 import datasets
 from agentrl.assembly import load_environment
-from agentrl.data.conversations import reply_of
-from agentrl.episode import Episode, Json, StopReason, Task
+from agentrl.chat.syntaxes import call_from
+from agentrl.episode import Episode, Json, Reply, StopReason, Task
 from agentrl.files import content, load_module
 from agentrl.rewards.terms import TERMS
 from agentrl.tooling.schemas import read_schema
@@ -43,9 +43,13 @@ def _tool(function: Json) -> Callable[..., str]:
 
 
 def _reward(task: Task, completion: Sequence[Json], finished: bool) -> float:
-    replies = tuple(reply_of({"content": ""} | m) for m in completion if m["role"] == "assistant")
+    said = (message for message in completion if message["role"] == "assistant")
+    replies = tuple(
+        Reply(m.get("content") or "", tuple(call_from(call.get("function")) for call in m.get("tool_calls") or ()))
+        for m in said
+    )
     stop = StopReason.DONE if finished and not replies[-1].calls else StopReason.LENGTH
-    messages = tuple({"content": ""} | message for message in (*task.messages, *completion))
+    messages = tuple(message | {"content": message.get("content") or ""} for message in (*task.messages, *completion))
     episode = Episode(task, messages, (), stop, replies=replies, tools=tuple(SCHEMAS))
     return max(-3.0, min(3.0, sum(TERMS[str(name)](episode) or 0.0 for name in load_environment("tools").rewards)))
 

@@ -20,8 +20,6 @@ from agentrl.learn.policy import Policy
 from agentrl.settings import LocalSettings
 
 PAUSE = 0.001  # between forward passes, in which episodes take their replies and ask for the next
-
-
 # The tokens whose arithmetic takes as long as a forward pass does with none, roughly.
 FIXED_COST = {"cpu": 12, "cuda": 256}
 
@@ -162,7 +160,6 @@ class LocalEngine:
         stopped = token in request.sampling.stop_ids
         if stopped or len(request.logprobs) >= request.sampling.max_new_tokens:
             output, logprobs = tuple(request.stream.ids[len(request.prompt) :]), tuple(request.logprobs)
-            self._drafter.learn(
-                turn := Turn(request.prompt, output, logprobs, "stop" if stopped else "length", version)
-            )
+            turn = Turn(request.prompt, output, logprobs, "stop" if stopped else "length", version)
+            self._drafter.learn(turn)
             request.result.set_result(turn)

@@ -38,7 +38,7 @@ class _Packed:
             self._input, self._outputs = x, dict(enumerate(whole.split(self.sizes, -1)))
         output = self._outputs.pop(index)
         self._input = self._input if self._outputs else None
-        return output
+        return output.contiguous() if len(self.sizes) > 2 else output  # attention may view it in any shape
 
 
 class _Part(torch.nn.Module):

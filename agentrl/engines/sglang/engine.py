@@ -36,7 +36,8 @@ class SglangEngine:
         """`policy` must still be untrained. Weights are written below `folder`."""
         self.context: int | None = None
         self._client, self._settings, self._policy = client, settings, policy
-        self._own, self._lost = own, ""
+        self._own = own
+        self._lost = ""  # why the server was given up on
         self._run = uuid.uuid4().hex[:12]
         self._folder = folder.resolve() / f"weights-{self._run}"
         self._family = f"agentrl-{_fingerprint(policy)}"

@@ -1,0 +1,82 @@
+"""A model and the part of it that is trained: loading, copying and saving."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import peft
+import torch
+from peft.tuners.lora import LoraLayer
+from safetensors.torch import load_file
+from torch import Tensor
+
+from agentrl.chat.loading import adapter_base
+from agentrl.errors import InputError
+from agentrl.learn import loading
+from agentrl.learn.lora import add_adapters, merged_weight
+from agentrl.settings import ComputeSettings, LoraSettings
+
+
+class Weights:
+    def __init__(self, name: str, lora: LoraSettings, compute: ComputeSettings) -> None:
+        self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
+        self.device, self.dtype = loading.choose_device(compute)
+        # Trained weights stay in fp32, where small updates don't round away. Frozen ones can be half.
+        self.model = loading.load_model(self.name, self.dtype if lora.rank else torch.float32).to(self.device)
+        self._peft = add_adapters(self.model, lora) if lora.rank else None
+        self.parameters: dict[str, Tensor] = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
+        self.model.eval()  # no dropout: the trainer must see the distribution that was sampled from
+
+    def snapshot(self) -> dict[str, Tensor]:
+        """A copy of the trained weights alone: with LoRA, just the adapters."""
+        return {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
+
+    @contextlib.contextmanager
+    def wearing(self, snapshot: dict[str, Tensor]) -> Iterator[None]:
+        """Run with a snapshot's weights, without gradients."""
+        own = {name: parameter.data for name, parameter in self.parameters.items()}
+        try:
+            for name, parameter in self.parameters.items():
+                parameter.data = snapshot[name]
+            with torch.no_grad():
+                yield
+        finally:
+            for name, parameter in self.parameters.items():
+                parameter.data = own[name]
+
+    @torch.no_grad()
+    def save_merged(self, folder: Path) -> None:
+        """A plain model, with the adapters added in. The policy's own weights are not touched."""
+        weights = {name: value for name, value in self.model.state_dict().items() if ".lora_" not in name}
+        for name, module in self.model.named_modules():
+            if isinstance(module, LoraLayer):
+                weights[f"{name}.base_layer.weight"] = merged_weight(module).cpu()
+        self.model.save_pretrained(folder, state_dict={k.replace(".base_layer.", "."): v for k, v in weights.items()})
+
+    def save(self, folder: Path) -> None:
+        """The adapter where it can name its base, or else the whole model."""
+        if self._peft and not adapter_base(self.name):
+            self._peft.save_pretrained(folder, save_embedding_layers=False)
+            (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
+        else:
+            self.save_merged(folder)
+
+    def unsaved(self) -> dict[str, Tensor]:
+        """Adapters that `save` merges into the weights, from which they can't be had back."""
+        merged = self._peft and adapter_base(self.name)
+        return {f"adapters/{name}": value for name, value in self.snapshot().items()} if merged else {}
+
+    @torch.no_grad()
+    def restore(self, checkpoint: Path) -> None:
+        if not self._peft:
+            saved = dict(loading.load_model(str(checkpoint), torch.float32).named_parameters())
+        elif adapter_base(self.name):
+            state = load_file(checkpoint / "trainer" / "state.safetensors")
+            saved = {name.removeprefix("adapters/"): value for name, value in state.items()}
+        else:
+            peft.set_peft_model_state_dict(self._peft, load_file(checkpoint / "adapter_model.safetensors"))
+            return
+        if missing := self.parameters.keys() - saved.keys():
+            raise InputError(f"{checkpoint} lacks {min(missing)}. Start a new run from it with --model.")
+        for name, parameter in self.parameters.items():
+            parameter.copy_(saved[name])
