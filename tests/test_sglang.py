@@ -89,6 +89,15 @@ def test_a_running_server_follows_the_weights_run_after_run(cli, url, tiny, tmp_
     assert not any(KEY.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 
+def test_evaluation_gives_the_same_replies_through_either_engine(cli, url, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("SGLANG_API_KEY", KEY)
+    flags = ["eval", "--model", tiny(), "--data=hard", "--eval.limit=3", "--rollout.max_new_tokens=5"]
+    assert cli(*flags, "--compute.device=cpu", "--out", tmp_path / "local")[0] == 0
+    status, _, err = cli(*flags, "--engine=sglang", f"--sglang.url={url}", "--out", tmp_path / "served")
+    assert status == 0, err
+    assert read_lines(tmp_path / "local/results.jsonl") == read_lines(tmp_path / "served/results.jsonl")
+
+
 def test_the_real_model_trains_on_a_server_that_agentrl_starts_and_stops(cli, tmp_path):
     before = {child.pid for child in psutil.Process().children(recursive=True)}
     flags = "--warm_start.steps 3 --steps 2 --batch 2 --group 4 --eval.limit 2 --compute.device cpu"
