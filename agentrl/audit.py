@@ -9,7 +9,7 @@ from typing import Any
 from agentrl.chat.loading import check_model_path, load_tokenizer
 from agentrl.chat.template import Chat, read_template
 from agentrl.environment import Tool
-from agentrl.episode import Call, Episode, Message, Reply, Task
+from agentrl.episode import Call, Episode, Message, Reply, Task, reply_places
 from agentrl.errors import InputError
 from agentrl.recorded import Recorded
 from agentrl.rewards.scorer import Scorer
@@ -79,7 +79,7 @@ def _faults(chat: Chat, episode: Episode, script: Recorded) -> Iterator[str]:
         if (wanted.calls, wanted.content, wanted.reasoning) != (read.calls, read.content, read.reasoning or None):
             yield f"a reply does not survive render and parse: {read.text!r} was meant to be {wanted.message()}"
     thinking = any(reply.reasoning for reply in script.demonstrate(episode.task))
-    replies = [index for index, message in enumerate(episode.messages) if message["role"] == "assistant"]
+    replies = reply_places(episode)
     for turn, following, start, end in zip(episode.turns, episode.turns[1:], replies, replies[1:], strict=False):
         between = following.prompt_ids[len(turn.prompt_ids) + len(turn.output_ids) :]
         text = chat.codec.decode(between)
@@ -111,7 +111,7 @@ def _notes(chat: Chat, episodes: dict[str, Episode]) -> Iterator[str]:
         yield "A reply ends with the next role's marker, which is sampled and trained."
     for episode in episodes.values():
         thinking = any(reply.reasoning for reply in episode.replies)
-        replies = [index for index, message in enumerate(episode.messages) if message["role"] == "assistant"]
+        replies = reply_places(episode)
         for turn, at in zip(episode.turns, replies, strict=True):
             anew = chat.prompt_ids(episode.messages[:at], episode.tools, thinking)
             if chat.codec.decode(anew) != chat.codec.decode(turn.prompt_ids):

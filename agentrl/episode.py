@@ -113,3 +113,8 @@ class Episode:
     def answer(self) -> str:
         """The model's final message. An unfinished episode has none."""
         return self.replies[-1].content if self.stop is StopReason.DONE else ""
+
+
+def reply_places(episode: Episode) -> list[int]:
+    """Where each turn's reply stands in `messages`. The prompt may hold earlier ones."""
+    return [i for i, message in enumerate(episode.messages) if message["role"] == "assistant"][-len(episode.turns) :]

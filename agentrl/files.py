@@ -40,6 +40,11 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
 
 
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def load_module(path: Path) -> ModuleType:
     """Run a Python file once, under a name that can clash with no other module."""
     name = f"{LOADED_PREFIX}{hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]}"

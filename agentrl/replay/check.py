@@ -9,6 +9,7 @@ from typing import Any
 from agentrl import strict_json
 from agentrl.episode import Episode, Message
 from agentrl.errors import InputError, brief
+from agentrl.learn.tree import common_prefix
 from agentrl.run.episodes import Stored
 from agentrl.settings import RolloutSettings
 from agentrl.world import World, reenact, score
@@ -18,7 +19,7 @@ TOLERANCE = 1e-4  # a reward model's score depends a little on its batch
 
 def _change(what: str, then: Any, now: Any) -> str:
     a, b = ("nothing" if value is None else strict_json.dumps(value) for value in (then, now))
-    start = max(0, next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))) - 80)
+    start = max(0, common_prefix(a, b) - 80)
     a, b = ("…" * bool(start) + text[start : start + 240] + "…" * (len(text) > start + 240) for text in (a, b))
     return f"{what} was {a}, and is now {b}"
 

@@ -5,12 +5,12 @@ import hashlib
 import itertools
 import json
 import math
-import os.path
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 
 from agentrl import strict_json
 from agentrl.episode import Episode, Json
+from agentrl.learn.tree import common_prefix
 from agentrl.replay.selection import Selection
 from agentrl.run import health
 from agentrl.run.atomic import atomic
@@ -43,7 +43,7 @@ def _pieces(ids: Sequence[int], decode: Decode) -> Iterator[str]:
         if text.endswith("\ufffd") and end < len(ids) and end - done < 4:
             yield ""
         else:
-            yield text[len(os.path.commonprefix([before, text])) :]  # noqa: RUF071 (these are no paths)
+            yield text[common_prefix(before, text) :]
             start, done = done, end
 
 

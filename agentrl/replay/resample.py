@@ -10,7 +10,7 @@ from typing import Any
 from agentrl.assembly import open_agent
 from agentrl.config import Config
 from agentrl.engines.engine import Engine, Sampling
-from agentrl.episode import Episode, Turn
+from agentrl.episode import Episode, Turn, reply_places
 from agentrl.errors import InputError
 from agentrl.settings import LoraSettings
 
@@ -35,8 +35,7 @@ async def resample(config: Config, stored: Episode, turn: int, samples: int, sta
     config = dataclasses.replace(config, lora=LoraSettings(rank=0))
     with tempfile.TemporaryDirectory(prefix="agentrl-") as scratch:
         async with open_agent(config, [stored.task], Path(scratch), started) as agent:
-            replies = [index for index, message in enumerate(stored.messages) if message["role"] == "assistant"]
-            opening = stored.messages[: replies[-len(stored.turns)]]
+            opening = stored.messages[: reply_places(stored)[0]]
             plain = agent.rollouts.chat.prompt_ids(opening, stored.tools) == stored.turns[0].prompt_ids
             limits = dataclasses.replace(agent.rollouts.settings, thinking=float(not plain))
             await agent.engine.update_weights(agent.policy, version=0)

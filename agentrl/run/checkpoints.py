@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from agentrl.data.dealer import Dealt
 from agentrl.episode import Json
 from agentrl.errors import InputError
+from agentrl.files import file_digest
 from agentrl.run.atomic import atomic, remove, write_lines
 
 if TYPE_CHECKING:
@@ -39,11 +40,6 @@ class Position:
         return f"step {self.step}" if self.step else f"step {self.warm_step} of the warm start"
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _own_digest(state: Json) -> str:
     return hashlib.sha256(json.dumps([state["step"], state["drawn"], state["retired"]]).encode()).hexdigest()
 
@@ -63,7 +59,7 @@ def _damage(path: Path) -> str | None:
         if state["version"] > 1 and state["own"] != _own_digest(state):
             return "state.json is not as it was written"
         for name, digest in state["files"].items() if state["version"] > 1 else ():
-            if _digest(path / name) != digest:
+            if file_digest(path / name) != digest:
                 return f"{name} is not as it was written"
         for file in [path / "trainer" / "state.safetensors", *path.glob("*.safetensors")]:
             with safe_open(file, "numpy"):
@@ -95,7 +91,7 @@ class Checkpoints:
             tokenizer.save_pretrained(partial)
             (partial / "trainer").mkdir()  # apart, since servers load every safetensors file beside the weights
             save_file(trainer.state(), partial / "trainer" / "state.safetensors")
-            files = {str(file.relative_to(partial)): _digest(file) for file in partial.rglob("*") if file.is_file()}
+            files = {str(file.relative_to(partial)): file_digest(file) for file in partial.rglob("*") if file.is_file()}
             state: Json = {"version": VERSION, "step": position.step, "warm_step": position.warm_step}
             state |= {"drawn": dealt.drawn, "retired": sorted(dealt.retired)}
             write_lines(partial / "trainer" / "state.json", [state | {"files": files, "own": _own_digest(state)}])

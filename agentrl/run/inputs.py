@@ -1,11 +1,11 @@
 """The files that a run's settings name."""
 
 import dataclasses
-import hashlib
 from collections.abc import Callable
 from pathlib import Path
 
 from agentrl.config import Config
+from agentrl.files import file_digest
 from agentrl.tooling.sources import SCHEMAS
 
 
@@ -45,8 +45,4 @@ def digests(config: Config) -> dict[str, str]:
     names += [*config.tools, *(spec.rpartition(":")[0] for spec in config.reward.functions)]
     paths = [Path(name) for name in [*names, config.template, config.warm_start.data] if name and name.startswith("/")]
     inside = [file for path in paths if path.is_dir() for file in path.iterdir() if file.suffix in (".py", *SCHEMAS)]
-    found = {}
-    for path in filter(Path.is_file, paths + inside):
-        with path.open("rb") as file:
-            found[str(path)] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    return found
+    return {str(path): file_digest(path)[:16] for path in paths + inside if path.is_file()}

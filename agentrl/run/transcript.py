@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from agentrl import strict_json
-from agentrl.episode import Call, Episode
+from agentrl.episode import Call, Episode, reply_places
 from agentrl.learn.tree import common_prefix
 from agentrl.run.display import printable
 from agentrl.run.record import Decode
@@ -46,7 +46,7 @@ def parts(
     repeated = after is not None and common_prefix(after.ids, prompt) == len(prompt)
     head = [Text(printable(f"── {name} · task {task.id} {task.env}".rstrip() + " ──"), "bold")]
     head += [Text(f"(the same {len(prompt)} tokens of context as above)", "dim")] * repeated
-    starts = [i for i, message in enumerate(episode.messages) if message["role"] == "assistant"][-len(episode.turns) :]
+    starts = reply_places(episode)
     result = []
     for index, span in enumerate(_spans(episode, decode, len(prompt) * repeated)):
         lines = [span, *(_field("call", _call(call)) for call in episode.replies[index].calls)]
