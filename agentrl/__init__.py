@@ -10,12 +10,14 @@ from agentrl.environment import Environment, Observation, Step, Tool, tool
 from agentrl.episode import Call, Episode, Reply, StopReason, Task, Turn
 
 if TYPE_CHECKING:
+    from agentrl.learn.losses import LossInputs
     from agentrl.tooling.calls import offered_tools, run_calls
 
 __all__ = [
     "Call",
     "Environment",
     "Episode",
+    "LossInputs",
     "Observation",
     "Reply",
     "Step",
@@ -28,8 +30,11 @@ __all__ = [
     "tool",
 ]
 
+# Imported late, so that tool workers start fast.
+_LATE = {"LossInputs": "learn.losses", "offered_tools": "tooling.calls", "run_calls": "tooling.calls"}
+
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _LATE:
         raise AttributeError(f"module 'agentrl' has no attribute {name!r}")
-    return getattr(importlib.import_module("agentrl.tooling.calls"), name)  # late, so that tool workers start fast
+    return getattr(importlib.import_module(f"agentrl.{_LATE[name]}"), name)

@@ -20,8 +20,7 @@ from agentrl.engines.engine import Engine
 from agentrl.environment import TOOL_MARK, Environment, Reward, Tool
 from agentrl.episode import Task
 from agentrl.errors import InputError, brief
-from agentrl.files import content, load_module, locate
-from agentrl.rewards.functions import load_reward
+from agentrl.files import content, load_function, load_module, locate, names_function
 from agentrl.rewards.scorer import Scorer, check_weights
 from agentrl.rollout import Rollouts
 from agentrl.tooling.plugins import open_tools
@@ -93,7 +92,10 @@ def _reward_model(config: Config) -> Reward | None:
 def open_worlds(config: Config) -> Iterator[dict[str, World]]:
     """Tools that an environment's file defines take the place of the built-in ones."""
     envs = {name: load_environment(source.env) for name, source in config.sources().items()}
-    added = [load_reward(spec) for spec in config.reward.functions]
+    added = [load_function(f, "reward.functions") if names_function(f) else f for f in config.reward.functions]
+    for source, env in zip(config.sources().values(), envs.values(), strict=True):
+        if "model" in env.rewards and not (config.reward.model or added or config.loss.offline):
+            raise InputError(f"env: {source.env} needs a judge of its replies. Pass --reward.model NAME.")
 
     def scorers(model: Reward | None) -> list[Scorer]:
         return [Scorer([*env.rewards, *added], config.reward, model, env.step_rewards) for env in envs.values()]
@@ -119,6 +121,21 @@ def _capped(rollouts: Rollouts, context: int | None, whose: str) -> Rollouts:
         return rollouts
     log.info("Episodes end at %d tokens, the most that the %s takes.", context, whose)
     return dataclasses.replace(rollouts, settings=dataclasses.replace(rollouts.settings, max_tokens=context))
+
+
+def check_objective(config: Config) -> None:
+    """What the settings name for learning can be had. No weights are read."""
+    for setting, spec in (("loss.name", config.loss.name), ("loss.advantage", config.loss.advantage or "")):
+        if names_function(spec):
+            load_function(spec, setting)
+    if config.loss.has_critic and (name := config.critic.model) and name != "policy":
+        try:
+            check_model_path(name)
+            words = load_tokenizer(name).get_vocab()
+        except InputError as error:
+            raise InputError(f"critic.{error}") from None
+        if words != load_tokenizer(config.model).get_vocab():
+            raise InputError(f"critic.model: {name} reads the policy's tokens, so it must have the same tokenizer")
 
 
 @contextlib.asynccontextmanager

@@ -13,7 +13,7 @@ import jsonargparse
 
 from agentrl import settings, strict_yaml
 from agentrl.errors import InputError, suggest
-from agentrl.files import content, locate, read_text
+from agentrl.files import content, locate, names_function, read_text
 from agentrl.settings import bounded
 
 jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
@@ -48,12 +48,14 @@ class Config:
     """Show a group's episodes at the first step and then at intervals."""
     debug_every: int = bounded(5, least=1)
     """Steps between the groups that --debug shows."""
+    show_sample: bool = False
+    """Show one episode and its reward terms at every step and evaluation."""
     track: list[Literal["swanlab", "wandb", "tensorboard"]] = field(default_factory=list)
     """Mirror the metrics to a tracker. The flag can be repeated."""
     seed: int = bounded(0, least=0, most=2**32 - 1)
     """Seeds the adapters, the order of tasks and the local engine's sampling."""
     steps: int = bounded(13, least=0)
-    """RL steps."""
+    """Steps after the warm start."""
     batch: int = bounded(24, least=1)
     """Tasks in a step."""
     group: int = bounded(8, least=1)
@@ -63,6 +65,7 @@ class Config:
     tool: settings.ToolSettings = field(default_factory=settings.ToolSettings)
     reward: settings.RewardSettings = field(default_factory=settings.RewardSettings)
     loss: settings.LossSettings = field(default_factory=settings.LossSettings)
+    critic: settings.CriticSettings = field(default_factory=settings.CriticSettings)
     optim: settings.OptimSettings = field(default_factory=settings.OptimSettings)
     lora: settings.LoraSettings = field(default_factory=settings.LoraSettings)
     compute: settings.ComputeSettings = field(default_factory=settings.ComputeSettings)
@@ -87,6 +90,11 @@ class Config:
             _check_range(f"mix[{index}].weight", source.weight, above=0)
         if self.mix and (self.env, self.data, self.eval.data) != (Config.env, Config.data, settings.EvalSettings.data):
             raise InputError("mix takes the place of env, data and eval.data. Put them in one of its entries.")
+        _check_loss(self.loss, self.curriculum)
+
+    def held_out_share(self, source: settings.Source) -> float:
+        """Of the source's training data."""
+        return self.eval.split if self.eval.every and source.eval == "heldout" and source.data != "train" else 0.0
 
     def sources(self) -> dict[str, settings.Source]:
         """By the name that their tasks and metrics carry. A run without a mix has one, with no name."""
@@ -118,6 +126,19 @@ def _check_range(
         raise InputError(f"{name} must be above {above}, not {value}")
     if value > most:
         raise InputError(f"{name} must be at most {most}, not {value}")
+
+
+def _check_loss(loss: settings.LossSettings, curriculum: settings.CurriculumSettings) -> None:
+    choices = ("name", loss.name, settings.LOSSES), ("advantage", loss.advantage or "group", ("group", "gae"))
+    for setting, value, known in choices:
+        if value not in known and not names_function(value):
+            raise InputError(f"loss.{setting} must be one of {', '.join(known)}, or FILE.py:NAME, not {value}")
+    if loss.name == "dpo" and (not loss.beta or loss.entropy):
+        raise InputError("DPO needs a loss.beta above 0, such as 0.1, and takes no loss.entropy")
+    if loss.offline and (loss.advantage or curriculum != settings.CurriculumSettings()):
+        raise InputError(f"{loss.name} has no rewards, so it takes no loss.advantage and no curriculum setting")
+    if loss.kl == "reward" and not loss.has_critic:
+        raise InputError("loss.kl: a KL in the reward needs a critic. Add --loss.advantage gae.")
 
 
 def _require_known(name: str, where: str = "") -> None:

@@ -10,9 +10,11 @@ from agentrl.assembly import load_environment, load_tasks, own_tasks
 from agentrl.config import Config
 from agentrl.data.conversations import recording
 from agentrl.data.dealer import Dealer
-from agentrl.data.tasks import mixed, overlap, shuffled
+from agentrl.data.pairs import as_pairs, is_pair, with_completion
+from agentrl.data.tasks import mixed, overlap, shuffled, split
 from agentrl.episode import Episode, Task
-from agentrl.evaluation.verdicts import verdict
+from agentrl.errors import InputError
+from agentrl.evaluation.verdicts import solves
 from agentrl.settings import CurriculumSettings, Source
 
 log = logging.getLogger(__name__)
@@ -22,23 +24,18 @@ log = logging.getLogger(__name__)
 class Curriculum:
     demonstrated: list[list[Task]]  # for each step of the warm start
     dealer: Dealer  # for RL
-    held_out: list[Task]
+    held_out: list[Task]  # to be played
+    held_out_recorded: list[Task]  # for SFT and DPO: those whose recorded replies are scored
     tasks: list[Task]  # those that the run will come to, for checking
-
-
-def has_signal(group: Sequence[Episode]) -> bool:
-    return len({episode.reward for episode in group}) > 1
 
 
 def solved(group: Sequence[Episode], settings: CurriculumSettings) -> bool:
     """Whether the group's task is to be retired."""
 
-    def solves(episode: Episode) -> bool:
-        if settings.solved_reward is not None:
-            return episode.reward >= settings.solved_reward
-        return bool(verdict(episode)["answer_correct" if episode.task.answers else "calls_correct"])
+    def passes(episode: Episode) -> bool:
+        return bool(solves(episode)) if settings.solved_reward is None else episode.reward >= settings.solved_reward
 
-    return settings.retire is not None and fmean(map(solves, group)) >= settings.retire
+    return settings.retire is not None and fmean(map(passes, group)) >= settings.retire
 
 
 def _held_out(config: Config, source: Source, name: str) -> list[Task]:
@@ -58,10 +55,45 @@ def _demonstrable(env: str, tasks: Sequence[Task]) -> list[Task]:
     return [task for task in tasks if recording(task) or kind(()).demonstrate(task)]
 
 
+def _recorded(config: Config, source: Source, tasks: Sequence[Task], setting: str) -> list[Task]:
+    """The tasks as SFT or DPO takes them. Training data must hold nothing else."""
+    try:
+        if config.loss.name == "dpo":
+            return as_pairs(tasks) if setting == "data" or any(map(is_pair, tasks)) else []
+        found = _demonstrable(source.env, tasks := [with_completion(task) for task in tasks])
+    except ValueError as error:
+        raise InputError(f"{setting}: {error}") from None
+    if setting == "data" and (lacking := len(tasks) - len(found)):
+        first = next(task for task in tasks if not _demonstrable(source.env, [task]))
+        raise InputError(
+            f"data: SFT needs a reply to learn from, and {lacking} of {len(tasks)} rows have none. The first: "
+            f'{first.id}. Give conversations that end with the assistant\'s message, or "prompt" and "completion".'
+        )
+    return found
+
+
+def _read(config: Config, source: Source, name: str) -> tuple[list[Task], list[Task], list[Task]]:
+    """A source's training tasks, the held-out ones to play, and the held-out ones to score."""
+    tasks = load_tasks(source.env, source.data, "data", name)
+    if config.loss.offline:
+        tasks = _recorded(config, source, tasks, "data")
+    elif is_pair(tasks[0]) and config.steps and not config.reward.model:
+        log.warning("The data holds preference pairs, of which RL uses only the prompts. See --config dpo.")
+    if share := config.held_out_share(source):
+        tasks, held_out = split(tasks, share)
+        log.info("Holding out %d of the %d rows, by eval.split.", len(held_out), len(tasks) + len(held_out))
+        held_out = held_out[: config.eval.limit]
+    else:
+        held_out = _held_out(config, source, name)
+    scored = _recorded(config, source, held_out, "eval.data") if config.loss.offline else []
+    return tasks, [] if scored and config.loss.name == "dpo" else held_out, scored
+
+
 def plan(config: Config) -> Curriculum:
     sources, warm = config.sources(), config.warm_start
-    tasks = {name: load_tasks(source.env, source.data, "data", name) for name, source in sources.items()}
-    held_out = [task for name, source in sources.items() for task in _held_out(config, source, name)]
+    read = {name: _read(config, source, name) for name, source in sources.items()}
+    tasks = {name: parts[0] for name, parts in read.items()}
+    held_out, scored = ([task for parts in read.values() for task in parts[i]] for i in (1, 2))
     shown = tasks if warm.steps else {}
     if warm.steps and warm.data:
         name, source = next(iter(sources.items()))
@@ -69,10 +101,10 @@ def plan(config: Config) -> Curriculum:
     shown = {name: found for name in shown if (found := _demonstrable(sources[name].env, shown[name]))}
     if warm.steps and not shown:
         log.warning("Skipping the warm start: no task has a recorded conversation, or a solution from demonstrate().")
-    if leaked := overlap(list(itertools.chain(*tasks.values(), *shown.values())), held_out):
+    if leaked := overlap(list(itertools.chain(*tasks.values(), *shown.values())), held_out or scored):
         log.warning(
             "%d of the %d held-out tasks are also in the training data, so accuracy will look too good. The first: %s.",
-            *(len(leaked), len(held_out), leaked[0].id),
+            *(len(leaked), len(held_out or scored), leaked[0].id),
         )
 
     def order(pools: dict[str, list[Task]], phase: str) -> Iterator[Task]:
@@ -86,4 +118,5 @@ def plan(config: Config) -> Curriculum:
         every if most >= len(every) or config.curriculum.retire else list(itertools.islice(order(tasks, "train"), most))
     )
     dealer = Dealer(order(tasks, "train"), len(every))
-    return Curriculum(demonstrated, dealer, held_out, [*itertools.chain(*demonstrated), *reached, *held_out])
+    checked = [*itertools.chain(*demonstrated), *reached, *held_out, *scored]
+    return Curriculum(demonstrated, dealer, held_out, scored, checked)

@@ -4,10 +4,12 @@ import codecs
 import hashlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from agentrl.errors import LOADED_PREFIX, InputError, brief
+from agentrl.errors import LOADED_PREFIX, InputError, brief, suggest
 
 
 def content(folder: str) -> Path:
@@ -59,3 +61,25 @@ def load_module(path: Path) -> ModuleType:
             del sys.modules[name]
             raise InputError(f"{path} failed to load: {brief(error)}") from error
     return sys.modules[name]
+
+
+def names_function(spec: str) -> bool:
+    return ":" in spec or spec.endswith(".py")
+
+
+def load_function(spec: str, setting: str) -> Callable[..., Any]:
+    """`spec` is FILE.py:NAME or MODULE:NAME."""
+    where, _, name = spec.rpartition(":")
+    if not where:
+        raise InputError(f"{setting}: name the function too, as in {spec}:my_function")
+    if where.endswith(".py") and not Path(where).expanduser().is_file():
+        raise InputError(f"{setting}: there is no file {where}")
+    try:
+        module = load_module(Path(where).expanduser()) if where.endswith(".py") else importlib.import_module(where)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{setting}: cannot import {where}. {brief(error)}") from error
+    if not callable(function := getattr(module, name, None)):
+        raise InputError(f"{setting}: {where} has no function {name}.{suggest(name, vars(module))}")
+    return function

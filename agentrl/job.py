@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from rich.text import Text
 from safetensors import SafetensorError
 
-from agentrl.assembly import Agent, load_environment, open_agent
+from agentrl.assembly import Agent, check_objective, load_environment, open_agent
 from agentrl.config import Config
 from agentrl.curriculum import Curriculum, plan
 from agentrl.data.dealer import Dealt
@@ -22,7 +23,7 @@ from agentrl.errors import RunError
 from agentrl.learn.advantages import Advantages
 from agentrl.run import health, interrupts, transcript
 from agentrl.run.checkpoints import Checkpoints, Position
-from agentrl.run.display import Display
+from agentrl.run.display import Display, printable, sample_lines
 from agentrl.run.episodes import read_episodes
 from agentrl.run.folder import RunFolder
 from agentrl.run.inputs import digests, with_full_paths
@@ -54,7 +55,9 @@ class Job:
     def resume(self, trainer: "Trainer", here: bool) -> None:
         """`here` says that the checkpoint, if there is one, holds this trainer's state."""
         if self.start.checkpoint and here:
-            trainer.restore(self.start.checkpoint)
+            from safetensors.torch import load_file
+
+            trainer.restore(load_file(self.start.checkpoint / "trainer" / "state.safetensors"))
             self.trainer = trainer
 
     def begin(self, phase: str, step: int) -> None:
@@ -93,6 +96,8 @@ class Job:
             tracker.send(line)
         for warning in health.warnings(self.folder.history, self.folder.info["half_precision"]):
             log.warning("%s", warning)
+        if self.config.show_sample and (first := next((group[0] for group in groups if group), None)):
+            self.display.print(Text(printable("\n".join(sample_lines(first))), "dim"))
         if advantages and self.config.debug and (step == 1 or step % self.config.debug_every == 0):
             slot = max(range(len(groups)), key=lambda i: len({episode.reward for episode in groups[i]}))
             for member, episode in enumerate(groups[slot]):
@@ -133,8 +138,12 @@ async def open_job(config: Config, folder: RunFolder) -> AsyncIterator[Job]:
         load_environment(source.env)
     check_installed(config.track)
     tasks = plan(config)
-    if config.group == 1 and config.steps:
+    check_objective(config)
+    loss = config.loss
+    if config.group == 1 and config.steps and not (loss.offline or loss.has_critic or loss.advantage):
         log.warning("With --group 1 every advantage is 0, so RL has nothing to learn from.")
+    if loss.has_critic and 0 < config.steps <= config.critic.warmup:
+        log.warning("Every step is within critic.warmup, so the policy will not change.")
     checkpoints, inputs = Checkpoints(folder.path / "checkpoints", len(tasks.demonstrated)), digests(config)
     start = find_start(folder, checkpoints, config, inputs)
     folder.sweep()

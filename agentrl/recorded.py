@@ -9,11 +9,14 @@ from agentrl.episode import Message, Reply, Task
 
 
 class Recorded(Environment):
-    def __init__(self, messages: Sequence[Message], tools: Sequence[Tool], parallel: bool = True) -> None:
+    def __init__(
+        self, messages: Sequence[Message], tools: Sequence[Tool], parallel: bool = True, given: Sequence[Message] = ()
+    ) -> None:
+        """`given` comes first, and is only context, whoever said it."""
         super().__init__(tools)
         self._replies: list[Reply] = []
-        self._others: list[list[Message]] = [[]]  # what stands before each reply, and after the last
-        asked = False
+        self._others: list[list[Message]] = [list(given)]  # what stands before each reply, and after the last
+        asked = bool(given)
         for message in messages if parallel else one_call_a_turn(messages):
             if message["role"] != "assistant" or not asked:
                 self._others[-1].append(message)

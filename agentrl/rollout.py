@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from agentrl.chat.template import Chat
-from agentrl.data.conversations import recording
+from agentrl.data.conversations import joined, recording
 from agentrl.engines.engine import Engine, Sampling
 from agentrl.environment import Environment
 from agentrl.episode import Episode, Reply, StopReason, Task, Turn
@@ -87,11 +87,15 @@ class Rollouts:
         scored = iter(await score(self.worlds, [episode for episode in played if episode]))
         return [[next(scored) for e in played[start : start + size] if e] for start in range(0, len(played), size)]
 
-    async def demonstrate(self, task: Task) -> Episode:
-        """The task's recorded conversation or the environment's own solution, played as a model's replies are."""
+    async def demonstrate(self, task: Task, history: bool = True) -> Episode:
+        """The task's recorded conversation or the environment's own solution, played as a model's replies are.
+
+        Without `history`, replies that stand in the task's own messages are only context.
+        """
         env, rollouts, parallel = self.make_env(task), self, self.chat.dialect.parallel
         if messages := recording(task):
-            env = Recorded(messages, offered_tools(task, env.tools), parallel)
+            messages, given = (messages, ()) if history else (joined(task.extra["continuation"]), task.messages)
+            env = Recorded(messages, offered_tools(task, env.tools), parallel, given)
             whole = dataclasses.replace(self.settings, turns=sys.maxsize, max_new_tokens=sys.maxsize)
             rollouts = dataclasses.replace(self, settings=whole)
         replies = [part for reply in env.demonstrate(task) for part in ([reply] if parallel else _singly(reply))]

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+LOSSES = ("cispo", "grpo", "gspo", "ppo", "sft", "dpo")
+
 
 def bounded(default: Any, *, least: float | None = None, above: float | None = None, most: float = math.inf) -> Any:
     """A numeric field whose range `Config` checks."""
@@ -48,6 +50,8 @@ class CurriculumSettings:
 
     refill: int = bounded(0, least=0)
     """Most further rounds of sampling in a step, to replace groups of equal rewards by others, as DAPO does."""
+    drop_equal: bool = False
+    """Groups of equal rewards don't count in the mean loss or the batch's deviation. A refill implies it."""
     retire: float | None = bounded(None, above=0, most=1)
     """A task is not dealt again once this share of a group has solved it. ScaleRL uses 0.9."""
     solved_reward: float | None = bounded(None)
@@ -82,6 +86,8 @@ class RewardSettings:
     """Run the reward model's own Python code."""
     offload: bool = False
     """Keep the reward model on the CPU between uses."""
+    skip_unfinished: bool = False
+    """The reward model does not judge an unfinished episode. Otherwise it judges an empty reply."""
     batch: int = bounded(8, least=1)
     """Replies that the reward model scores at once."""
 
@@ -90,18 +96,24 @@ class RewardSettings:
 class LossSettings:
     """The objective."""
 
-    name: Literal["cispo", "grpo"] = "cispo"
-    """The policy loss."""
+    name: str = "cispo"
+    """cispo, grpo, gspo, ppo, or your own as FILE.py:NAME. sft and dpo learn from the data's recorded replies."""
+    advantage: str | None = None
+    """group, gae (with a critic), or your own as FILE.py:NAME. Default: gae for ppo, else group."""
     ratio_min: float = bounded(0.0, least=0, most=1)
     """CISPO: lower bound of the importance ratio, as an absolute value."""
     ratio_max: float = bounded(5.0, least=1)
     """CISPO: upper bound of the importance ratio, as an absolute value."""
     epsilon_low: float = bounded(0.2, least=0, most=1)
-    """GRPO: the ratio is clipped at 1 minus this."""
+    """GRPO, GSPO, PPO: the ratio is clipped at 1 minus this."""
     epsilon_high: float = bounded(0.2, least=0)
-    """GRPO: the ratio is clipped at 1 plus this."""
+    """GRPO, GSPO, PPO: the ratio is clipped at 1 plus this."""
     beta: float = bounded(0.0, least=0)
-    """Weight of the KL to the policy as RL began. At 0 there is no reference pass."""
+    """Weight of the KL to the policy as RL began. At 0 there is no reference pass. For DPO, its beta."""
+    kl: Literal["loss", "reward"] = "loss"
+    """Where the KL is charged. In the reward, it needs a critic."""
+    entropy: float = bounded(0.0, least=0)
+    """Weight of the entropy bonus."""
     scale: Literal["group", "batch", "none"] = "group"
     """Whose standard deviation divides the advantages."""
     credit: Literal["episode", "turn"] = "episode"
@@ -110,6 +122,42 @@ class LossSettings:
     """What counts equally in the mean loss."""
     moe_aux: float | None = bounded(None, least=0)
     """Weight of the load-balancing loss of an MoE model. Default: the model's own."""
+
+    @property
+    def offline(self) -> bool:
+        return self.name in ("sft", "dpo")
+
+    @property
+    def has_critic(self) -> bool:
+        return self.advantage == "gae" or (self.advantage is None and self.name == "ppo")
+
+    @property
+    def users_own(self) -> bool:
+        return self.name not in LOSSES
+
+
+@dataclass(frozen=True)
+class CriticSettings:
+    """The value function and GAE, for PPO."""
+
+    model: str | None = None
+    """A separate critic: policy for a copy of it, or a model with its tokenizer. Default: a head on the policy."""
+    lr: float = bounded(0.01, least=0)
+    """Learning rate of the value head, for rewards of about 1. A separate critic's layers learn at optim.lr."""
+    weight: float = bounded(0.1, least=0)
+    """With a head on the policy, the weight of the value loss in the gradient of the policy's layers."""
+    warmup: int = bounded(0, least=0)
+    """The first so many steps train only the critic."""
+    clip: float = bounded(0.5, above=0)
+    """A value gains nothing by moving further than this from where it stood before the step."""
+    gamma: float = bounded(1.0, least=0, most=1)
+    """Discount from one sampled token to the next."""
+    lam: float = bounded(0.95, least=0, most=1)
+    """GAE's lambda."""
+    whiten: bool = True
+    """Bring the advantages of a batch's tokens to mean 0 and deviation 1."""
+    bootstrap: bool = True
+    """An episode that was cut off also gets the value of the state that it reached."""
 
 
 @dataclass(frozen=True)
@@ -186,6 +234,8 @@ class EvalSettings:
 
     data: str = "heldout"
     """A task file, or the name of one of the environment's."""
+    split: float = bounded(0.0, least=0, most=0.9)
+    """With your own training data and no eval.data, this share of its prompts is held out."""
     every: int = bounded(20, least=0)
     """Steps between evaluations, beside those before and after RL. 0 turns all off."""
     limit: int | None = bounded(None, least=1)

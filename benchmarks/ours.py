@@ -16,7 +16,7 @@ from agentrl import cli
 from agentrl.engines.engine import Sampling
 from agentrl.engines.local import LocalEngine
 from agentrl.episode import Episode, StopReason, Task
-from agentrl.learn.losses import rl_loss
+from agentrl.learn.losses import loss_of
 from agentrl.learn.policy import Policy
 from agentrl.learn.trainer import Trainer
 from agentrl.learn.tree import Tree
@@ -70,7 +70,7 @@ def token_tasks(model: str, prompts: int, rollouts: int, length: int, new: int) 
         random_prompts(prompts, length, policy.config.vocab_size) * rollouts,
     )
     optim = dataclasses.replace(SETTINGS.optim, minibatch=0)
-    trainer = Trainer(policy, rl_loss(SETTINGS.loss), SETTINGS.loss, optim, 9, temperature)
+    trainer = Trainer(policy, loss_of(SETTINGS.loss), SETTINGS.loss, optim, 9, temperature)
 
     async def sample() -> list[Episode]:
         await engine.update_weights(policy, 0)

@@ -15,7 +15,7 @@ LAYERS = [
     "__main__",
     "cli",
     "loop",
-    "job replay",
+    "job replay export",
     "curriculum",
     "assembly evaluation audit",
     "run __init__",

@@ -13,7 +13,7 @@ from statistics import median
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import ROOT, TOY_ENV, make_policy, read_lines, toy_flags, wait_until
+from support import ROOT, TOY_ENV, make_policy, read_lines, toy_flags, wait_until, write_rows
 
 from agentrl.engines.local import LocalEngine
 from agentrl.learn.optimizer import Optimizer
@@ -103,12 +103,20 @@ def stop_after(monkeypatch, phase, step):
         ("eval", 0, ""),
         ("train", 4, "--compute.precision=fp16"),
         ("eval", 6, "--model={adapter}"),
+        ("train", 4, "--config=ppo --loss.kl=reward --loss.entropy=0.01 --optim.epochs=2"),
+        ("train", 1, "--config=ppo --critic.model={moe}"),
+        ("train", 4, "--config=ppo --critic.model=policy --critic.warmup=3 --compute.precision=fp16"),
+        ("train", 4, "--config=dpo --data={pairs} --eval.data={pairs}"),
+        ("train", 4, "--config=sft"),
         ("train", 4, "--model={moe} --lora.rank=0 --optim.lr=0.001 --warm_start.lr=0.01"),
     ],
 )
 def test_resuming_from_each_phase_with_each_kind_of_weights(cli, flags, tiny, tmp_path, monkeypatch, phase, step, more):
     make_policy(tiny()).save(tmp_path / "adapter")
-    flags += more.format(adapter=tmp_path / "adapter", moe=tiny("moe")).split()
+    pairs = write_rows(
+        tmp_path / "pairs.jsonl", [{"prompt": f"Say {i}", "chosen": str(i), "rejected": "no"} for i in range(5)]
+    )
+    flags += more.format(adapter=tmp_path / "adapter", moe=tiny("moe"), pairs=pairs).split()
     assert cli(*flags, "--out", tmp_path / "unbroken")[0] == 0
     with monkeypatch.context() as patch:
         stop_after(patch, phase, step)
@@ -208,16 +216,18 @@ def test_a_signal_saves_and_exits_and_no_second_process_can_write_meanwhile(cli,
     """SIGINT comes while a step is sampled. The others come between two updates of one step, which is then finished."""
     kill = f"os.kill(os.getpid(), {int(how)})"
     wait = f"pathlib.Path({str(tmp_path / 'there')!r}).touch(); sys.stdin.read(); {kill}"
-    target = "agentrl.rollout.Rollouts.sample" if how == signal.SIGINT else "agentrl.learn.trainer.Trainer.accumulate"
+    target = (
+        "agentrl.rollout.Rollouts.sample" if how == signal.SIGINT else "agentrl.learn.trainer.Trainer.forward_backward"
+    )
     script = f"""
 import os, pathlib, signal, sys, agentrl.loop, agentrl.cli
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 real, calls = {target}, []
-def hook(*arguments):
+def hook(*arguments, **options):
     calls.append(1)
     if len(calls) == {4 if how == signal.SIGINT else 3 + 6}:
         {wait}
-    return real(*arguments)
+    return real(*arguments, **options)
 {target} = hook
 sys.exit(agentrl.cli.main(sys.argv[1:]))
 """
@@ -252,16 +262,16 @@ def test_a_disk_that_takes_no_more_keeps_the_last_good_checkpoint(cli, flags, st
 
 
 def test_a_gradient_that_is_not_finite_skips_its_step_and_is_counted(cli, tiny, tmp_path, monkeypatch):
-    accumulate, seen = Trainer.accumulate, []
+    accumulate, seen = Trainer.forward_backward, []
 
-    def spoiled(trainer, samples):
+    def spoiled(trainer, *arguments, **options):
         seen.append(trainer.policy.snapshot())
-        result = accumulate(trainer, samples)
+        result = accumulate(trainer, *arguments, **options)
         if len(seen) == 2:
             next(iter(trainer.policy.parameters.values())).grad[0, 0] = torch.nan
         return result
 
-    monkeypatch.setattr(Trainer, "accumulate", spoiled)
+    monkeypatch.setattr(Trainer, "forward_backward", spoiled)
     status, _, err = cli(*toy_flags(tmp_path, tiny(), 4), "--eval.every=0")
     assert (status, "Step 2: skipped 1 updates" in err) == (0, True)
     assert [line["skipped_updates"] for line in read_lines(tmp_path / "run/metrics.jsonl")] == [0, 1, 0, 0]

@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import VOCAB, gradients, make_policy, nudge, plain_logprobs, plain_model, token_episode
 
-from agentrl.learn.losses import rl_loss
+from agentrl.learn.losses import loss_of
 from agentrl.learn.trainer import Trainer
 from agentrl.settings import LossSettings, OptimSettings
 
@@ -27,13 +27,13 @@ def make_groups(model=None):
 
 def make_trainer(policy, optim=None, loss=None, **settings):
     settings = LossSettings(**settings)
-    return Trainer(policy, loss or rl_loss(settings), settings, optim or OptimSettings(lr=1e-3, warmup=0), 10, 0.8)
+    return Trainer(policy, loss or loss_of(settings), settings, optim or OptimSettings(lr=1e-3, warmup=0), 10, 0.8)
 
 
 def gradient_of(trainer, groups, advantages):
     """The metrics of one update, and the gradient that it was about to apply."""
     seen = {}
-    trainer.optimizer.step = lambda lr: seen.update(gradients(trainer.policy.model)) or 0.0
+    trainer.optimizer.step = lambda *rates: seen.update(gradients(trainer.policy.model)) or 0.0
     return trainer.update(groups, advantages, 1), seen
 
 

@@ -10,20 +10,20 @@ def reply_of(message: Message) -> Reply:
     return Reply(message["content"], calls, message.get("reasoning_content") or None)
 
 
-def _joined(messages: Sequence[Message]) -> list[Message]:
+def joined(messages: Sequence[Message]) -> list[Message]:
     """Replies that follow each other are one turn."""
-    joined: list[Message] = []
+    result: list[Message] = []
     for message in messages:
-        if joined and message["role"] == joined[-1]["role"] == "assistant":
-            last = joined.pop()
+        if result and message["role"] == result[-1]["role"] == "assistant":
+            last = result.pop()
             calls = [*last.get("tool_calls", ()), *message.get("tool_calls", ())]
             text = f"{last['content']}\n{message['content']}".strip()
             message = last | {"content": text} | ({"tool_calls": calls} if calls else {})
-        joined.append(message)
-    return joined
+        result.append(message)
+    return result
 
 
-def _name_results(messages: Sequence[Message]) -> None:
+def name_results(messages: Sequence[Message]) -> None:
     """Some templates show a result under its tool's name. Ids repeat in real logs, so only the last turn's count."""
     waiting: list[Json] = []
     for message in messages:
@@ -42,7 +42,7 @@ def _row(messages: Sequence[Message], at: int) -> Json:
 
 def conversation_row(messages: Sequence[Message], at: int | None = None) -> Json:
     """Cut before the last reply with calls, or else before the last reply. The rest is kept, for the warm start."""
-    _name_results(messages := messages if at else _joined(messages))
+    name_results(messages := messages if at else joined(messages))
     replies = [i for i, message in enumerate(messages) if message["role"] == "assistant" and i]
     if not replies:
         return {"messages": list(messages)}
@@ -52,7 +52,7 @@ def conversation_row(messages: Sequence[Message], at: int | None = None) -> Json
 
 def recording(task: Task) -> list[Message]:
     """The whole conversation of a task that was cut from one. Empty for any other task."""
-    return _joined([*task.messages, *task.extra["continuation"]]) if task.extra.get("continuation") else []
+    return joined([*task.messages, *task.extra["continuation"]]) if task.extra.get("continuation") else []
 
 
 def turn_rows(task: Task, row: Json) -> list[Json]:

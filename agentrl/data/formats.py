@@ -56,7 +56,7 @@ def _openai_preference(row: Json) -> Json:
     return _recorded(rest, prompt + _messages(row, "preferred_output"), len(prompt))
 
 
-def _spoken(value: Any) -> Message:
+def spoken(value: Any) -> Message:
     if not isinstance(value, dict) or not isinstance(value.get("from"), str) or not isinstance(value.get("value"), str):
         raise ValueError('a message is an object with the strings "from" and "value"')
     if value["from"] != "function_call":
@@ -71,11 +71,11 @@ def _conversations(row: Json) -> Json:
 
 
 def _sharegpt(row: Json) -> Json:
-    messages = _messages(row, "conversations", _spoken)
+    messages = _messages(row, "conversations", spoken)
     messages[:0] = [{"role": "system", "content": row["system"]}] if row.get("system") else []
     rest = _without(row, "conversations", "system", "chosen") | {"tools": _tools(row)}
     if "chosen" in row:
-        return _recorded(rest, messages + _messages({"chosen": [row["chosen"]]}, "chosen", _spoken), len(messages))
+        return _recorded(rest, messages + _messages({"chosen": [row["chosen"]]}, "chosen", spoken), len(messages))
     return _recorded(rest, messages)
 
 
@@ -129,6 +129,15 @@ def _gsm8k(row: Json) -> Json:
     return task if answer is None else task | {"answers": _listed(answer)}
 
 
+def _implicit_prompt(row: Json) -> Json:
+    """A pair of whole conversations. The prompt is what they share, up to a reply."""
+    chosen, rejected = _messages(row, "chosen"), _messages(row, "rejected")
+    starts = [i for i, m in enumerate(chosen) if i and m["role"] == "assistant" and chosen[:i] == rejected[:i]]
+    if not starts:
+        raise ValueError('without a "prompt", "chosen" and "rejected" must start with the same messages')
+    return row | {"messages": chosen[: starts[-1]], "chosen": chosen[starts[-1] :], "rejected": rejected[starts[-1] :]}
+
+
 _FORMATS: list[tuple[set[str], Callable[[Json], Json]]] = [
     ({"messages"}, _openai),
     ({"conversations"}, _conversations),
@@ -136,6 +145,7 @@ _FORMATS: list[tuple[set[str], Callable[[Json], Json]]] = [
     ({"query", "tools"}, _xlam),
     ({"prompt"}, _verl),
     ({"question"}, _gsm8k),
+    ({"chosen", "rejected"}, _implicit_prompt),
 ]
 
 

@@ -80,15 +80,23 @@ def read_tasks(source: str | Path, answers: str | Path | None = None, env: str =
     return list(stream_tasks(source, answers, env))
 
 
+def _gist(task: Task) -> tuple[str, ...]:
+    """The same for tasks that differ only in their ids, system prompts, case and spacing."""
+    said = (" ".join(m["content"].casefold().split()) for m in task.messages if m["role"] != "system")
+    return repr(task.extra.get("state")), *said
+
+
 def overlap(tasks: Sequence[Task], held_out: Sequence[Task]) -> list[Task]:
-    """The held-out tasks that also stand in `tasks`, whatever their ids, system prompts, case and spacing."""
+    """The held-out tasks that also stand in `tasks`."""
+    seen = set(map(_gist, held_out)).intersection(map(_gist, tasks))
+    return [task for task in held_out if _gist(task) in seen]
 
-    def key(task: Task) -> tuple[str, ...]:
-        said = (" ".join(m["content"].casefold().split()) for m in task.messages if m["role"] != "system")
-        return repr(task.extra.get("state")), *said
 
-    seen = set(map(key, held_out)).intersection(map(key, tasks))
-    return [task for task in held_out if key(task) in seen]
+def split(tasks: Sequence[Task], share: float) -> tuple[list[Task], list[Task]]:
+    """Those to train on and those to hold out, whatever the run's seed. No prompt is on both sides."""
+    prompts = sorted(set(map(_gist, tasks))) if share else []
+    held = set(random.Random(0).sample(prompts, int(share * len(prompts))))
+    return [t for t in tasks if not held or _gist(t) not in held], [t for t in tasks if held and _gist(t) in held]
 
 
 def shuffled(tasks: Sequence[Task], seed: str) -> Iterator[Task]:

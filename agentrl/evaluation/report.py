@@ -9,6 +9,7 @@ from agentrl.episode import Episode, Json, Task
 from agentrl.errors import InputError
 from agentrl.evaluation.statistics import paired, pass_at, wilson
 from agentrl.evaluation.verdicts import fingerprint, verdict
+from agentrl.run.statistics import term_means
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ def held_out_metrics(groups: Sequence[Sequence[Episode]]) -> Json:
     """An `eval` line of a run."""
     results = judge(groups)
     metrics = means(results) | {"dropped": len(groups) - len(results)}
+    metrics |= term_means([episode for group in groups for episode in group])
     for env in sorted({result.task.env for result in results} - {""}):
         metrics |= {f"env/{env}/{k}": v for k, v in means([r for r in results if r.task.env == env]).items()}
     return metrics

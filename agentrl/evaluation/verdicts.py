@@ -58,4 +58,9 @@ def verdict(episode: Episode, scored: bool = True, spoke: bool = True) -> Json:
     }
 
 
+def solves(episode: Episode) -> bool | None:
+    """By the answers or, for a task without any, by the calls. None where the task states neither."""
+    return verdict(episode)["answer_correct" if episode.task.answers else "calls_correct"]
+
+
 _RAN_OUT = {StopReason.TURNS: "turns", StopReason.LENGTH: "tokens", StopReason.CONTEXT: "context"}

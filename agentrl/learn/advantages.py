@@ -1,9 +1,15 @@
 """What each episode counts for in an update. Both are fixed over the whole batch, before any split of it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from statistics import fmean, stdev
+from typing import Any
+
+import numpy as np
 
 from agentrl.episode import Episode
+from agentrl.errors import RunError, brief
+from agentrl.files import load_function
 from agentrl.settings import LossSettings
 
 Advantages = Sequence[Sequence[Sequence[float]]]  # by group, episode and turn
@@ -23,8 +29,26 @@ def group_advantages(rewards: Sequence[Sequence[float]], scale: str = "group") -
     return advantages
 
 
+def _users_advantages(groups: Sequence[Sequence[Episode]], function: Callable[..., Any]) -> Advantages:
+    def by_turn(episode: Episode, value: Any) -> list[float]:
+        values = [float(v) for v in (value if np.ndim(value) else [value] * len(episode.turns))]
+        if len(values) != len(episode.turns) or not all(map(math.isfinite, values)):
+            raise ValueError("an episode's advantage is a finite number, or a list with one for each turn")
+        return values
+
+    try:
+        result = [list(own) for own in function(groups)]
+        if list(map(len, result)) != list(map(len, groups)):
+            raise ValueError("it must return a list for each group, with an advantage for each episode")
+        return [list(map(by_turn, group, own)) for group, own in zip(groups, result, strict=True)]
+    except Exception as error:
+        raise RunError(f"the advantage function failed: {brief(error)}") from error
+
+
 def advantages_of(groups: Sequence[Sequence[Episode]], settings: LossSettings) -> Advantages:
     """With credit by turn, a turn's reward is what was still to come, compared with the group's at that turn."""
+    if settings.advantage not in (None, "group"):
+        return _users_advantages(groups, load_function(str(settings.advantage), "loss.advantage"))
 
     def still_to_come(episode: Episode, turn: int) -> float:
         earned = sum(sum(rewards.values()) for rewards in episode.turn_rewards[:turn])

@@ -45,24 +45,27 @@ def logits(model: Any, hidden: Tensor, temperature: float = 1.0) -> Tensor:
     return (torch.tanh(result * scale / cap) * cap if cap else result * scale) / temperature
 
 
-def pick(scores: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The log-prob of each target in its row of logits and that row's entropy, and all rows' probabilities."""
+def pick(scores: Tensor, rows: Tensor, targets: Tensor, explore: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    """The log-prob of each target in its row of logits and that row's entropy, and all rows' probabilities.
+
+    The entropy has a gradient only to `explore`.
+    """
     logprobs = scores.log_softmax(-1)
-    with torch.no_grad():
+    with torch.set_grad_enabled(explore and torch.is_grad_enabled()), torch.autocast(scores.device.type, enabled=False):
         probs = scores.softmax(-1)
         entropy = -torch.einsum("nv,nv->n", probs, logprobs.clamp(min=-1e4))
     return logprobs[rows, targets], entropy[rows], probs
 
 
 def target_logprobs(
-    model: Any, hidden: Tensor, nodes: Indices, targets: Indices, temperature: float
+    model: Any, hidden: Tensor, nodes: Indices, targets: Indices, temperature: float, explore: bool = False
 ) -> tuple[Tensor, Tensor]:
     """`pick` for targets that follow the given nodes. A node with several targets is computed once."""
     head, (scale, cap) = model.get_output_embeddings(), _scale_and_cap(model)
     frozen = isinstance(head, torch.nn.Linear) and not cap and not any(p.requires_grad for p in head.parameters())
 
     def chunk(states: Tensor, rows: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-        return pick(logits(model, states, temperature), rows, wanted)[:2]
+        return pick(logits(model, states, temperature), rows, wanted, explore)[:2]
 
     def in_one_pass(states: Tensor, rows: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
         """A log-prob's gradient is its token's row of the head less the mean row, so no logit is computed twice."""
@@ -82,6 +85,7 @@ def target_logprobs(
         if not hidden.requires_grad and (frozen or not torch.is_grad_enabled()):
             results.append(chunk(*inputs))
         else:
-            results.append(in_one_pass(*inputs) if frozen else checkpoint(chunk, *inputs, use_reentrant=False))
+            quick = frozen and not explore
+            results.append(in_one_pass(*inputs) if quick else checkpoint(chunk, *inputs, use_reentrant=False))
     logprobs, entropy = (torch.cat(parts).index_select(0, back) for parts in zip(*results, strict=True))
     return logprobs, entropy

@@ -13,6 +13,8 @@ from agentrl.chat.loading import adapter_base, explained
 from agentrl.errors import InputError
 from agentrl.settings import ComputeSettings
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 def choose_device(settings: ComputeSettings) -> tuple[torch.device, torch.dtype]:
     name = settings.device if settings.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
@@ -25,7 +27,7 @@ def choose_device(settings: ComputeSettings) -> tuple[torch.device, torch.dtype]
     precision = settings.precision
     if precision == "auto":
         precision = "fp32" if name == "cpu" else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
-    return torch.device(name), {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+    return torch.device(name), DTYPES[precision]
 
 
 def load_model(name: str, dtype: torch.dtype) -> Any:

@@ -20,10 +20,12 @@ def learning_rate(step: int, steps: int, settings: OptimSettings) -> float:
 
 
 class Optimizer:
-    def __init__(self, policy: Policy, settings: OptimSettings) -> None:
-        self._parameters, self._max_norm = policy.parameters, settings.max_grad_norm
+    def __init__(self, policy: Policy, settings: OptimSettings, *others: Mapping[str, Tensor]) -> None:
+        """`others` are further sets of parameters. Each has its own rate and is clipped alone."""
+        self._sets, self._max_norm = [policy.parameters, *others], settings.max_grad_norm
+        self._parameters = {name: parameter for own in self._sets for name, parameter in own.items()}
         self._adam = torch.optim.AdamW(
-            self._parameters.values(),
+            [{"params": list(own.values())} for own in self._sets],
             betas=(float(settings.beta1), float(settings.beta2)),
             weight_decay=settings.weight_decay,
             fused=True,
@@ -33,16 +35,17 @@ class Optimizer:
     def backward(self, loss: Tensor) -> None:
         self._scaler.scale(loss).backward()
 
-    def step(self, lr: float) -> float | None:
-        """Apply the gradients and return their norm before clipping. If it is not finite, skip them: None."""
+    def step(self, *rates: float) -> float | None:
+        """Apply the gradients, and return the policy's norm before clipping. If any is not finite, skip all: None."""
         self._scaler.unscale_(self._adam)
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._max_norm).item()
-        if math.isfinite(norm):
-            self._adam.param_groups[0]["lr"] = lr
+        norms = [torch.nn.utils.clip_grad_norm_(own.values(), self._max_norm).item() for own in self._sets if own]
+        if finite := all(map(math.isfinite, norms)):
+            for group, lr in zip(self._adam.param_groups, rates, strict=True):
+                group["lr"] = lr
             self._scaler.step(self._adam)
         self._scaler.update()
         self._adam.zero_grad()
-        return norm if math.isfinite(norm) else None
+        return norms[0] if finite else None
 
     def state(self) -> dict[str, Tensor]:
         """Flat tensors, for safetensors."""

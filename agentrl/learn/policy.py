@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,12 +13,14 @@ from torch import Tensor
 from agentrl.errors import brief
 from agentrl.learn import attention, head, loading
 from agentrl.learn.device import upload
-from agentrl.learn.tree import Fork, Ids, Plan, Tree, plan
+from agentrl.learn.tree import Fork, Ids, Plan, Tree, bundled, plan
 from agentrl.learn.trunk import Trunk
 from agentrl.learn.weights import Weights
 from agentrl.settings import ComputeSettings, LoraSettings
 
 log = logging.getLogger(__name__)
+
+Read = Literal["states", "logprobs", "entropy"]  # the last of `Scores` that is wanted with a gradient
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,9 @@ class Row:
 
 @dataclass(frozen=True)
 class Scores:
-    logprobs: Tensor  # one per position, row after row
-    entropy: Tensor  # likewise, without a gradient
+    states: Tensor  # the last layer's, before each position, row after row
+    logprobs: Tensor  # one per position, unless only states are read
+    entropy: Tensor  # likewise
     balance: Tensor | None  # an MoE model's load-balancing loss, one per row
 
 
@@ -57,13 +60,17 @@ class Policy(Weights):
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
-    def passes(self, rows: Sequence[Row], temperature: float = 1.0) -> Iterator[tuple[list[int], Scores]]:
+    def passes(
+        self, rows: Sequence[Row], temperature: float = 1.0, read: Read = "logprobs", bundle: int = 1
+    ) -> Iterator[tuple[list[int], Scores]]:
         """Scores the rows micro-batch by micro-batch, and gives each one's rows by index.
 
         Call backward on each before taking the next. The prefixes that they share then get theirs, once.
+        Every `bundle` rows stay together and in their order.
         """
+        bundles = [list(range(start, start + bundle)) for start in range(0, len(rows), bundle)]
         if not self.shares:
-            yield from (([index], self.score([row], temperature)) for index, row in enumerate(rows))
+            yield from ((own, self.score([rows[i] for i in own], temperature, read)) for own in bundles)
             return
         # The balance loss reads every token's routing, so with experts none is set apart.
         free = [0 if self.experts_per_token else row.positions[0] - 1 for row in rows]
@@ -71,9 +78,10 @@ class Policy(Weights):
         def walk(parts: Plan, above: Trunk) -> Iterator[tuple[list[int], Scores]]:
             for part in parts:
                 if not isinstance(part, Fork):
+                    indices = [i for number in part for i in bundles[number]]
                     with self.autocast():
-                        scores = self._score_tree([rows[i] for i in part], temperature, above)
-                    yield part, scores
+                        scores = self._score_tree([rows[i] for i in indices], temperature, read, above)
+                    yield indices, scores
                     continue
                 trunk = Trunk(len(part.ids), above)
                 with self.autocast():
@@ -81,12 +89,22 @@ class Policy(Weights):
                 yield from walk(part.parts, trunk)
                 trunk.backward()
 
-        yield from walk(plan([row.inputs for row in rows], free, self.budget), Trunk())
+        yield from walk(plan(*bundled([row.inputs for row in rows], free, bundle), self.budget), Trunk())
 
-    def score(self, rows: Sequence[Row], temperature: float = 1.0) -> Scores:
+    def each(
+        self, rows: Sequence[Row], take: Callable[[Scores], Tensor], temperature: float = 1.0, **options: Any
+    ) -> list[Tensor]:
+        """For each row, its part of what `take` makes of the scores. A row that scores nothing gets nothing."""
+        found, scored = [torch.zeros(0, device=self.device)] * len(rows), [i for i, r in enumerate(rows) if r.positions]
+        for part, scores in self.passes([rows[i] for i in scored], temperature, **options):
+            for i, values in zip(part, take(scores).split([len(rows[scored[i]].positions) for i in part]), strict=True):
+                found[scored[i]] = values
+        return found
+
+    def score(self, rows: Sequence[Row], temperature: float = 1.0, read: Read = "logprobs") -> Scores:
         """One forward pass over the rows."""
         with self.autocast():
-            return self._score_tree(rows, temperature) if self.shares else self._score_rows(rows, temperature)
+            return (self._score_tree if self.shares else self._score_rows)(rows, temperature, read)
 
     def _tensor(self, values: Any) -> Tensor:
         return upload(values, self.device, np.int64)
@@ -104,28 +122,33 @@ class Policy(Weights):
         depth, layout = self._tensor(tree.depth[start:])[None], self.layout(tree, self.device, start, store)
         return self._run(self.model.base_model, tree.tokens[start:], room, position_ids=depth, layout=layout)
 
-    def _score_tree(self, rows: Sequence[Row], temperature: float, above: Trunk | None = None) -> Scores:
+    def _score_tree(
+        self, rows: Sequence[Row], temperature: float, read: Read = "logprobs", above: Trunk | None = None
+    ) -> Scores:
         tree, start = Tree.of([row.inputs for row in rows]), above.length if above else 0
         output = self._forward(tree, start, above.prepend if above and start else None, self.budget)
         nodes = np.concatenate([path[np.array(row.positions) - 1] for row, path in zip(rows, tree.paths, strict=True)])
         targets = np.array([row.ids[position] for row in rows for position in row.positions])
-        hidden = output.last_hidden_state[0]
-        logprobs, entropy = head.target_logprobs(self.model, hidden, nodes - start, targets, temperature)
-        return Scores(logprobs, entropy, self._balance(output, tree.paths))
+        hidden, nodes, picked = output.last_hidden_state[0], nodes - start, (torch.zeros(0), torch.zeros(0))
+        if read != "states":
+            picked = head.target_logprobs(self.model, hidden, nodes, targets, temperature, read == "entropy")
+        return Scores(hidden.index_select(0, self._tensor(nodes)), *picked, self._balance(output, tree.paths))
 
-    def _score_rows(self, rows: Sequence[Row], temperature: float) -> Scores:
+    def _score_rows(self, rows: Sequence[Row], temperature: float, read: Read = "logprobs") -> Scores:
         """Each row alone, through the model's own attention and head."""
         picked, balances = [], []
         for row in rows:
-            output = self._run(self.model, row.inputs, self.budget)
-            scores = output.logits[0, self._tensor(row.positions) - 1].float()
+            output = self._run(self.model, row.inputs, self.budget, output_hidden_states=True)
+            before = self._tensor(row.positions) - 1
+            scores, order = output.logits[0, before].float() / temperature, self._tensor(range(len(before)))
             targets = self._tensor([row.ids[position] for position in row.positions])
-            picked.append(head.pick(scores / temperature, self._tensor(range(len(targets))), targets)[:2])
+            logprobs, entropy, _ = head.pick(scores, order, targets, read == "entropy")
+            picked.append((output.hidden_states[-1][0, before], logprobs, entropy))
             self.tokens_computed += len(row.inputs)
             if (balance := self._balance(output, [np.arange(len(row.inputs))])) is not None:
                 balances.append(balance)
-        logprobs, entropy = map(torch.cat, zip(*picked, strict=True))
-        return Scores(logprobs, entropy, torch.cat(balances) if balances else None)
+        states, logprobs, entropy = map(torch.cat, zip(*picked, strict=True))
+        return Scores(states, logprobs, entropy, torch.cat(balances) if balances else None)
 
     def _balance(self, output: Any, paths: Sequence[np.ndarray]) -> Tensor | None:
         """The Switch Transformer loss of each row. Taken per row, it depends on neither sharing nor micro-batches."""

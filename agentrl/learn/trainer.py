@@ -1,38 +1,36 @@
-"""Turns a batch of episodes into updates of the policy. RL and the warm start differ only in the loss."""
+"""Turns a batch of episodes into updates of the policy. Recipes differ only in the loss and in the advantages."""
 
 import dataclasses
+import itertools
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-import torch
-from safetensors.torch import load_file
+import numpy as np
 from torch import Tensor
 
-from agentrl.episode import Episode
-from agentrl.learn.advantages import token_weights
-from agentrl.learn.device import upload
-from agentrl.learn.losses import Loss, LossInputs
-from agentrl.learn.optimizer import Optimizer, learning_rate
+from agentrl.episode import Episode, Json
+from agentrl.learn.advantages import Advantages, token_weights
+from agentrl.learn.critic import Critic, explained_variance, token_rewards
+from agentrl.learn.learner import Learner, Objective, Sample
+from agentrl.learn.losses import Loss
+from agentrl.learn.optimizer import learning_rate
 from agentrl.learn.policy import Policy, Row
 from agentrl.settings import LossSettings, OptimSettings
 
+Groups = Sequence[Sequence[Episode]]
 Credit = Sequence[Sequence[float | Sequence[float]]]  # by group and episode: its advantage, or one for each turn
 
 
 @dataclass(frozen=True)
-class Sample:
-    """An episode, as the update sees it."""
+class Batch:
+    """What stays fixed while a step's updates run."""
 
-    row: Row
-    sampler_logprobs: Sequence[float]
-    advantages: Sequence[float]  # one per sampled token
-    weight: float  # of each of its tokens in the mean loss
-    reference_logprobs: Tensor | None = None
+    groups: Groups
+    minibatches: list[list[Sample]]
+    advantages: Advantages  # for the record. Where they differ by token, a turn has their mean.
+    metrics: Json
 
 
 def _by_token(episode: Episode, advantage: float | Sequence[float]) -> list[float]:
@@ -40,100 +38,115 @@ def _by_token(episode: Episode, advantage: float | Sequence[float]) -> list[floa
     return [value for turn, value in zip(episode.turns, by_turn, strict=True) for _ in turn.output_ids]
 
 
-class Trainer:
+def _by_turn(episode: Episode, sample: Sample) -> list[float]:
+    values = iter(sample.advantages)
+    turns = ([float(value) for value in itertools.islice(values, len(turn.output_ids))] for turn in episode.turns)
+    return [turn[0] if len(set(turn)) == 1 else fmean(turn or [0.0]) for turn in turns]
+
+
+class Trainer(Learner):
     def __init__(
-        self, policy: Policy, loss: Loss, settings: LossSettings, optim: OptimSettings, steps: int, temperature: float
+        self,
+        policy: Policy,
+        loss: Loss,
+        settings: LossSettings,
+        optim: OptimSettings,
+        steps: int,
+        temperature: float,
+        critic: Critic | None = None,
     ) -> None:
         """The policy as it stands now becomes the reference."""
-        self.policy, self.optimizer = policy, Optimizer(policy, optim)
+        super().__init__(policy, optim, critic)
         self.reference = policy.snapshot() if settings.beta else {}
-        self._loss, self._average, self._optim = loss, settings.average, optim
-        self._steps, self._temperature = steps, temperature
-        own_aux = getattr(policy.config, "router_aux_loss_coef", 0.0)
-        self._aux = (own_aux if settings.moe_aux is None else settings.moe_aux) if policy.experts_per_token else 0.0
+        self.paired = settings.name == "dpo"
+        self._settings, self._optim, self._steps = settings, optim, steps
+        aux = getattr(policy.config, "router_aux_loss_coef", 0.0) if settings.moe_aux is None else settings.moe_aux
+        self._objective = Objective(
+            loss,
+            temperature,
+            read="entropy" if settings.entropy or settings.users_own else "logprobs",
+            bundle=2 if self.paired else 1,
+            moe_aux=aux if policy.experts_per_token else 0.0,
+        )
+        self._needs_all = bool(self.reference or critic or self._objective.moe_aux or self._objective.read == "entropy")
 
-    def update(self, groups: Sequence[Sequence[Episode]], advantages: Credit, step: int) -> dict[str, Any]:
-        """All of a step's updates. Returns their metrics."""
-        count = math.ceil(len(groups) / (self._optim.minibatch or len(groups)))
-        minibatches = [self._samples(groups[i::count], advantages[i::count]) for i in range(count)]
-        lr = learning_rate(step, self._steps, self._optim)
-        results, norms = [], []
-        for samples in minibatches * self._optim.epochs:
-            results.append(self.accumulate(samples))
-            norms.append(self.optimizer.step(lr) if samples else 0.0)
-        metrics: dict[str, Any] = {name: fmean(result.get(name, 0.0) for result in results) for name in results[0]}
-        metrics["tokens_computed"] = int(sum(result["tokens_computed"] for result in results))
-        metrics["tokens_flat"] = self._optim.epochs * sum(len(e.ids) - 1 for group in groups for e in group)
-        # Only the first update runs on the weights that sampled.
-        metrics |= {name: results[0][name] for name in ("logprob_gap", "logprob_gap_mean")}
-        applied = [norm for norm in norms if norm is not None]
-        return metrics | {"grad_norm": max(applied, default=None), "skipped_updates": norms.count(None), "lr": lr}
-
-    def _samples(self, groups: Sequence[Sequence[Episode]], advantages: Credit) -> list[Sample]:
-        weights = token_weights([[len(episode.positions) for episode in group] for group in groups], self._average)
-        by_group = [
-            [
-                Sample(Row(e.ids, e.positions), e.logprobs, _by_token(e, a), w)
-                for e, a, w in zip(*group, strict=True)
-                if w
-            ]
-            for group in zip(groups, advantages, weights, strict=True)
+    def prepare(self, groups: Groups, advantages: Credit | None, whole: bool = False) -> Batch:
+        """Adds all that is measured before the first update. Without advantages, the critic gives them."""
+        credit = itertools.chain(*advantages) if advantages else itertools.repeat(0.0)
+        episodes = list(itertools.chain(*groups))
+        samples = [
+            Sample(Row(e.ids, e.positions), (), e.logprobs, _by_token(e, a))
+            for e, a in zip(episodes, credit, strict=False)
         ]
-        if not self.reference and not self._aux:
-            # A group without a signal adds exactly nothing to the gradient. One stays, to measure the gap on.
-            by_group = [group for group in by_group if any(any(s.advantages) for s in group)] or by_group[:1]
-        samples = [sample for group in by_group for sample in group]
-        return self._with_reference(samples) if self.reference else samples
+        metrics: Json = {}
+        if self.reference:
+            samples = self._with_reference(samples)
+        if self.critic:
+            samples, metrics = self._with_estimates(self.critic, episodes, samples)
+        remaining = iter(samples)
+        by_group = [[next(remaining) for _ in group] for group in groups]
+        count = 1 if whole else math.ceil(len(groups) / (self._optim.minibatch or len(groups)))
+        by_turn = [list(map(_by_turn, *pair)) for pair in zip(groups, by_group, strict=True)]
+        return Batch(groups, [self._weighted(by_group[i::count]) for i in range(count)], by_turn, metrics)
 
     def _with_reference(self, samples: list[Sample]) -> list[Sample]:
         with self.policy.wearing(self.reference):
-            for part, scores in self.policy.passes([sample.row for sample in samples], self._temperature):
-                logprobs = scores.logprobs.split([len(samples[i].row.positions) for i in part])
-                for i, values in zip(part, logprobs, strict=True):
-                    samples[i] = dataclasses.replace(samples[i], reference_logprobs=values)
-        return samples
+            found = self.forward([s.row for s in samples], self._objective.temperature, self._objective.bundle)
+        return [dataclasses.replace(s, reference_logprobs=values) for s, values in zip(samples, found, strict=True)]
 
-    def accumulate(self, samples: Sequence[Sample]) -> dict[str, float]:
-        """Add up the gradient of the mean loss, one micro-batch at a time."""
-        totals: defaultdict[str, Any] = defaultdict(float, loss=0.0, kl=0.0)
-        gaps, entropies, before = [], [], self.policy.tokens_computed
-        for indices, scores in self.policy.passes([sample.row for sample in samples], self._temperature):
-            part = [samples[i] for i in indices]
-            reference = [sample.reference_logprobs for sample in part if sample.reference_logprobs is not None]
-            inputs = LossInputs(
-                scores.logprobs,
-                self._join([sample.sampler_logprobs for sample in part]),
-                self._join([sample.advantages for sample in part]),
-                torch.cat(reference) if reference else None,
-            )
-            weights = self._join([[sample.weight] * len(sample.row.positions) for sample in part])
-            per_token, metrics = self._loss(inputs)
-            loss = (weights * per_token).sum()
-            if self._aux and scores.balance is not None:
-                balance = scores.balance.sum() / len(samples)
-                loss = loss + self._aux * balance
-                totals["moe_aux"] += balance.detach()
-            self.optimizer.backward(loss)
-            totals["loss"] += loss.detach()
-            for name, values in metrics.items():
-                totals[name] += (weights * values.detach()).sum()
-            gaps.append((inputs.logprobs.detach() - inputs.sampler_logprobs).abs())
-            entropies.append(scores.entropy)
-        gap, entropy = (torch.cat(parts or [torch.zeros(1)]) for parts in (gaps, entropies))
-        totals.update(logprob_gap=gap.max(), logprob_gap_mean=gap.mean(), entropy=entropy.mean())
-        totals["tokens_computed"] = self.policy.tokens_computed - before
-        return {name: float(value) for name, value in totals.items()}
+    def _with_estimates(
+        self, critic: Critic, episodes: Sequence[Episode], samples: list[Sample]
+    ) -> tuple[list[Sample], Json]:
+        rewards, metrics = [token_rewards(episode) for episode in episodes], Json()
+        if self.reference:
+            references = [s.reference_logprobs.cpu().numpy() for s in samples if s.reference_logprobs is not None]
+            drifts = [np.array(e.logprobs) - reference for e, reference in zip(episodes, references, strict=True)]
+            beta = self._settings.beta * (self._settings.kl == "reward")
+            rewards = [own - beta * drift for own, drift in zip(rewards, drifts, strict=True)]
+            metrics["kl_episode"] = fmean(drift.sum() for drift in drifts)
+        estimates = critic.estimate(episodes, rewards)
+        pairs = zip(samples, estimates, strict=True)
+        samples = [dataclasses.replace(s, advantages=e.advantages, estimate=e) for s, e in pairs]
+        return samples, metrics | {"explained_variance": explained_variance(estimates)}
 
-    def _join(self, rows: Sequence[Sequence[float]]) -> Tensor:
-        return upload([value for row in rows for value in row], self.policy.device, "float32")
+    def _weighted(self, groups: Sequence[Sequence[Sample]]) -> list[Sample]:
+        average = "groups" if self.paired else self._settings.average
+        weights = token_weights([[len(sample.row.positions) for sample in group] for group in groups], average)
+        groups = [
+            [dataclasses.replace(s, weights=[w] * len(s.row.positions)) for s, w in zip(*pair, strict=True) if w]
+            for pair in zip(groups, weights, strict=True)
+        ]
+        if not self._needs_all:
+            # A group without a signal adds exactly nothing to the gradient. One stays, to measure the gap on.
+            groups = [group for group in groups if any(any(s.advantages) for s in group)] or groups[:1]
+        return list(itertools.chain(*groups))
 
-    def state(self) -> dict[str, Tensor]:
-        """All that training needs beside the weights."""
-        reference = {f"reference/{name}": value for name, value in self.reference.items()}
-        return self.optimizer.state() | reference | self.policy.unsaved()
+    def learn(self, batch: Batch, step: int) -> Json:
+        """All of a step's updates. Returns their metrics."""
+        waiting = self.critic.settings.warmup if self.critic else 0
+        lr = learning_rate(step - waiting, self._steps - waiting, self._optim) if step > waiting else 0.0
+        rates = [lr, self._optim.lr, self.critic.settings.lr] if self.critic else [lr]
+        results, norms = [], []
+        for samples in batch.minibatches * self._optim.epochs:
+            results.append(self.forward_backward(samples, self._objective, frozen=step <= waiting)[0])
+            norms.append(self.optimizer.step(*rates) if samples else 0.0)
+        metrics: Json = {name: fmean(result.get(name, 0.0) for result in results) for name in results[0]}
+        metrics["tokens_computed"] = int(sum(result["tokens_computed"] for result in results))
+        metrics["tokens_flat"] = self._optim.epochs * sum(len(e.ids) - 1 for group in batch.groups for e in group)
+        # Only the first update runs on the weights that sampled.
+        metrics |= {name: results[0][name] for name in ("logprob_gap", "logprob_gap_mean")}
+        applied = [norm for norm in norms if norm is not None]
+        metrics |= {"grad_norm": max(applied, default=None), "skipped_updates": norms.count(None), "lr": lr}
+        return metrics | batch.metrics
 
-    def restore(self, checkpoint: Path) -> None:
-        state = load_file(checkpoint / "trainer" / "state.safetensors")
-        self.optimizer.restore(state)
-        for name, value in self.reference.items():
-            value.copy_(state.get(f"reference/{name}", value))
+    def update(self, groups: Groups, advantages: Credit | None, step: int) -> Json:
+        return self.learn(self.prepare(groups, advantages), step)
+
+    def measure(self, groups: Groups, advantages: Credit) -> dict[str, float]:
+        """The mean loss and its metrics, with nothing changed."""
+        batch = self.prepare(groups, advantages, whole=True)
+        metrics, _ = self.forward_backward(batch.minibatches[0], self._objective, frozen=True)
+        return {name: metrics[name] for name in ("loss", "margin", "accuracy", "likelier") if name in metrics}
+
+    def _beside_the_policy(self) -> dict[str, Tensor]:
+        return super()._beside_the_policy() | {f"reference/{name}": value for name, value in self.reference.items()}

@@ -108,3 +108,14 @@ def plan(rows: Sequence[Ids], free: Sequence[int], budget: int, among: Sequence[
         else:
             loose += branch
     return result + [[loose[i] for i in part] for part in split([rows[i] for i in loose], room)]
+
+
+def bundled(rows: Sequence[Ids], free: Sequence[int], size: int) -> tuple[list[Ids], list[int]]:
+    """For `plan`: every `size` rows as one, which starts as they do and is at least as long as their tree."""
+    joined, shared = [], []
+    for start in range(0, len(rows), size):
+        first, *others = rows[start : start + size]
+        common = [common_prefix(first, row) for row in others]
+        joined.append(sum((row[at:] for row, at in zip(others, common, strict=True)), first))
+        shared.append(min(*free[start : start + size], *common, len(first)))
+    return joined, shared

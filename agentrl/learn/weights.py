@@ -1,7 +1,7 @@
 """A model and the part of it that is trained: loading, copying and saving."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import peft
@@ -78,5 +78,9 @@ class Weights:
             return
         if missing := self.parameters.keys() - saved.keys():
             raise InputError(f"{checkpoint} lacks {min(missing)}. Start a new run from it with --model.")
+        self.assign(saved)
+
+    @torch.no_grad()
+    def assign(self, values: Mapping[str, Tensor]) -> None:
         for name, parameter in self.parameters.items():
-            parameter.copy_(saved[name])
+            parameter.copy_(values[name])

@@ -1,5 +1,6 @@
 """The `model` term: a reward model's opinion of the answer to an open-ended task."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 import transformers
 
 from agentrl.chat.codec import Codec
-from agentrl.episode import Episode
+from agentrl.episode import Episode, StopReason
 from agentrl.errors import InputError, brief
 from agentrl.rewards.terms import open_ended
 from agentrl.settings import RewardSettings
@@ -44,7 +45,7 @@ class RewardModel:
         self._batch = settings.batch if pad is not None and pad == getattr(config, "pad_token_id", None) else 1
 
     def __call__(self, episodes: Sequence[Episode]) -> list[float | None]:
-        chosen = [episode for episode in episodes if open_ended(episode.task)]
+        chosen = list(filter(self._judges, episodes))
         scores: list[float] = []
         if chosen:
             self._model.to(self._device)
@@ -54,7 +55,10 @@ class RewardModel:
             finally:
                 self._model.to(self._home)
         remaining = iter(scores)
-        return [next(remaining) if open_ended(episode.task) else None for episode in episodes]
+        return [next(remaining) if self._judges(episode) else None for episode in episodes]
+
+    def _judges(self, episode: Episode) -> bool:
+        return open_ended(episode.task) and (episode.stop is StopReason.DONE or not self._settings.skip_unfinished)
 
     def _encode(self, episodes: Sequence[Episode]) -> Any:
         tokenizer, options = self._tokenizer, {"padding": len(episodes) > 1, "return_tensors": "pt"}
@@ -63,11 +67,16 @@ class RewardModel:
             chats = [codec.escape([*e.task.messages, {"role": "assistant", "content": e.answer}]) for e in episodes]
             rows = [codec.encode(tokenizer.apply_chat_template(chat, tokenize=False), start=True) for chat in chats]
             return tokenizer.pad({"input_ids": [list(row[-self._limit :]) for row in rows]}, **options)
-        prompts = ["\n".join(message["content"] for message in e.task.messages) for e in episodes]
-        answers = [e.answer for e in episodes]
-        return tokenizer(
-            prompts, answers, truncation=True, max_length=self._limit, split_special_tokens=True, **options
-        )
+        return tokenizer.pad([self._pair(episode) for episode in episodes], **options)
+
+    def _pair(self, episode: Episode) -> Any:
+        """The prompt gives way first, and the reply only if it is too long by itself."""
+        encode = functools.partial(self._tokenizer, split_special_tokens=True)
+        prompt = "\n".join(message["content"] for message in episode.task.messages)
+        fits = len(encode([""], [episode.answer])["input_ids"][0]) < self._limit
+        cut = "only_first" if fits else "only_second"
+        encoded = encode([prompt * fits], [episode.answer], truncation=cut, max_length=self._limit)
+        return {name: rows[0] for name, rows in encoded.items()}
 
     @torch.no_grad()
     def _score(self, episodes: Sequence[Episode]) -> list[float]:

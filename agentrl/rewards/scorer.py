@@ -35,7 +35,7 @@ class Scorer:
     ) -> None:
         self._settings, self._step_rewards = settings, step_rewards
         self._terms: dict[str, Any] = {"model": model} if model else {}
-        for reward in rewards:
+        for reward in (reward for reward in rewards if reward != "model"):
             name = reward if isinstance(reward, str) else getattr(reward, "__name__", type(reward).__name__)
             if name in self._terms:
                 raise InputError(f"two reward terms are named {name}")

@@ -44,6 +44,10 @@ def unfinished(episode: Episode) -> float:
     return 0.0 if episode.stop is StopReason.DONE else -0.5
 
 
+def endless(episode: Episode) -> float:
+    return 0.0 if episode.stop is StopReason.DONE else -1.0
+
+
 def calls(episode: Episode) -> float | None:
     task, made = episode.task, episode.calls
     if open_ended(task) and not made:
@@ -84,6 +88,7 @@ TERMS: dict[str, Callable[[Episode], float | None]] = {
     "format": call_format,
     "repetition": repetition,
     "unfinished": unfinished,
+    "endless": endless,
     "calls": calls,
     "match": match,
     "answer": answer,

@@ -14,16 +14,24 @@ from rich.text import Text
 from agentrl.episode import Episode, Json
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_PAIRS = {"margin": "+.2f", "accuracy": ".3f"}
+_COSTS = {"logprob_gap": ".0e", "tokens_computed": "d", "tokens_flat": "d"}
 _SHOWN = {
     "warm_start": {"loss": ".3f"},
-    "train": {"reward": "+.2f", "loss": "+.3f", "logprob_gap": ".0e", "tokens_computed": "d", "tokens_flat": "d"},
-    "eval": {"answer_accuracy": ".3f", "call_accuracy": ".3f"},
+    "train": {"reward": "+.2f", "loss": "+.3f", **_PAIRS, "value_loss": ".3f", "kl_episode": ".2f", **_COSTS},
+    "eval": {"answer_accuracy": ".3f", "call_accuracy": ".3f", "reward": "+.2f", "loss": ".3f", **_PAIRS},
 }
 
 
 def printable(text: str) -> str:
     """Text from a model, tool or file, with whatever would steer the terminal spelled out as in JSON."""
     return _CONTROL.sub(lambda match: f"\\u{ord(match.group()):04x}", text)
+
+
+def _shown(line: Json) -> dict[str, str]:
+    """Outside DPO, `accuracy` only sums up the other two."""
+    forms = {key: form for key, form in _SHOWN[line["phase"]].items() if key not in _PAIRS or "margin" in line}
+    return {key: f"{line[key]:{form}}" for key, form in forms.items() if line.get(key) is not None}
 
 
 class StderrLog(logging.Handler):
@@ -56,7 +64,7 @@ class Display:
 
     def show(self, line: Json) -> None:
         self._bar.advance(self._task, line["phase"] != "eval")
-        values = [f"{k} {line[k]:{form}}" for k, form in _SHOWN[line["phase"]].items() if line.get(k) is not None]
+        values = [f"{key} {value}" for key, value in _shown(line).items()]
         text = f"{line['phase']:<10} {line['step']:>4}  {'  '.join(values)}  {line['seconds']:.1f}s"
         self.print(Text(text, style="bold" if line["phase"] == "eval" else ""))
 
@@ -91,22 +99,29 @@ def transcript(episode: Episode) -> list[str]:
     return lines[::-1]
 
 
+def sample_lines(episode: Episode) -> list[str]:
+    terms = "".join(f", {name} {value:+.2f}" for name, value in episode.rewards.items() if value)
+    return [f"Sample episode (task {episode.task.id}, reward {episode.reward:+.2f}{terms})", *transcript(episode)]
+
+
 def summary(history: Sequence[Json], sample: Episode | None, path: Path) -> str:
     lines = []
     if steps := [line for line in history if line["phase"] == "train"]:
         flat, computed = (sum(line[key] for line in steps) for key in ("tokens_flat", "tokens_computed"))
-        lines += [f"Mean reward, steps 1 to {steps[-1]['step']}", *curve([line["reward"] for line in steps]), ""]
+        key = "loss" if steps[-1]["reward"] is None else "reward"
+        lines += [f"Mean {key}, steps 1 to {steps[-1]['step']}", *curve([line[key] or 0 for line in steps]), ""]
         lines += [
             f"Updates computed {computed:,} tokens in place of {flat:,} ({flat / max(computed, 1):.1f} times fewer)."
         ]
         if gaps := [line["logprob_gap"] for line in steps if line["logprob_gap"] is not None]:
             lines += [f"Largest log-prob gap between sampler and trainer: {max(gaps):.1e}", ""]
     if evals := [line for line in history if line["phase"] == "eval"]:
-        lines += [f"Held-out accuracy on {evals[-1]['rows']} tasks", "   step  answer    call"]
-        for line in evals:
-            shares = ("-" if line[k] is None else f"{line[k]:.3f}" for k in ("answer_accuracy", "call_accuracy"))
-            lines.append("{:>7} {:>7} {:>7}".format(line["step"], *shares))
+        rows = [{"step": str(line["step"])} | _shown(line) for line in evals]
+        names = list(dict.fromkeys(name for row in rows for name in row))
+        lines.append(f"On {evals[-1]['rows']} held-out tasks")
+        for row in [{name: name.removesuffix("_accuracy") for name in names}, *rows]:
+            lines.append(" ".join(f"{row.get(name, '-'):>{8 if name == 'accuracy' else 7}}" for name in names))
         lines.append("")
     if sample:
-        lines += [f"Sample episode (task {sample.task.id}, reward {sample.reward:+.2f})", *transcript(sample), ""]
+        lines += [*sample_lines(sample), ""]
     return printable("\n".join([*lines, f"The model is in {path / 'model'}"]))

@@ -31,9 +31,11 @@ _FIRST = (".lock", "run.json", "config.yaml", "sglang.log", "tokenizer")  # what
 _SCRATCH = (".*.partial", "*/.*.partial", "weights-" + "[0-9a-f]" * 12, "sglang-????????")  # what a kill leaves
 
 
-def require_unused(path: Path, advice: str = "") -> None:
+def require_unused(path: Path, advice: str = "", setting: str = "out") -> None:
     if path.exists() and (not path.is_dir() or any(file.name != ".lock" for file in path.iterdir())):
-        raise InputError(f"out: {path} already exists and is not an empty folder. Choose another --out{advice}.")
+        raise InputError(
+            f"{setting}: {path} already exists and is not an empty folder. Choose another --{setting}{advice}."
+        )
 
 
 def _default_path() -> Path:

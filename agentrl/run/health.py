@@ -81,9 +81,10 @@ def accuracy_of(line: Json) -> float | None:
 
 
 def best_step(history: History) -> int | None:
-    """By held-out accuracy, then held-out reward. Of equals, the later."""
-    ranks = [(accuracy_of(line) or 0, line["reward"], line["step"]) for line in history if line["phase"] == "eval"]
-    return max(ranks)[2] if ranks else None
+    """By held-out accuracy, then by held-out loss where replies are recorded, then reward. Of equals, the later."""
+    evals = (line for line in history if line["phase"] == "eval")
+    ranks = [(accuracy_of(line) or 0, -(line.get("loss") or 0), line["reward"] or 0, line["step"]) for line in evals]
+    return max(ranks)[-1] if ranks else None
 
 
 def _overfitting(history: History) -> str | None:
@@ -118,13 +119,15 @@ def warnings(history: History, half_precision: bool) -> Iterator[str]:
     """About the last line. A trend is told when it sets in, and not again while it lasts."""
     line = history[-1]
     name, bound = ("logprob_gap_mean", MAX_MEAN_GAP) if half_precision else ("logprob_gap", MAX_GAP)
-    found = []
-    if line["phase"] == "train" and not (gap := math.nan if line[name] is None else line[name]) < bound:
+    found, sampled = [], line["phase"] == "train" and line.get("reward", 0) is not None
+    if sampled and not (gap := math.nan if line[name] is None else line[name]) < bound:
         found.append(f"{name} is {gap:.2g}, over {bound:g}: the trainer is not scoring what sampled. {_GAP_CAUSES}")
+    if line.get("cut") and not any(earlier.get("cut") for earlier in history[:-1]):
+        found.append(f"{line['cut']:.0%} of the recorded conversations were cut short. Raise --rollout.max_tokens.")
     if line.get("skipped_updates"):
         found.append(f"skipped {line['skipped_updates']} updates whose gradient was not finite.")
     trends = (_growing_gap(half_precision), _equal_rewards, _entropy, _truncation, _clipping)
-    for check in {"train": trends, "eval": (_overfitting,)}.get(line["phase"], ()):
+    for check in {"train": trends * sampled, "eval": (_overfitting,)}.get(line["phase"], ()):
         if (message := check(history)) and not check(history[:-1]):
             found.append(message)
     yield from (f"Step {line['step']}: {message}" for message in found)

@@ -20,7 +20,7 @@ def with_full_paths(config: Config) -> Config:
         where, _, name = spec.rpartition(":")
         return f"{full(where)}:{name}" if where else spec
 
-    replace, reward = dataclasses.replace, config.reward
+    replace, reward, loss, critic = dataclasses.replace, config.reward, config.loss, config.critic
     return replace(
         config,
         env=full(config.env),
@@ -30,6 +30,8 @@ def with_full_paths(config: Config) -> Config:
         mix=[replace(s, env=full(s.env), data=full(s.data), eval=full(s.eval)) for s in config.mix],
         template=config.template and full(config.template),
         warm_start=replace(config.warm_start, data=config.warm_start.data and full(config.warm_start.data)),
+        loss=replace(loss, name=function(loss.name), advantage=loss.advantage and function(loss.advantage)),
+        critic=replace(critic, model=critic.model and full(critic.model, lambda p: p.is_dir() and p != Path("policy"))),
         eval=replace(config.eval, data=full(config.eval.data)),
         reward=replace(
             reward,
@@ -42,7 +44,8 @@ def with_full_paths(config: Config) -> Config:
 def digests(config: Config) -> dict[str, str]:
     """Of the user's data and code, by path, so that a resumed run can tell which was edited."""
     names = [name for source in config.sources().values() for name in (source.env, source.data)]
-    names += [*config.tools, *(spec.rpartition(":")[0] for spec in config.reward.functions)]
+    functions = [*config.reward.functions, config.loss.name, config.loss.advantage or ""]
+    names += [*config.tools, *(spec.rpartition(":")[0] for spec in functions)]
     paths = [Path(name) for name in [*names, config.template, config.warm_start.data] if name and name.startswith("/")]
     inside = [file for path in paths if path.is_dir() for file in path.iterdir() if file.suffix in (".py", *SCHEMAS)]
     return {str(path): file_digest(path)[:16] for path in paths + inside if path.is_file()}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from agentrl.episode import Json
 from agentrl.run.atomic import remove
-from agentrl.run.display import printable, transcript
+from agentrl.run.display import printable, sample_lines
 from agentrl.run.episodes import read_episodes
 from agentrl.run.record import episode_file
 from agentrl.run.trackers import redacted
@@ -80,8 +80,7 @@ def _sample(run: Path, phase: str, step: int, every: int) -> str | None:
     path = episode_file(run, phase, step)
     if not every or (phase == "train" and step > 1 and step % every) or not path.exists():
         return None
-    episode = next(read_episodes(path))
-    return printable("\n".join([f"task {episode.task.id}, reward {episode.reward:+.2f}", *transcript(episode)]))
+    return printable("\n".join(sample_lines(next(read_episodes(path)))))
 
 
 def main() -> None:

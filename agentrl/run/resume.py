@@ -16,7 +16,7 @@ from agentrl.run.inputs import with_full_paths
 log = logging.getLogger(__name__)
 
 # These change what is shown, kept or waited for, but not what is learned.
-_HARMLESS = ("out", "resume", "debug", "track", "checkpoint.", "eval.", "sglang.", "tool.workers")
+_HARMLESS = ("out", "resume", "debug", "show_sample", "track", "checkpoint.", "eval.", "sglang.", "tool.workers")
 _FIXED = ("model", "template", "lora.")  # the checkpoint would not fit
 
 
@@ -30,7 +30,9 @@ class Start:
 
 def _changed(before: Config, now: Config) -> dict[str, str]:
     pairs = zip(leaves(before), leaves(now), strict=True)
-    return {name: f"{a} -> {b}" for (name, _, a), (_, _, b) in pairs if a != b and not name.startswith(_HARMLESS)}
+    changes: Json = {name: (a, b) for (name, _, a), (_, _, b) in pairs if not name.startswith(_HARMLESS)}
+    changes["the held-out share"] = tuple(max(map(c.held_out_share, c.sources().values())) for c in (before, now))
+    return {name: f"{a} -> {b}" for name, (a, b) in changes.items() if a != b}
 
 
 def find_start(folder: RunFolder, checkpoints: Checkpoints, config: Config, digests: Json) -> Start:
@@ -44,6 +46,7 @@ def find_start(folder: RunFolder, checkpoints: Checkpoints, config: Config, dige
     changes = _changed(before, config)
     fixed = [*_FIXED, *["warm_start.steps"] * (position.step > 0 or position.warm_step > config.warm_start.steps)]
     fixed += ["loss.beta"] * (position.step > 0 and not before.loss.beta)  # no reference was kept
+    fixed += ["critic.model"] * (position.step > 0 and before.loss.has_critic)
     if refused := [f"{name} ({change})" for name, change in changes.items() if name.startswith(tuple(fixed))]:
         raise InputError(
             f"this run can't go on with another {', '.join(refused)}. Start a new one from its checkpoint."

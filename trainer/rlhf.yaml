@@ -1,0 +1,34 @@
+# Single-turn PPO on open prompts. As it stands, it teaches cheerful replies: pass your own --data and --reward.model.
+env: chat
+steps: 16
+batch: 16
+group: 2
+show_sample: true
+warm_start:
+  steps: 0
+rollout:
+  turns: 1
+  temperature: 0.8
+  max_new_tokens: 48
+  thinking: 0.0
+reward:
+  model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+  offload: true
+  skip_unfinished: true  # so a reply that never ends gets just -1
+  clip: 1000.0  # the model's score is clipped before its weight, and the sum is not
+loss:
+  name: ppo
+  beta: 0.1
+  kl: reward
+critic:
+  warmup: 1
+  clip: 2.0  # scores span -5 to 5
+  bootstrap: false  # the -1 is final
+optim:
+  lr: 3.0e-4
+  minibatch: 8
+eval:
+  split: 0.1
+  every: 8
+tracking:
+  sample_every: 1
