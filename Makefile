@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install sglang bench gpu demo test test-fast lint
+.PHONY: install sglang clients bench gpu demo test test-fast lint
 
 install: .venv/.installed
 sglang: .venv-sglang/.installed
+clients: .venv-tinker/.installed .venv-mint/.installed
 
 demo: install
 	$(BIN)/agentrl train --env tools
@@ -15,7 +16,7 @@ bench: install
 gpu: install
 	$(BIN)/python benchmarks/gpu.py --tests
 
-test: install sglang
+test: install sglang clients
 	$(BIN)/pytest
 
 test-fast: install
@@ -35,4 +36,12 @@ lint: install
 
 .venv-sglang/.installed: agentrl/engines/sglang/install_cpu.sh
 	PYTHON=$(PYTHON) bash $< .venv-sglang
+	touch $@
+
+# The real clients, which can't share an environment.
+CLIENT_tinker := tinker==0.43.0
+CLIENT_mint := mindlab-toolkit==0.2.0
+.venv-tinker/.installed .venv-mint/.installed: .venv-%/.installed:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install -q $(CLIENT_$*) transformers==5.27.1 jinja2
 	touch $@

@@ -10,16 +10,24 @@ from agentrl.environment import Environment, Observation, Step, Tool, tool
 from agentrl.episode import Call, Episode, Reply, StopReason, Task, Turn
 
 if TYPE_CHECKING:
+    from agentrl.api.data import Datum
+    from agentrl.api.model import Model
+    from agentrl.api.policy import LoraPolicy
+    from agentrl.api.sampler import Sampler
     from agentrl.learn.losses import LossInputs
     from agentrl.tooling.calls import offered_tools, run_calls
 
 __all__ = [
     "Call",
+    "Datum",
     "Environment",
     "Episode",
+    "LoraPolicy",
     "LossInputs",
+    "Model",
     "Observation",
     "Reply",
+    "Sampler",
     "Step",
     "StopReason",
     "Task",
@@ -31,7 +39,15 @@ __all__ = [
 ]
 
 # Imported late, so that tool workers start fast.
-_LATE = {"LossInputs": "learn.losses", "offered_tools": "tooling.calls", "run_calls": "tooling.calls"}
+_LATE = {
+    "Datum": "api.data",
+    "LoraPolicy": "api.policy",
+    "Model": "api.model",
+    "Sampler": "api.sampler",
+    "LossInputs": "learn.losses",
+    "offered_tools": "tooling.calls",
+    "run_calls": "tooling.calls",
+}
 
 
 def __getattr__(name: str) -> Any:

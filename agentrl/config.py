@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import jsonargparse
 
@@ -18,6 +18,7 @@ from agentrl.settings import bounded
 
 jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
 
+T = TypeVar("T")
 REPEATABLE = ("tools", "reward.functions", "track")
 SWITCHES = ("--resume", "--debug")  # they need no value
 
@@ -77,11 +78,7 @@ class Config:
     sglang: settings.SglangSettings = field(default_factory=settings.SglangSettings)
 
     def __post_init__(self) -> None:
-        for name, spec, value in leaves(self):
-            if value == "" or (value is None and spec.default is not None):
-                raise InputError(f"{name} needs a value")
-            if spec.metadata and value is not None:
-                _check_range(name, value, **spec.metadata)
+        check_values(self)
         for term, weight in self.reward.weights.items():
             _check_range(f"reward.weights.{term}", weight)
         if self.sglang.url and self.engine != "sglang":
@@ -115,6 +112,14 @@ def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Fi
             yield prefix + spec.name, spec, value
 
 
+def check_values(config: Any) -> None:
+    for name, spec, value in leaves(config):
+        if value == "" or (value is None and spec.default is not None):
+            raise InputError(f"{name} needs a value")
+        if spec.metadata and value is not None:
+            _check_range(name, value, **spec.metadata)
+
+
 def _check_range(
     name: str, value: float, least: float | None = None, above: float | None = None, most: float = math.inf
 ) -> None:
@@ -141,15 +146,15 @@ def _check_loss(loss: settings.LossSettings, curriculum: settings.CurriculumSett
         raise InputError("loss.kl: a KL in the reward needs a critic. Add --loss.advantage gae.")
 
 
-def _require_known(name: str, where: str = "") -> None:
-    known = [name for name, _, _ in leaves(Config())]
-    if name not in known and not name.startswith("reward.weights."):
+def _require_known(kind: type, name: str, where: str = "") -> None:
+    known = [name for name, _, _ in leaves(kind())]
+    if name not in known and not (kind is Config and name.startswith("reward.weights.")):
         inside = [other for other in known if other.startswith(f"{name}.")]
         hint = f" It is a section, with {', '.join(inside)}." if inside else suggest(name, known)
         raise InputError(f"{where}unknown setting {name}.{hint}")
 
 
-def _read_recipe(path: Path) -> dict[str, Any]:
+def _read_recipe(kind: type, path: Path) -> dict[str, Any]:
     """The recipe's values by dotted name."""
 
     def flatten(mapping: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -158,7 +163,7 @@ def _read_recipe(path: Path) -> dict[str, Any]:
             if isinstance(value, dict) and name != "reward.weights":
                 yield from flatten(value, f"{name}.")
             else:
-                _require_known(name, f"{path}: ")
+                _require_known(kind, name, f"{path}: ")
                 yield name, [value] if name in REPEATABLE and isinstance(value, str) else value
 
     recipe = strict_yaml.loads(read_text(path), path, strict_yaml.UniqueKeys) or {}
@@ -169,34 +174,42 @@ def _read_recipe(path: Path) -> dict[str, Any]:
 
 def parse_config(flags: Sequence[str], prog: str = "agentrl train", base: Path | None = None) -> Config:
     """`base` is a run's config.yaml, which stands in for the defaults."""
+    return parse_settings(Config, flags, prog, base)
+
+
+def parse_settings(kind: type[T], flags: Sequence[str], prog: str, base: Path | None = None) -> T:
+    repeatable, recipes = REPEATABLE * (kind is Config), sorted(path.stem for path in content("trainer").glob("*.yaml"))
     following = [*flags[1:], "--"]
     flags = [f"{a}=true" if a in SWITCHES and b.startswith("-") else a for a, b in zip(flags, following, strict=False)]
     # These are taken out first: flags win over the recipe wherever it stands, and repeated ones add up.
     first = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     first.add_argument("--config")
-    for name in REPEATABLE:
+    for name in repeatable:
         first.add_argument(f"--{name}", action="append")
     parser = jsonargparse.ArgumentParser(
         prog=prog,
         usage="%(prog)s [--config RECIPE|FILE] [--SETTING VALUE ...]",
-        description=f"Recipes: {', '.join(sorted(path.stem for path in content('trainer').glob('*.yaml')))}.",
+        description=f"Recipes: {', '.join(recipes)}." * (kind is Config),
         exit_on_error=False,
     )
-    parser.add_class_arguments(Config)
+    parser.add_class_arguments(kind)
     try:
         taken, rest = first.parse_known_args(flags)
         for flag in rest:
             if flag.startswith("--") and flag != "--help":
-                _require_known(flag[2:].partition("=")[0])
-        recipe = _read_recipe(locate(taken.config, content("trainer"), ".yaml", "--config")) if taken.config else {}
-        recipe = (_read_recipe(base) if base else {}) | recipe
-        recipe |= {name: vars(taken)[name] for name in REPEATABLE if vars(taken)[name]}
+                _require_known(kind, flag[2:].partition("=")[0])
+        recipe = (
+            _read_recipe(kind, locate(taken.config, content("trainer"), ".yaml", "--config")) if taken.config else {}
+        )
+        recipe = (_read_recipe(kind, base) if base else {}) | recipe
+        recipe |= {name: vars(taken)[name] for name in repeatable if vars(taken)[name]}
         values = parser.parse_args(rest, namespace=parser.parse_object(recipe)).as_dict()
     except (argparse.ArgumentError, jsonargparse.ArgumentError) as error:
         message = re.sub(r"<class '(\w+)'>|typing\.Literal", r"\1", str(error).replace("Parser key", "setting"))
         raise InputError(" ".join(message.replace("Expected a ", "expected ").split())[:300]) from None
     for name, value in values.items():
-        if dataclasses.is_dataclass(section := getattr(Config(), name)):
+        if dataclasses.is_dataclass(section := getattr(kind(), name)):
             values[name] = dataclasses.replace(section, **value)  # type: ignore[type-var]
-    values["mix"] = [settings.Source(**source) for source in values["mix"]]
-    return Config(**values)
+    if kind is Config:
+        values["mix"] = [settings.Source(**source) for source in values["mix"]]
+    return kind(**values)

@@ -12,13 +12,13 @@ import agentrl
 
 # A module may import from its own package and from lines below its own.
 LAYERS = [
-    "__main__",
+    "__main__ __init__",
     "cli",
-    "loop",
-    "job replay export",
+    "loop service",
+    "job replay export api",
     "curriculum",
     "assembly evaluation audit",
-    "run __init__",
+    "run",
     "config",
     "rollout",
     "world recorded",
@@ -61,7 +61,17 @@ def test_built_in_tools_and_environments_use_only_public_names():
 
 
 @pytest.mark.parametrize(
-    "flags", ["--help", "train --help", "eval --help", "tools list", "data hard", "train --data missing"]
+    "flags",
+    [
+        "--help",
+        "train --help",
+        "eval --help",
+        "serve --help",
+        "export --help",
+        "tools list",
+        "data hard",
+        "train --data missing",
+    ],
 )
 def test_light_commands_never_import_torch(flags):
     command = [sys.executable, "-X", "importtime", "-m", "agentrl", *flags.split()]

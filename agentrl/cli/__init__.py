@@ -15,6 +15,7 @@ COMMANDS = {
     "eval": "measure the accuracy of a model or of saved predictions",
     "replay": "show, check or sample again a run's episodes, or write its report",
     "export": "turn a run into a merged model, SFT rows or DPO pairs",
+    "serve": "serve the Tinker and MinT clients from this machine",
     "audit": "check a chat template, with only the tokenizer",
     "data": "print a file's rows in the native format",
     "tools": "list the tools, or call one",

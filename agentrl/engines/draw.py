@@ -21,6 +21,17 @@ def _search(weights: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
     return index, (target - running.gather(1, index) + own) / own
 
 
+def likeliest(logits: Tensor, top_k: int, top_p: float) -> Tensor:
+    """Leaves the `top_k` likeliest tokens, if that is above 0, and of those the fewest that add up to `top_p`."""
+    if 0 < top_k < logits.shape[1]:
+        logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
+    if top_p < 1:
+        ordered = logits.sort(descending=True).values
+        last = (ordered.softmax(-1).cumsum(-1) < top_p).sum(-1, keepdim=True).clamp(max=logits.shape[1] - 1)
+        logits = logits.masked_fill(logits < ordered.gather(1, last), -torch.inf)
+    return logits
+
+
 def draw(logits: Tensor, rows: Sequence[int], uniforms: Sequence[float] | None) -> list[tuple[int, float]]:
     """For each of `rows`, a token and its log-prob. Without random numbers, the likeliest.
 

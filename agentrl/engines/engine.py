@@ -1,6 +1,6 @@
 """What the rollout loop asks of an engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -13,12 +13,18 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Sampling:
-    """There is no top-p or top-k: the trainer must be able to compute the distribution that was sampled from."""
-
     temperature: float  # 0 is greedy, with log-probs at temperature 1
     max_new_tokens: int
     stop_ids: frozenset[int]
     seed: int = 0
+    # For users' own loops, on the local engine. Rollouts use none: the trainer must know what was sampled from.
+    ends: Callable[[Sequence[int]], bool] | None = None  # whether the output so far is complete
+    top_k: int = 0
+    top_p: float = 1.0
+
+    @property
+    def shaping(self) -> tuple[float, int, float]:
+        return (self.temperature, self.top_k, self.top_p) if self.temperature else (0.0, 0, 1.0)
 
 
 class Engine(Protocol):

@@ -11,7 +11,7 @@ import torch
 
 from agentrl.engines.cache import RowCache, Stream, TreeCache
 from agentrl.engines.drafts import Drafter, spelled
-from agentrl.engines.draw import draw
+from agentrl.engines.draw import draw, likeliest
 from agentrl.engines.engine import Sampling
 from agentrl.engines.merged import sampling_model
 from agentrl.episode import Turn
@@ -132,11 +132,12 @@ class LocalEngine:
             self._draft(requests)
         with self._policy.autocast():
             logits, rows = self.cache.next_logits([request.stream for request in requests])
-        temperatures = sorted({request.sampling.temperature for request in requests})
-        for temperature in temperatures:
-            chosen = [(r, own) for r, own in zip(requests, rows, strict=True) if r.sampling.temperature == temperature]
+        shapings = sorted({request.sampling.shaping for request in requests})
+        for shaping in shapings:
+            temperature = shaping[0]
+            chosen = [(r, own) for r, own in zip(requests, rows, strict=True) if r.sampling.shaping == shaping]
             uniforms = [u for request, own in chosen for u in request.next_uniforms(len(own))] if temperature else None
-            scaled = (logits.clone() if temperatures[1:] else logits).div_(temperature or 1.0)
+            scaled = likeliest((logits.clone() if shapings[1:] else logits).div_(temperature or 1.0), *shaping[1:])
             draws = iter(draw(scaled, [row for _, own in chosen for row in own], uniforms))
             for request, own in chosen:
                 self._advance(request, [next(draws) for _ in own], self._version)
@@ -155,9 +156,10 @@ class LocalEngine:
             request.stream.ids.append(token)
             request.logprobs.append(logprob)
             request.text += chr(token)
-            if token != guessed:  # the later draws were for another sequence
+            ends = request.sampling.ends
+            stopped = token in request.sampling.stop_ids or (ends and ends(request.stream.ids[len(request.prompt) :]))
+            if stopped or token != guessed:  # the later draws were for another sequence
                 break
-        stopped = token in request.sampling.stop_ids
         if stopped or len(request.logprobs) >= request.sampling.max_new_tokens:
             output, logprobs = tuple(request.stream.ids[len(request.prompt) :]), tuple(request.logprobs)
             turn = Turn(request.prompt, output, logprobs, "stop" if stopped else "length", version)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from agentrl.learn.device import upload
+from agentrl.learn.lora import LeanLinear
 from agentrl.learn.tree import Indices
 
 CHUNK = 128
@@ -38,6 +39,8 @@ def logits(model: Any, hidden: Tensor, temperature: float = 1.0) -> Tensor:
     with torch.autocast(hidden.device.type, enabled=False):
         if isinstance(head, torch.nn.Linear):
             result = F.linear(states, _weight(head), None if head.bias is None else head.bias.float())
+        elif isinstance(head, LeanLinear):
+            result = head.adapted(states, _weight(head.base_layer), None if head.bias is None else head.bias.float())
         else:
             result = head(states)
     if early:

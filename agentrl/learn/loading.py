@@ -1,6 +1,8 @@
 """Loads models, and chooses their device and precision."""
 
 import contextlib
+import copy
+import hashlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,7 +37,27 @@ def load_model(name: str, dtype: torch.dtype) -> Any:
     with explained(name):
         base = adapter_base(name)
         model = transformers.AutoModelForCausalLM.from_pretrained(base or name, dtype=dtype, trust_remote_code=False)
-        return peft.PeftModel.from_pretrained(model, name).merge_and_unload() if base else model
+        if not base:
+            return model
+        head, adapter = model.get_output_embeddings(), peft.PeftConfig.from_pretrained(name)
+        if any(module is head for path, module in model.named_modules() if path in (adapter.target_modules or ())):
+            # Merged into a tied head, it would change the input embeddings too.
+            head.weight, model.config.tie_word_embeddings = torch.nn.Parameter(head.weight.detach().clone()), False
+        return peft.PeftModel.from_pretrained(model, name).merge_and_unload()
+
+
+def twin(model: Any) -> Any:
+    """Other modules around the same weights."""
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+
+
+def fingerprint(model: Any) -> str:
+    """Of the weights apart from adapters, whatever their path and precision. Saved adapters hold it."""
+    digest = hashlib.sha256()
+    for name, weight in model.named_parameters():
+        if ".lora_" not in name:
+            digest.update(repr((tuple(weight.shape), (weight.flatten()[:256] > 0).tolist())).encode())
+    return digest.hexdigest()[:12]
 
 
 @contextlib.contextmanager

@@ -1,5 +1,8 @@
 """LoRA adapters, through peft, with a forward pass that makes no full-size tensor but the layer's output."""
 
+import re
+import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import peft
@@ -13,27 +16,45 @@ from agentrl.settings import LoraSettings
 
 class LeanLinear(peft.tuners.lora.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        base, rows = self.base_layer, x.reshape(-1, x.shape[-1])
-        output = F.linear(rows, base.weight, base.bias)
+        return self.adapted(x, self.base_layer.weight, self.base_layer.bias)
+
+    def adapted(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        output = F.linear(rows := x.reshape(-1, x.shape[-1]), weight, bias)
         down = F.linear(rows, self.lora_A["default"].weight * self.scaling["default"])
         return output.addmm_(down, self.lora_B["default"].weight.T.to(down.dtype)).view(*x.shape[:-1], -1)
 
 
-def add_adapters(model: Any, settings: LoraSettings) -> Any:
-    """Puts LoRA on the linear layers, in place, but for the head and MoE routers. Returns peft's wrapper."""
-    layers = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D) and module is not model.get_output_embeddings()
-    }
+@dataclass(frozen=True)
+class Layers:
+    """Which linear layers get adapters. MoE routers never do."""
+
+    attention: bool = True
+    mlp: bool = True
+    unembed: bool = False
+
+
+def add_adapters(model: Any, settings: LoraSettings, layers: Layers) -> Any:
+    """In place. Returns peft's wrapper."""
+
+    def wanted(name: str, module: Any) -> bool:
+        if module is model.get_output_embeddings():
+            return layers.unembed
+        return layers.attention if re.search("attn|attention", name) else layers.mlp
+
+    linear = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear | Conv1D)}
+    chosen = {name for name, module in linear.items() if wanted(name, module)}
+    shared = {name.rpartition(".")[2] for name in linear.keys() - chosen}  # GPT-2 has a c_proj of each kind
+    targets = {name if name.rpartition(".")[2] in shared else name.rpartition(".")[2] for name in chosen}
     config = peft.LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha,
-        target_modules=sorted({name.rpartition(".")[2] for name in layers} - {"gate", "router"}),
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
+        target_modules=sorted(targets - {"gate", "router"}),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
         task_type="CAUSAL_LM",
     )
-    wrapper = peft.get_peft_model(model, config)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out)")  # load_model unties to merge
+        wrapper = peft.get_peft_model(model, config)
     for module in model.modules():
         if type(module) is peft.tuners.lora.Linear and type(module.base_layer) is torch.nn.Linear:
             module.__class__ = LeanLinear

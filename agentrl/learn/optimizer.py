@@ -32,11 +32,18 @@ class Optimizer:
         )
         self._scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
 
+    def tune(self, max_norm: float, **adam: object) -> None:
+        self._max_norm = max_norm
+        for group in self._adam.param_groups:
+            group.update(adam)
+
     def backward(self, loss: Tensor) -> None:
         self._scaler.scale(loss).backward()
 
     def step(self, *rates: float) -> float | None:
         """Apply the gradients, and return the policy's norm before clipping. If any is not finite, skip all: None."""
+        if all(parameter.grad is None for parameter in self._parameters.values()):
+            return 0.0
         self._scaler.unscale_(self._adam)
         norms = [torch.nn.utils.clip_grad_norm_(own.values(), self._max_norm).item() for own in self._sets if own]
         if finite := all(map(math.isfinite, norms)):

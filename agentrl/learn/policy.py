@@ -13,6 +13,7 @@ from torch import Tensor
 from agentrl.errors import brief
 from agentrl.learn import attention, head, loading
 from agentrl.learn.device import upload
+from agentrl.learn.lora import Layers
 from agentrl.learn.tree import Fork, Ids, Plan, Tree, bundled, plan
 from agentrl.learn.trunk import Trunk
 from agentrl.learn.weights import Weights
@@ -27,6 +28,11 @@ Read = Literal["states", "logprobs", "entropy"]  # the last of `Scores` that is 
 class Row:
     ids: Ids
     positions: Sequence[int]  # of the ids to score
+    instead: Ids | None = None  # other ids to score at those positions
+
+    @property
+    def targets(self) -> Sequence[int]:
+        return self.instead or [self.ids[position] for position in self.positions]
 
     @property
     def inputs(self) -> Ids:
@@ -42,8 +48,10 @@ class Scores:
 
 
 class Policy(Weights):
-    def __init__(self, name: str, lora: LoraSettings, compute: ComputeSettings) -> None:
-        super().__init__(name, lora, compute)
+    def __init__(
+        self, name: str, lora: LoraSettings, compute: ComputeSettings, base: Any = None, layers: Layers | None = None
+    ) -> None:
+        super().__init__(name, lora, compute, base, layers)
         self.config = self.model.config.get_text_config()
         self.experts_per_token: int = getattr(self.config, "num_experts_per_tok", None) or 0
         self.tokens_computed = 0  # all that ever went through the model
@@ -73,7 +81,7 @@ class Policy(Weights):
             yield from ((own, self.score([rows[i] for i in own], temperature, read)) for own in bundles)
             return
         # The balance loss reads every token's routing, so with experts none is set apart.
-        free = [0 if self.experts_per_token else row.positions[0] - 1 for row in rows]
+        free = [0 if self.experts_per_token else len(row.inputs) - 1 for row in rows]
 
         def walk(parts: Plan, above: Trunk) -> Iterator[tuple[list[int], Scores]]:
             for part in parts:
@@ -85,7 +93,9 @@ class Policy(Weights):
                     continue
                 trunk = Trunk(len(part.ids), above)
                 with self.autocast():
-                    self._forward(Tree.of([part.ids]), above.length, trunk.record, self.budget * 3 // 4 - above.length)
+                    room = self.budget * 3 // 4 - above.length
+                    output = self._forward(Tree.of([part.ids]), above.length, trunk.record, room)
+                trunk.record_states(output.last_hidden_state[0])
                 yield from walk(part.parts, trunk)
                 trunk.backward()
 
@@ -128,8 +138,9 @@ class Policy(Weights):
         tree, start = Tree.of([row.inputs for row in rows]), above.length if above else 0
         output = self._forward(tree, start, above.prepend if above and start else None, self.budget)
         nodes = np.concatenate([path[np.array(row.positions) - 1] for row, path in zip(rows, tree.paths, strict=True)])
-        targets = np.array([row.ids[position] for row in rows for position in row.positions])
-        hidden, nodes, picked = output.last_hidden_state[0], nodes - start, (torch.zeros(0), torch.zeros(0))
+        targets = np.array([target for row in rows for target in row.targets])
+        hidden, picked = output.last_hidden_state[0], (torch.zeros(0), torch.zeros(0))
+        hidden = above.prepend_states(hidden) if above and start else hidden
         if read != "states":
             picked = head.target_logprobs(self.model, hidden, nodes, targets, temperature, read == "entropy")
         return Scores(hidden.index_select(0, self._tensor(nodes)), *picked, self._balance(output, tree.paths))
@@ -141,8 +152,7 @@ class Policy(Weights):
             output = self._run(self.model, row.inputs, self.budget, output_hidden_states=True)
             before = self._tensor(row.positions) - 1
             scores, order = output.logits[0, before].float() / temperature, self._tensor(range(len(before)))
-            targets = self._tensor([row.ids[position] for position in row.positions])
-            logprobs, entropy, _ = head.pick(scores, order, targets, read == "entropy")
+            logprobs, entropy, _ = head.pick(scores, order, self._tensor(row.targets), read == "entropy")
             picked.append((output.hidden_states[-1][0, before], logprobs, entropy))
             self.tokens_computed += len(row.inputs)
             if (balance := self._balance(output, [np.arange(len(row.inputs))])) is not None:

@@ -129,7 +129,7 @@ class Trainer(Learner):
         results, norms = [], []
         for samples in batch.minibatches * self._optim.epochs:
             results.append(self.forward_backward(samples, self._objective, frozen=step <= waiting)[0])
-            norms.append(self.optimizer.step(*rates) if samples else 0.0)
+            norms.append(self.optimizer.step(*rates))
         metrics: Json = {name: fmean(result.get(name, 0.0) for result in results) for name in results[0]}
         metrics["tokens_computed"] = int(sum(result["tokens_computed"] for result in results))
         metrics["tokens_flat"] = self._optim.epochs * sum(len(e.ids) - 1 for group in batch.groups for e in group)

@@ -86,7 +86,7 @@ Plan = list[list[int] | Fork]  # a list is one micro-batch of rows, by index
 
 
 def plan(rows: Sequence[Ids], free: Sequence[int], budget: int, among: Sequence[int] = (), done: int = 0) -> Plan:
-    """Micro-batches under the prefixes that they share. `free` is how many of each row's tokens predict nothing.
+    """Micro-batches under the prefixes that they share. `free` is how many of each row's tokens may be in one.
 
     A micro-batch and the prefixes above it stay within the budget, as far as a single row does. Under a prefix that
     fills the budget by itself, a micro-batch still gets a quarter of it.

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+STATES = -1  # in the place of a layer's number
+
 
 class Trunk:
-    """Later tokens see a prefix only through its keys and values, so their gradients are gathered there."""
+    """Later passes need only its keys, values and last states, so their gradients are gathered there."""
 
     def __init__(self, length: int = 0, above: "Trunk | None" = None) -> None:
         """`length` counts from the root. `above` is a shorter prefix that has been computed."""
@@ -17,9 +19,18 @@ class Trunk:
         """The attention's store for the trunk's own pass."""
         pair = self._above.prepend(layer, key, value) if self._above else (key, value)
         if layer not in self._computed:  # activation checkpointing comes here again
-            self._computed[layer] = pair
-            self._leaves[layer] = tuple(x.detach().requires_grad_(x.requires_grad) for x in pair)
+            self._keep(layer, *pair)
         return pair
+
+    def record_states(self, states: Tensor) -> None:
+        self._keep(STATES, self._above.prepend_states(states) if self._above else states)
+
+    def _keep(self, place: int, *tensors: Tensor) -> None:
+        self._computed[place] = tensors
+        self._leaves[place] = tuple(x.detach().requires_grad_(x.requires_grad) for x in tensors)
+
+    def prepend_states(self, states: Tensor) -> Tensor:
+        return torch.cat([self._leaves[STATES][0], states])
 
     def prepend(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """The attention's store for a pass below the trunk."""

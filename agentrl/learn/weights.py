@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import peft
 import torch
@@ -13,17 +14,21 @@ from torch import Tensor
 from agentrl.chat.loading import adapter_base
 from agentrl.errors import InputError
 from agentrl.learn import loading
-from agentrl.learn.lora import add_adapters, merged_weight
+from agentrl.learn.lora import Layers, add_adapters, merged_weight
 from agentrl.settings import ComputeSettings, LoraSettings
 
 
 class Weights:
-    def __init__(self, name: str, lora: LoraSettings, compute: ComputeSettings) -> None:
+    def __init__(
+        self, name: str, lora: LoraSettings, compute: ComputeSettings, base: Any = None, layers: Layers | None = None
+    ) -> None:
+        """`base` is the model, if it is loaded already. Its weights are then shared."""
         self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
         self.device, self.dtype = loading.choose_device(compute)
         # Trained weights stay in fp32, where small updates don't round away. Frozen ones can be half.
-        self.model = loading.load_model(self.name, self.dtype if lora.rank else torch.float32).to(self.device)
-        self._peft = add_adapters(self.model, lora) if lora.rank else None
+        dtype = self.dtype if lora.rank else torch.float32
+        self.model = loading.load_model(self.name, dtype).to(self.device) if base is None else loading.twin(base)
+        self._peft = add_adapters(self.model, lora, layers or Layers()) if lora.rank else None
         self.parameters: dict[str, Tensor] = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self.model.eval()  # no dropout: the trainer must see the distribution that was sampled from
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 import logging
 import math
 import shutil
@@ -20,6 +19,7 @@ from agentrl.engines.sglang.client import Client, TransientError, Unreachable, p
 from agentrl.engines.sglang.server import OwnServer, started_server
 from agentrl.episode import Json, Turn
 from agentrl.errors import InputError, RunError
+from agentrl.learn.loading import fingerprint
 from agentrl.learn.policy import Policy, Row
 from agentrl.settings import SglangSettings
 
@@ -40,7 +40,7 @@ class SglangEngine:
         self._lost = ""  # why the server was given up on
         self._run = uuid.uuid4().hex[:12]
         self._folder = folder.resolve() / f"weights-{self._run}"
-        self._family = f"agentrl-{_fingerprint(policy)}"
+        self._family = f"agentrl-{fingerprint(policy.model)}"
         self._version: int | None = None
         self._label = ""  # the weight version that the server must report
         self._slots = asyncio.Semaphore(settings.concurrency)
@@ -181,15 +181,6 @@ class SglangEngine:
             with contextlib.suppress(RunError):
                 self._client.send("/abort_request", {"rid": self._run}, admin=True, timeout=2)
         shutil.rmtree(self._folder, ignore_errors=True)
-
-
-def _fingerprint(policy: Policy) -> str:
-    """Of the untrained weights, whatever their path and precision."""
-    digest = hashlib.sha256()
-    for name, weight in policy.model.named_parameters():
-        if ".lora_" not in name:
-            digest.update(repr((tuple(weight.shape), (weight.flatten()[:256] > 0.01).tolist())).encode())
-    return digest.hexdigest()[:12]
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""The steps of training, for a loop of your own."""

@@ -1,0 +1,20 @@
+"""The product of two whole numbers, without tools. Only the exact one pays."""
+
+from agentrl import Environment, Observation, Reply, Step, Task
+
+
+class Multiply(Environment):
+    rewards = ("answer", "unfinished")
+
+    async def reset(self, task: Task) -> Observation:
+        if not task.answers:
+            raise ValueError(
+                'it has no "answers". datasets/generate_multiply.py writes tasks for any range of factors.'
+            )
+        return Observation(task.messages)
+
+    async def step(self, reply: Reply) -> Step:
+        return Step(done=True)
+
+    def demonstrate(self, task: Task) -> list[Reply]:
+        return [Reply(answer) for answer in task.answers[:1]]
