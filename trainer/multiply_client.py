@@ -128,7 +128,7 @@ def main() -> None:
     if not os.environ["TINKER_API_KEY"]:
         sys.exit("Set TINKER_API_KEY or MINT_API_KEY to the key that agentrl serve printed.")
     file, failures = Path(os.environ["PROGRESS_FILE"]), 0
-    progress = json.loads(file.read_text()) if file.exists() else {"step": 0, "state": None}
+    progress: Any = json.loads(file.read_text()) if file.exists() else {"step": 0, "state": None}
     while True:
         start = progress["step"]
         try:

@@ -22,7 +22,8 @@ loss:
   kl: reward
 critic:
   warmup: 1
-  clip: 2.0  # scores span -5 to 5
+  lr: 0.03  # this and the clip are large, since scores span -5 to 5
+  clip: 2.0
   bootstrap: false  # the -1 is final
 optim:
   lr: 3.0e-4

@@ -22,7 +22,7 @@ _LOSSES: dict[str, Callable[..., Any]] = {
     "ppo": losses.ppo,
     "cispo": losses.cispo,
 }
-CLIPS = {"ppo": (0.8, 1.2), "cispo": (0.0, 5.0)}
+CLIPS: dict[str, tuple[float, ...]] = {"ppo": (0.8, 1.2), "cispo": (0.0, 5.0)}
 
 
 def _objective(loss: str | Callable[..., Any], clip: tuple[float, float] | None, temperature: float) -> Objective:

@@ -41,8 +41,13 @@ class Service:
 
     def _free(self, weights: Weights) -> None:
         """After the jobs that still need them."""
-        if folder := weights.folder:
-            self._queue(lambda: remove(folder) or {}, always=True)
+
+        def work() -> Json:
+            if weights.folder:
+                remove(weights.folder)
+            return {}
+
+        self._queue(work, always=True)
 
     def _require_ours(self, name: str | None) -> None:
         if name is not None and name.rstrip("/") not in (
