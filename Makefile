@@ -17,7 +17,7 @@ gpu: install
 	$(BIN)/python benchmarks/gpu.py --tests
 
 test: install sglang clients
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 test-fast: install
 	$(BIN)/pytest -m "not slow"

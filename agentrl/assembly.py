@@ -5,11 +5,11 @@ import dataclasses
 import functools
 import inspect
 import logging
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from agentrl.chat.loading import check_model_path, load_limits, load_tokenizer
 from agentrl.chat.template import Chat
@@ -18,9 +18,10 @@ from agentrl.data.rows import HUB
 from agentrl.data.tasks import read_tasks
 from agentrl.engines.engine import Engine
 from agentrl.environment import TOOL_MARK, Environment, Reward, Tool
-from agentrl.episode import Task
+from agentrl.episode import Episode, Task
 from agentrl.errors import InputError, brief
 from agentrl.files import content, load_function, load_module, locate, names_function
+from agentrl.ranks import Ranks
 from agentrl.rewards.scorer import Scorer, check_weights
 from agentrl.rollout import Rollouts
 from agentrl.tooling.plugins import open_tools
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Agent:
@@ -39,6 +42,16 @@ class Agent:
     policy: "Policy"
     engine: Engine
     rollouts: Rollouts
+    ranks: Ranks
+    by_lead: bool  # whether the lead alone samples, as it does through servers. The others' engines then stay unused.
+
+    async def sampling(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Runs `work` on the ranks that sample, and gives all its result."""
+        return await (self.ranks.from_lead(work) if self.by_lead else work())
+
+    async def sample(self, tasks: Sequence[Task], size: int, seed: str, greedy: bool = False) -> list[list[Episode]]:
+        """Within `sampling`."""
+        return await self.rollouts.sample(self.engine, tasks, size, seed, greedy, None if self.by_lead else self.ranks)
 
 
 def _env_file(name: str) -> Path:
@@ -140,11 +153,12 @@ def check_objective(config: Config) -> None:
 
 @contextlib.asynccontextmanager
 async def open_agent(
-    config: Config, tasks: Sequence[Task], folder: Path, now: datetime | None = None
+    config: Config, tasks: Sequence[Task], folder: Path, now: datetime | None = None, ranks: Ranks | None = None
 ) -> AsyncIterator[Agent]:
     """`tasks` are checked to fit. The engine may write in `folder`. All that is started ends with the block."""
     check_model_path(config.model)
-    if config.engine == "sglang":
+    ranks, remote = ranks or Ranks(), config.engine == "sglang"
+    if remote and ranks.lead:
         from agentrl.engines.sglang.server import check_available
 
         check_available(config.sglang)
@@ -153,7 +167,7 @@ async def open_agent(
 
         import torch  # only now: it takes seconds
 
-        from agentrl.learn.loading import choose_device
+        from agentrl.learn.loading import DTYPES, choose_device
         from agentrl.learn.policy import Policy
 
         device, dtype = choose_device(config.compute)
@@ -164,16 +178,22 @@ async def open_agent(
 
         log.info("Loading %s on %s in %s.", config.model, device, str(dtype).removeprefix("torch."))
         torch.manual_seed(config.seed)
-        policy = Policy(config.model, config.lora, config.compute)
+        compute = config.compute
+        if remote and config.parallel.mode == "fsdp":  # only its shards go to the device
+            precision: Any = next(name for name, known in DTYPES.items() if known == dtype)
+            compute = dataclasses.replace(compute, device="cpu", precision=precision)
+        policy = Policy(config.model, config.lora, compute)
         engine: Engine
-        if config.engine == "sglang":
+        if remote and ranks.lead:
             from agentrl.engines.sglang.engine import open_sglang
 
-            engine = stack.enter_context(open_sglang(config.sglang, policy, rollouts.settings.max_tokens, folder))
+            engine = stack.enter_context(
+                open_sglang(config.sglang, policy, rollouts.settings.max_tokens, folder, device)
+            )
         else:
             from agentrl.engines.local import LocalEngine
 
             engine = LocalEngine(config.local)
         if (capped := _capped(rollouts, engine.context, "server")) is not rollouts:
             await capped.check(tasks)
-        yield Agent(policy, engine, capped)
+        yield Agent(policy, engine, capped, ranks, remote)

@@ -70,6 +70,7 @@ class Config:
     optim: settings.OptimSettings = field(default_factory=settings.OptimSettings)
     lora: settings.LoraSettings = field(default_factory=settings.LoraSettings)
     compute: settings.ComputeSettings = field(default_factory=settings.ComputeSettings)
+    parallel: settings.ParallelSettings = field(default_factory=settings.ParallelSettings)
     warm_start: settings.WarmStartSettings = field(default_factory=settings.WarmStartSettings)
     eval: settings.EvalSettings = field(default_factory=settings.EvalSettings)
     checkpoint: settings.CheckpointSettings = field(default_factory=settings.CheckpointSettings)
@@ -88,6 +89,12 @@ class Config:
         if self.mix and (self.env, self.data, self.eval.data) != (Config.env, Config.data, settings.EvalSettings.data):
             raise InputError("mix takes the place of env, data and eval.data. Put them in one of its entries.")
         _check_loss(self.loss, self.curriculum)
+        if self.parallel.offload_parameters and self.parallel.mode != "fsdp":
+            raise InputError("parallel.offload_parameters needs --parallel.mode fsdp")
+        if self.sglang.take_turns and (self.sglang.url or self.rollout.staleness):
+            raise InputError("sglang.take_turns is for servers that agentrl starts, and for a rollout.staleness of 0")
+        if self.engine == "sglang" and self.sglang.weights == "adapter" and not self.lora.rank:
+            raise InputError("sglang.weights: there is no adapter to send at a lora.rank of 0")
 
     def held_out_share(self, source: settings.Source) -> float:
         """Of the source's training data."""

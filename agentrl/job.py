@@ -1,17 +1,17 @@
 """A training job: its agent, its tasks, how far it is, and its records."""
 
+import asyncio
 import contextlib
 import logging
 import random
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
-from rich.text import Text
 from safetensors import SafetensorError
 
 from agentrl.assembly import Agent, check_objective, load_environment, open_agent
@@ -19,33 +19,39 @@ from agentrl.config import Config
 from agentrl.curriculum import Curriculum, plan
 from agentrl.data.dealer import Dealt
 from agentrl.episode import Episode, Json
-from agentrl.errors import RunError
+from agentrl.errors import InputError, RunError
 from agentrl.learn.advantages import Advantages
-from agentrl.run import health, interrupts, transcript
+from agentrl.ranks import Ranks
+from agentrl.run import health, interrupts
 from agentrl.run.checkpoints import Checkpoints, Position
-from agentrl.run.display import Display, printable, sample_lines
+from agentrl.run.display import Display
 from agentrl.run.episodes import read_episodes
 from agentrl.run.folder import RunFolder
 from agentrl.run.inputs import digests, with_full_paths
 from agentrl.run.record import episode_file
+from agentrl.run.recorder import Recorder
 from agentrl.run.resume import Start, find_start
-from agentrl.run.trackers import Tracker, check_installed, open_trackers
+from agentrl.run.trackers import check_installed, open_trackers
 
 if TYPE_CHECKING:
+    from agentrl.learn.policy import Policy
     from agentrl.learn.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 @dataclass
 class Job:
+    """Every rank has one. Only the lead's has a `recorder`."""
+
     config: Config
     agent: Agent
+    policy: "Policy"  # as it is trained: the agent's own, or its shards
     tasks: Curriculum
-    folder: RunFolder
+    recorder: Recorder | None
     checkpoints: Checkpoints
-    display: Display
-    trackers: Sequence[Tracker]
     start: Start
     position: Position
     dealt: Dealt
@@ -54,10 +60,11 @@ class Job:
 
     def resume(self, trainer: "Trainer", here: bool) -> None:
         """`here` says that the checkpoint, if there is one, holds this trainer's state."""
-        if self.start.checkpoint and here:
-            from safetensors.torch import load_file
+        from agentrl.run.state import read_state
 
-            trainer.restore(load_file(self.start.checkpoint / "trainer" / "state.safetensors"))
+        trainer.offload(self.config.parallel)
+        if self.start.checkpoint and here:
+            trainer.restore(read_state(self.start.checkpoint / "trainer", trainer.optimizer.parameters))
             self.trainer = trainer
 
     def begin(self, phase: str, step: int) -> None:
@@ -67,11 +74,9 @@ class Job:
         random.seed(f"{self.config.seed}/{phase}/{step}")
         np.random.seed(random.getrandbits(32))
         torch.manual_seed(random.getrandbits(32))
-        self.display.doing(phase.replace("_", " "))
+        if self.recorder:
+            self.recorder.display.doing(phase.replace("_", " "))
         self._began = time.perf_counter()
-
-    def seconds(self) -> float:
-        return time.perf_counter() - self._began
 
     @contextlib.contextmanager
     def updating(self, trainer: "Trainer", position: Position, dealt: Dealt) -> Iterator[None]:
@@ -80,6 +85,27 @@ class Job:
             self.trainer = None
             yield
             self.trainer, self.position, self.dealt = trainer, position, dealt
+        ranks = self.agent.ranks
+        if ranks.size > 1 and (number := max(ranks.gather(interrupts.requested()))):
+            ranks.agreed = SystemExit(128 + number)
+            raise ranks.agreed
+
+    async def compute(self, update: Callable[[], T]) -> T:
+        """Runs an update: in the device memory that servers give up for it, or beside the sampling of later batches."""
+        import torch
+
+        def work() -> T:
+            with torch.cuda.device(self.policy.device if self.policy.device.type == "cuda" else -1):
+                result = update()
+                if turns:
+                    torch.cuda.empty_cache()
+                return result
+
+        if turns := self.config.sglang.take_turns:
+            self.agent.engine.make_room()
+            self.agent.ranks.gather(None)
+        overlap = self.config.rollout.staleness and self.agent.engine.remote
+        return await asyncio.to_thread(work) if overlap else work()
 
     def record(
         self,
@@ -89,38 +115,43 @@ class Job:
         groups: Sequence[Sequence[Episode]] = (),
         advantages: Advantages | None = None,
     ) -> None:
-        if groups:
-            self.folder.save_episodes(phase, step, groups, advantages)
-        self.display.show(line := self.folder.log(phase, step, metrics | {"seconds": self.seconds()}))
-        for tracker in self.trackers:
-            tracker.send(line)
-        for warning in health.warnings(self.folder.history, self.folder.info["half_precision"]):
-            log.warning("%s", warning)
-        if self.config.show_sample and (first := next((group[0] for group in groups if group), None)):
-            self.display.print(Text(printable("\n".join(sample_lines(first))), "dim"))
-        if advantages and self.config.debug and (step == 1 or step % self.config.debug_every == 0):
-            slot = max(range(len(groups)), key=lambda i: len({episode.reward for episode in groups[i]}))
-            for member, episode in enumerate(groups[slot]):
-                name, after = f"{phase}-{step}-{slot}-{member}", groups[slot][0] if member else None
-                decode = self.agent.rollouts.chat.codec.decode
-                self.display.print(*transcript.parts(name, episode, decode, advantages[slot][member], after))
+        if self.recorder:
+            self.recorder.add(phase, step, metrics | {"seconds": time.perf_counter() - self._began}, groups, advantages)
+
+    def evaluations(self) -> tuple[int | None, int | None]:
+        """The step of the last line, if that is an evaluation, and the step of the best one."""
+        history = self.recorder.folder.history if self.recorder else []
+        last = next((line["step"] for line in history[-1:] if line["phase"] == "eval"), None)
+        return self.agent.ranks.share((last, health.best_step(history)))
+
+    def finish(self) -> None:
+        policy = self.policy.whole()
+        if self.recorder:
+            self.recorder.folder.finish(self.config.steps, policy, self.agent.rollouts.chat.tokenizer)
 
     def checkpoint(self) -> Path | None:
         """Old ones go only once the new one is whole."""
         if not self.trainer:
             return None
         path = self.checkpoints.save(self.position, self.dealt, self.trainer, self.agent.rollouts.chat.tokenizer)
-        self.checkpoints.prune(self.config.checkpoint.keep, health.best_step(self.folder.history))
+        if self.recorder:
+            self.checkpoints.prune(self.config.checkpoint.keep, health.best_step(self.recorder.folder.history))
         return path
 
     @contextlib.contextmanager
     def keeping_work(self) -> Iterator[None]:
-        """Whatever ends the block early, a signal or a failure, the steps that were completed are saved."""
+        """Whatever ends the block early, a signal or a failure, the steps that were completed are saved.
+
+        Several ranks can save only if all stop at the same point, so a signal then waits for the end of a step.
+        """
+        ranks = self.agent.ranks
         try:
-            yield
+            with interrupts.held() if ranks.size > 1 else contextlib.nullcontext():
+                yield
         except BaseException as error:
             try:
-                self.checkpoint()
+                if ranks.size == 1 or error is ranks.agreed:
+                    self.checkpoint()
             except (OSError, SafetensorError) as second:
                 log.warning("Could not save %s: %s", self.position, second)
             saved = list(self.checkpoints.found().values())[-1:]
@@ -132,7 +163,8 @@ class Job:
 
 
 @contextlib.asynccontextmanager
-async def open_job(config: Config, folder: RunFolder) -> AsyncIterator[Job]:
+async def open_job(config: Config, folder: RunFolder | None, ranks: Ranks) -> AsyncIterator[Job]:
+    """Only the lead has the `folder`."""
     config = with_full_paths(config)
     for source in config.sources().values():
         load_environment(source.env)
@@ -144,23 +176,40 @@ async def open_job(config: Config, folder: RunFolder) -> AsyncIterator[Job]:
         log.warning("With --group 1 every advantage is 0, so RL has nothing to learn from.")
     if loss.has_critic and 0 < config.steps <= config.critic.warmup:
         log.warning("Every step is within critic.warmup, so the policy will not change.")
-    checkpoints, inputs = Checkpoints(folder.path / "checkpoints", len(tasks.demonstrated)), digests(config)
-    start = find_start(folder, checkpoints, config, inputs)
-    folder.sweep()
-    async with open_agent(config, tasks.tasks, folder.path, datetime.fromisoformat(folder.info["started"])) as agent:
-        # Only now, when nothing more can be refused, is a stored run touched.
+    path, info = ranks.share(folder and (folder.path.resolve(), folder.info))
+    if not (path / ".lock").exists():
+        raise InputError(
+            f"out: rank {ranks.rank} can't see {path}. The run folder must be on a disk that all hosts share."
+        )
+    checkpoints = Checkpoints((folder.path if folder else path) / "checkpoints", len(tasks.demonstrated))
+    inputs = digests(config)
+    start: Start = ranks.share(folder and find_start(folder, checkpoints, config, inputs))
+    if folder:
+        folder.sweep()
+    async with open_agent(config, tasks.tasks, path, datetime.fromisoformat(info["started"]), ranks) as agent:
         if start.checkpoint:
             agent.policy.restore(start.checkpoint)
-        checkpoints.set_aside_after(start.position)
-        folder.roll_back(start.position, len(tasks.demonstrated))
-        half = agent.policy.dtype.itemsize < 4
-        folder.begin(config, agent.rollouts.chat.tokenizer, half_precision=half, digests=inputs, changes=start.changes)
-        if (last := episode_file(folder.path, "train", start.position.step)).exists():
+        if (last := episode_file(path, "train", start.position.step)).exists():
             agent.engine.expect([turn for episode in read_episodes(last) for turn in episode.turns])
-        log.info("Writing the run to %s.", folder.path)
-        done, total = start.position.step + start.position.warm_step, len(tasks.demonstrated) + config.steps
-        with (
-            open_trackers(config, folder.path, folder.info["id"], folder.history) as trackers,
-            contextlib.closing(Display(total, done)) as display,
-        ):
-            yield Job(config, agent, tasks, folder, checkpoints, display, trackers, start, start.position, start.dealt)
+        job = Job(config, agent, _trained(config, agent), tasks, None, checkpoints, start, start.position, start.dealt)
+        ranks.gather(None)  # only now, when no rank can refuse anything more, is a stored run touched
+        with contextlib.ExitStack() as stack:
+            if folder:
+                checkpoints.set_aside_after(start.position)
+                folder.roll_back(start.position, len(tasks.demonstrated))
+                notes = {"half_precision": agent.policy.dtype.itemsize < 4, "digests": inputs, "changes": start.changes}
+                folder.begin(config, agent.rollouts.chat.tokenizer, **notes)
+                log.info("Writing the run to %s.", folder.path)
+                done, total = start.position.step + start.position.warm_step, len(tasks.demonstrated) + config.steps
+                trackers = stack.enter_context(open_trackers(config, folder.path, info["id"], folder.history))
+                display = stack.enter_context(contextlib.closing(Display(total, done)))
+                job.recorder = Recorder(config, folder, display, trackers, agent.rollouts.chat.codec.decode)
+            yield job
+
+
+def _trained(config: Config, agent: Agent) -> "Policy":
+    if config.parallel.mode == "ddp":
+        return agent.policy
+    from agentrl.learn.sharded import ShardedPolicy
+
+    return ShardedPolicy(agent.policy, config.compute, config.parallel, agent.ranks)

@@ -14,6 +14,7 @@ from agentrl.engines.engine import Engine, Sampling
 from agentrl.environment import Environment
 from agentrl.episode import Episode, Reply, StopReason, Task, Turn
 from agentrl.errors import InputError, RunError, brief
+from agentrl.ranks import Ranks
 from agentrl.recorded import Recorded
 from agentrl.settings import RolloutSettings
 from agentrl.tooling.calls import offered_tools
@@ -51,13 +52,19 @@ class Rollouts:
         return scene.episode(turns, otherwise=StopReason.CONTEXT)
 
     async def sample(
-        self, engine: Engine, tasks: Sequence[Task], size: int, seed: str, greedy: bool = False
+        self,
+        engine: Engine,
+        tasks: Sequence[Task],
+        size: int,
+        seed: str,
+        greedy: bool = False,
+        ranks: Ranks | None = None,
     ) -> list[list[Episode]]:
-        """A scored group of episodes for each task, all played at once.
+        """A scored group of episodes for each task, all played at once. The `ranks` share the tasks.
 
         An episode whose machinery fails is tried again, then left out of its group. It never scores 0.
         """
-        failures: list[Exception] = []
+        ranks, failures = ranks or Ranks(), list[str]()
 
         async def one(slot: int, member: int, retry: bool = True) -> Episode | None:
             seeds = random.Random(f"{seed}/{slot}/{member}")
@@ -66,7 +73,9 @@ class Rollouts:
             thinking = (0.5 if greedy else random.Random(f"{seed}/{slot}").random()) < self.settings.thinking
 
             def speak(ids: tuple[int, ...], room: int, _: Scene) -> Awaitable[Turn]:
-                return engine.generate(ids, Sampling(temperature, room, self.chat.stop_ids, seeds.getrandbits(31)))
+                return engine.generate(
+                    ids, Sampling(temperature, room, self.chat.stop_ids, seeds.getrandbits(31), slot)
+                )
 
             try:
                 with engine.episode():
@@ -74,18 +83,24 @@ class Rollouts:
             except Exception as error:
                 if retry and not isinstance(error, RunError):  # an engine has made its own tries
                     return await one(slot, member, retry=False)
-                failures.append(error)
+                failures.append(str(error) if isinstance(error, RunError | InputError) else brief(error))
                 return None
 
-        played = await asyncio.gather(*(one(slot, member) for slot in range(len(tasks)) for member in range(size)))
+        slots = range(ranks.rank, len(tasks), ranks.size)
+        played = await asyncio.gather(*(one(slot, member) for slot in slots for member in range(size)))
         engine.rest()
-        if failures:
-            cause = failures[0] if isinstance(failures[0], RunError | InputError) else brief(failures[0])
-            if 2 * len(failures) > len(played):
-                raise RunError(f"{len(failures)} of {len(played)} episodes failed: {cause}") from failures[0]
-            log.warning("Dropped %d of %d episodes: %s", len(failures), len(played), cause)
-        scored = iter(await score(self.worlds, [episode for episode in played if episode]))
-        return [[next(scored) for e in played[start : start + size] if e] for start in range(0, len(played), size)]
+        lost, total = [cause for own in ranks.gather(failures) for cause in own], size * len(tasks)
+
+        async def scored() -> list[list[Episode]]:
+            if 2 * len(lost) > total:
+                raise RunError(f"{len(lost)} of {total} episodes failed: {lost[0]}")
+            found = iter(await score(self.worlds, [episode for episode in played if episode]))
+            return [[next(found) for e in played[start : start + size] if e] for start in range(0, len(played), size)]
+
+        parts = await ranks.each(scored)
+        if lost:
+            log.warning("Dropped %d of %d episodes: %s", len(lost), total, lost[0])
+        return [parts[slot % ranks.size][slot // ranks.size] for slot in range(len(tasks))]
 
     async def demonstrate(self, task: Task, history: bool = True) -> Episode:
         """The task's recorded conversation or the environment's own solution, played as a model's replies are.

@@ -42,6 +42,8 @@ class RolloutSettings:
     """A longer tool result is cut, and marked as cut."""
     thinking: float = bounded(0.1, least=0, most=1)
     """Share of tasks that get thinking opened, where the template has a switch."""
+    staleness: int = bounded(0, least=0)
+    """Above 0, batches are sampled while earlier ones are learned from, with weights at most so many steps old."""
 
 
 @dataclass(frozen=True)
@@ -213,6 +215,22 @@ class ComputeSettings:
 
 
 @dataclass(frozen=True)
+class ParallelSettings:
+    """Several processes, as torchrun starts them."""
+
+    mode: Literal["ddp", "fsdp"] = "ddp"
+    """With ddp each rank holds the whole model. fsdp splits weights, gradients, optimizer and reference."""
+    offload_parameters: bool = False
+    """With fsdp: weights and gradients wait on the CPU, where the optimizer then runs."""
+    offload_optimizer: bool = False
+    """Adam's moments wait on the CPU between steps."""
+    offload_reference: bool = False
+    """The reference's weights wait on the CPU between uses."""
+    timeout: float = bounded(120.0, above=0, most=86400)
+    """Seconds after which a silent rank counts as lost. One that was killed is noticed at once."""
+
+
+@dataclass(frozen=True)
 class WarmStartSettings:
     """Supervised steps before RL, for a model that can't call tools yet."""
 
@@ -282,8 +300,14 @@ class LocalSettings:
 class SglangSettings:
     """The SGLang engine. Keys are read from SGLANG_API_KEY and SGLANG_ADMIN_API_KEY."""
 
-    url: str | None = None
-    """A running server. Without it, one is started on loopback and stopped at the end."""
+    url: str | list[str] | None = None
+    """Running servers, with commas between them, or SGLang's router. Without it, agentrl starts its own."""
+    servers: int | None = bounded(None, least=1)
+    """How many agentrl starts, on loopback. Default: one, or on CUDA one for each rank of the first host."""
+    weights: Literal["disk", "adapter", "broadcast"] = "disk"
+    """How weights reach the servers. broadcast needs no shared disk."""
+    take_turns: bool = False
+    """Servers that agentrl starts give their GPU memory back during each update."""
     python: str | None = None
     """The interpreter that has SGLang, for a server that agentrl starts."""
     args: list[str] = field(default_factory=list)
@@ -291,10 +315,10 @@ class SglangSettings:
     weights_dir: str | None = None
     """Where weights are written for the server, which must see the same path. Default: the run folder."""
     concurrency: int = bounded(64, least=1)
-    """Most requests in flight."""
+    """Most requests in flight, for each server."""
     timeout: float = bounded(600.0, above=0, most=86400)
     """Seconds to wait for a reply, or for a started server."""
     patience: float = bounded(300.0, least=0, most=86400)
-    """Seconds to wait for a server that was lost in mid-run. One that agentrl started is started again."""
+    """Seconds to wait when all servers were lost in mid-run. One that agentrl started is started again."""
     retries: int = bounded(3, least=0)
     """Further tries after a request fails."""

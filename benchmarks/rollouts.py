@@ -18,6 +18,7 @@ from agentrl.chat.template import Chat
 from agentrl.config import Config
 from agentrl.engines.sglang.client import Client
 from agentrl.engines.sglang.engine import SglangEngine
+from agentrl.engines.sglang.pool import Server
 from agentrl.episode import Json
 from agentrl.learn.policy import Policy
 from agentrl.rewards.scorer import Scorer
@@ -70,7 +71,9 @@ async def measure(model: str, episodes: int = EPISODES, tool_seconds: float = TO
         client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}", settings)
         stack.callback(client.close)
         policy = Policy(model, config.lora, config.compute)
-        engine = SglangEngine(client, settings, policy, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        engine = SglangEngine(
+            [Server(client)], settings, policy, Path(stack.enter_context(tempfile.TemporaryDirectory())), policy.device
+        )
         await engine.update_weights(policy, 0)
 
         tasks = load_tasks("tools", "train", "data")[: episodes // config.group]

@@ -15,7 +15,7 @@ from agentrl import Episode, LossInputs, StopReason, Task, Turn
 from agentrl.learn.critic import Critic, gae
 from agentrl.learn.losses import dpo, loss_of
 from agentrl.learn.trainer import Trainer
-from agentrl.settings import ComputeSettings, CriticSettings, LoraSettings, LossSettings, OptimSettings
+from agentrl.settings import CriticSettings, LossSettings, OptimSettings
 
 CLOSE = {"atol": 2e-5, "rtol": 2e-4}
 
@@ -103,8 +103,8 @@ def test_dpo_on_two_turn_pairs(tiny, kind, budget):
 
 
 def ppo_trainer(policy, loss=None, optim=None, **settings):
-    loss, compute = LossSettings(name="ppo", **loss or {}), ComputeSettings(micro_batch_tokens=policy.budget)
-    critic = Critic(policy, CriticSettings(**settings), LoraSettings(rank=4), compute)
+    loss = LossSettings(name="ppo", **loss or {})
+    critic = Critic(policy, CriticSettings(**settings))
     return Trainer(policy, loss_of(loss), loss, optim or OptimSettings(lr=1e-3, warmup=0), 10, 0.8, critic)
 
 
@@ -159,7 +159,9 @@ def test_ppo(tiny, kind, model, kl, budget):
     old, advantages = torch.stack(old), torch.stack(advantages)
     returns, white = old + advantages, (advantages - advantages.mean()) / advantages.std(correction=0)
     batch = trainer.prepare([episodes[:2], episodes[2:]], None)
-    assert batch.advantages[0][0][0] == pytest.approx(white[: len(episodes[0].turns[0].output_ids)].mean().item(), abs=1e-4)
+    assert batch.advantages[0][0][0] == pytest.approx(
+        white[: len(episodes[0].turns[0].output_ids)].mean().item(), abs=1e-4
+    )
 
     for moved in {policy, critic.backbone}:  # as after an earlier update of the step
         nudge(moved)
@@ -202,4 +204,6 @@ def test_without_bootstrapping_a_cut_off_episode_ends_there(tiny):
     for bootstrap, last in ((True, 2.0), (False, -1.0)):
         critic = ppo_trainer(make_policy(tiny()), bootstrap=bootstrap).critic
         critic.head["critic/head.bias"].data += 3
-        assert critic.estimate([episode], [np.array([0, -1.0])])[0].returns[-1] == pytest.approx(last)
+        assert critic.estimate([critic.measure([episode])[0].numpy()], [np.array([0, -1.0])])[0].returns[
+            -1
+        ] == pytest.approx(last)

@@ -15,6 +15,7 @@ LAYERS = [
     "__main__ __init__",
     "cli",
     "loop service",
+    "supply",
     "job replay export api",
     "curriculum",
     "assembly evaluation audit",
@@ -25,7 +26,7 @@ LAYERS = [
     "engines rewards",
     "learn data",
     "chat tooling",
-    "environment files strict_yaml",
+    "environment ranks files strict_yaml",
     "episode errors settings strict_json",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}

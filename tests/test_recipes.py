@@ -31,7 +31,9 @@ def lines(run, phase="train"):
 
 @pytest.mark.parametrize("recipe", ["grpo", "dapo", "gspo", "scalerl", "ppo"])
 def test_each_rl_recipe_raises_the_reward(cli, tiny, tmp_path, recipe):
-    status, _, err = cli(*toy_flags(tmp_path, tiny(), 24), "--config", recipe, "--group=16", "--rollout.max_new_tokens=3")
+    status, _, err = cli(
+        *toy_flags(tmp_path, tiny(), 24), "--config", recipe, "--group=16", "--rollout.max_new_tokens=3"
+    )
     rewards = [line["reward"] for line in lines(tmp_path / "run")]
     assert (status, sum(rewards[-3:]) > 2 * sum(rewards[:3])) == (0, True), err
     assert all(line["logprob_gap"] < 1e-3 and "clip_share" in line for line in lines(tmp_path / "run"))

@@ -130,7 +130,7 @@ def test_resuming_from_each_phase_with_each_kind_of_weights(cli, flags, tiny, tm
 
 def test_the_loss_scale_is_restored(tiny):
     first, second = (Optimizer(make_policy(tiny(), precision="fp16"), OptimSettings()) for _ in range(2))
-    first.backward(next(iter(first._parameters.values())).sum() * torch.inf)
+    first.backward(next(iter(first.parameters.values())).sum() * torch.inf)
     assert first.step(0.1) is None
     second.restore(first.state())
     assert second.state()["scaler/scale"] == first.state()["scaler/scale"] == 2**15

@@ -1,18 +1,21 @@
 """Training through the real SGLang server, on the CPU."""
 
+import contextlib
+import itertools
 import os
 import signal
-import socket
 import subprocess
 import sys
 
 import psutil
 import pytest
 import requests
+from launching import free_port, run_on
 from support import ROOT, SMOL, alive, read_lines, toy_flags, wait_until
 
 from agentrl.engines.sglang.server import CPU_FLAGS, find_python
 from agentrl.errors import InputError
+from agentrl.run.episodes import read_episodes
 from agentrl.settings import SglangSettings
 
 pytestmark = pytest.mark.slow
@@ -29,15 +32,13 @@ def python():
         pytest.skip("needs SGLang: run make sglang")
 
 
-@pytest.fixture(scope="module")
-def url(python, tiny, tmp_path_factory):
+@contextlib.contextmanager
+def users_server(python, model, log):
     """A server as a user would start it, with a key and a tokenizer."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    flags = f"{CPU_FLAGS} --model-path {tiny()} --host 127.0.0.1 --port {port} --dtype float32 --api-key {KEY}"
+    port = free_port()
+    flags = f"{CPU_FLAGS} --model-path {model} --host 127.0.0.1 --port {port} --dtype float32 --api-key {KEY}"
     flags += " --context-length 512 --max-total-tokens 4096"
     command = [python, "-P", ROOT / "agentrl/engines/sglang/launch.py", *flags.split()]
-    log = tmp_path_factory.mktemp("server") / "log"
 
     def ready():
         assert server.poll() is None, log.read_text()
@@ -52,6 +53,12 @@ def url(python, tiny, tmp_path_factory):
             yield f"http://127.0.0.1:{port}"
         finally:
             os.killpg(server.pid, signal.SIGKILL)
+
+
+@pytest.fixture(scope="module")
+def url(python, tiny, tmp_path_factory):
+    with users_server(python, tiny(), tmp_path_factory.mktemp("server") / "log") as address:
+        yield address
 
 
 def assert_on_policy(run, steps):
@@ -79,7 +86,15 @@ def test_a_missing_key_is_named(cli, url, tiny, tmp_path):
     assert (status, "Set SGLANG_API_KEY" in err) == (2, True), err
 
 
-@pytest.mark.parametrize("flags", ["--rollout.temperature=0.6", "--rollout.temperature=1 --lora.rank=0"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--rollout.temperature=0.6",
+        "--rollout.temperature=1 --lora.rank=0",
+        "--sglang.weights=broadcast --sglang.weights_dir=/dev/null/no-disk",
+        "--sglang.weights=broadcast --lora.rank=0",
+    ],
+)
 def test_a_running_server_follows_the_weights_run_after_run(cli, url, tiny, tmp_path, monkeypatch, flags):
     monkeypatch.setenv("SGLANG_API_KEY", KEY)
     status, _, err = cli(*toy_flags(tmp_path, tiny()), "--engine=sglang", f"--sglang.url={url}", *flags.split())
@@ -146,3 +161,75 @@ def test_a_server_that_is_killed_in_mid_run_comes_back_with_the_current_weights(
 def test_a_server_that_fails_to_start_shows_its_output(cli, tiny, tmp_path):
     status, _, err = cli(*toy_flags(tmp_path, tiny()), "--engine=sglang", "--sglang.args=[--no-such-flag]")
     assert (status, "--no-such-flag" in err) == (1, True), err
+
+
+def test_two_servers_go_on_when_one_is_killed_and_it_rejoins_with_the_current_weights(tiny, tmp_path):
+    flags = [*toy_flags(tmp_path, tiny(), 60), "--engine=sglang", "--sglang.servers=2", "--sglang.weights=adapter"]
+    flags += ["--optim.lr=0.0005", "--eval.every=0", "--sglang.take_turns=true"]
+    dawdle = (
+        f"import os, time\n        time.sleep(0.5 * os.path.exists({str(tmp_path / 'slow')!r}))\n        return Step"
+    )
+    (env := tmp_path / "toy.py").write_text(env.read_text().replace("return Step", dawdle))
+    with subprocess.Popen([sys.executable, "-m", "agentrl", *flags], stderr=subprocess.PIPE, text=True) as run:
+        try:
+            assert any(line.split()[:2] == ["train", "3"] for line in run.stderr)
+            first, second = (child for child in psutil.Process(run.pid).children() if "--port" in child.cmdline())
+            os.killpg(first.pid, signal.SIGKILL)
+            (tmp_path / "slow").touch()  # so that the run outlasts the restart
+            told = "".join(itertools.takewhile(lambda line: "ours again" not in line, run.stderr))
+            os.killpg(second.pid, signal.SIGKILL)  # so the one that came back does all the work
+            (tmp_path / "slow").unlink()
+            run.communicate(timeout=200)
+        finally:
+            run.kill()
+    assert (run.returncode, "goes to the other servers" in told, told.count("\ntrain") > 1) == (0, True, True), told
+    assert_on_policy(tmp_path / "run", 60)
+    assert {line["episodes"] for line in read_lines(tmp_path / "run/metrics.jsonl")} == {8}
+
+
+def test_two_ranks_sample_ahead_through_the_real_router(python, url, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("SGLANG_API_KEY", KEY)
+    port = free_port()
+    flags = (
+        f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()} --api-key {KEY}"
+    )
+    command = [python, "-m", "sglang_router.launch_router", "--worker-urls", url, *flags.split()]
+
+    def ready():
+        with contextlib.suppress(requests.RequestException):
+            return (
+                url
+                in requests.get(
+                    f"http://127.0.0.1:{port}/workers", headers={"Authorization": f"Bearer {KEY}"}, timeout=5
+                ).text
+            )
+
+    train = [*toy_flags(tmp_path, tiny(), 5), "--engine=sglang", f"--sglang.url=http://127.0.0.1:{port}"]
+    ahead = ["--rollout.staleness=2", "--sglang.weights=broadcast", "--eval.every=2", f"--out={tmp_path}/ahead"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as router:
+        try:
+            wait_until(ready, 120)
+            run_on(2, [[*train, "--parallel.mode=fsdp", "--lora.rank=0"], [*train, *ahead]])
+        finally:
+            router.kill()
+    assert_on_policy(tmp_path / "run", 5)
+    lines = [line for line in read_lines(tmp_path / "ahead/metrics.jsonl") if line["phase"] == "train"]
+    assert (len(lines), 0 < max(line["staleness_max"] for line in lines) <= 2) == (5, True)
+
+
+def test_a_server_loads_an_exported_model(cli, python, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("SGLANG_API_KEY", KEY)
+    assert (
+        cli(*toy_flags(tmp_path, tiny()))[0] == cli("export", tmp_path / "run", "--model", tmp_path / "merged")[0] == 0
+    )
+    last = next(read_episodes(tmp_path / "run/episodes/eval-000003.jsonl")).turns[0]
+    body = {
+        "input_ids": last.prompt_ids,
+        "sampling_params": {"temperature": 0, "max_new_tokens": 6},
+        "return_logprob": True,
+    }
+    with users_server(python, tmp_path / "merged", tmp_path / "log") as address:
+        reply = requests.post(
+            f"{address}/generate", json=body, headers={"Authorization": f"Bearer {KEY}"}, timeout=60
+        ).json()
+    assert [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]] == pytest.approx(last.logprobs, abs=1e-3)

@@ -11,7 +11,7 @@ from support import VOCAB, ask, call, make_policy, make_rollouts, plain_logprobs
 
 from agentrl import Tool
 from agentrl.engines.engine import Sampling
-from agentrl.engines.sglang import client, engine
+from agentrl.engines.sglang import client, engine, pool
 from agentrl.errors import InputError, RunError
 from agentrl.settings import SglangSettings
 
@@ -84,7 +84,7 @@ def policy(tiny):
 
 @pytest.fixture
 def server(policy, monkeypatch):
-    for module in (client, engine):
+    for module in (client, engine, pool):
         monkeypatch.setattr(module, "pause", lambda attempt: 0)
     with StandIn(policy) as stand_in:
         threading.Thread(target=stand_in.serve_forever, args=(0.01,), daemon=True).start()
@@ -164,6 +164,7 @@ def test_a_restarted_server_gets_the_weights_again_and_its_stale_reply_is_droppe
 def test_weights_go_once_for_each_version_over_one_pooled_connection(server, connect, policy, tmp_path):
     server.script = [[2]] * 3
     with connect() as connected:
+        server.ports.clear()
         for version in (0, 1, 1):
             asyncio.run(connected.update_weights(policy, version))
             assert generate(connected).policy_version == version
@@ -205,7 +206,11 @@ def test_a_server_that_was_down_gets_the_weights_before_it_is_asked_for_a_rollou
         monkeypatch.setattr(server, "answer", outage)
         server.script, server.seen[:] = [[7, 2]], []
         assert generate(connected).output_ids == (7, 2)
-    routes = [route for route, _ in server.seen if route in ("/generate", "/update_weights_from_disk")]
+    routes = [
+        route
+        for route, body in server.seen
+        if body and body.keys() & {"sampling_params", "model_path"} and "logprob_start_len" not in body
+    ]
     assert routes == ["/generate", "/update_weights_from_disk", "/generate"]
 
 

@@ -112,7 +112,7 @@ class LoraPolicy:
             raise InputError("Adam needs lr >= 0, weight_decay >= 0, eps > 0, a clip above 0 and betas in [0, 1)")
         self._learner.optimizer.tune(limit, betas=(float(beta1), float(beta2)), eps=eps, weight_decay=weight_decay)
         self._sampler = None
-        return self._learner.optimizer.step(lr)
+        return self._learner.optim_step(lr)
 
     def save(self, folder: str | Path, optimizer: bool = True) -> None:
         """All or nothing. It replaces an earlier save, and no other folder."""

@@ -60,7 +60,7 @@ class Shared:
 
         stop_ids = self.stop_ids.union(self.bounds.ids(own, "stop") if own else ())
         sampling, seeds = (
-            Sampling(temperature, most, stop_ids, 0, ends if texts else None, top_k, top_p),
+            Sampling(temperature, most, stop_ids, ends=ends if texts else None, top_k=top_k, top_p=top_p),
             random.Random(seed),
         )
         return [(ids, dataclasses.replace(sampling, seed=seeds.getrandbits(63))) for _ in range(samples)]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from agentrl.config import Config, parse_config
 from agentrl.errors import InputError
+from agentrl.ranks import Ranks, open_ranks
 from agentrl.run.display import summary
 from agentrl.run.episodes import read_episodes
 from agentrl.run.folder import RunFolder
@@ -16,10 +17,10 @@ from agentrl.run.record import episode_files
 log = logging.getLogger(__name__)
 
 
-async def _train(config: Config, folder: RunFolder) -> None:
+async def _train(config: Config, folder: RunFolder | None, ranks: Ranks) -> None:
     from agentrl.job import open_job
 
-    async with open_job(config, folder) as job:
+    async with open_job(config, folder, ranks) as job:
         from agentrl.loop import train  # it brings torch, which a job with bad input never needs
 
         with job.keeping_work():
@@ -33,10 +34,13 @@ def run(flags: Sequence[str]) -> None:
             raise InputError("--resume needs the run's folder as --out")
         if (stored := Path(config.out, "config.yaml").expanduser()).is_file():
             config = parse_config(flags, base=stored)
-    with contextlib.closing(RunFolder(config)) as folder:
-        if folder.info.get("finished") == config.steps and (folder.path / "model").is_dir() and config.steps:
+    with open_ranks(config.parallel, config.compute.device) as ranks, contextlib.ExitStack() as stack:
+        folder = stack.enter_context(contextlib.closing(RunFolder(config))) if ranks.lead else None
+        finished = folder and folder.info.get("finished") == config.steps and (folder.path / "model").is_dir()
+        if ranks.share(finished) and config.steps:
             log.info("This run is finished. To train it further, raise --steps.")
         else:
-            asyncio.run(_train(config, folder))
-    last = [episode for *_, path in episode_files(folder.path)[-1:] for episode in read_episodes(path)]
-    print(summary(folder.history, max(last, key=lambda episode: bool(episode.calls), default=None), folder.path))
+            asyncio.run(_train(config, folder, ranks))
+    if folder:
+        last = [episode for *_, path in episode_files(folder.path)[-1:] for episode in read_episodes(path)]
+        print(summary(folder.history, max(last, key=lambda episode: bool(episode.calls), default=None), folder.path))

@@ -17,6 +17,7 @@ class Sampling:
     max_new_tokens: int
     stop_ids: frozenset[int]
     seed: int = 0
+    group: int = 0  # its number in the batch
     # For users' own loops, on the local engine. Rollouts use none: the trainer must know what was sampled from.
     ends: Callable[[Sequence[int]], bool] | None = None  # whether the output so far is complete
     top_k: int = 0
@@ -29,6 +30,7 @@ class Sampling:
 
 class Engine(Protocol):
     context: int | None  # the most tokens that it takes in a sequence, where it has a limit of its own
+    remote: bool  # it has its own copy of the weights, so it can sample during an update. The lead rank alone uses it.
 
     async def generate(self, ids: tuple[int, ...], sampling: Sampling) -> Turn: ...
 
@@ -43,3 +45,6 @@ class Engine(Protocol):
 
     def rest(self) -> None:
         """A batch is over: free the memory that only sampling needs."""
+
+    def make_room(self) -> None:
+        """An update is next. If the engine shares its device, it may give up all until `update_weights`."""

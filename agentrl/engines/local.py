@@ -43,6 +43,7 @@ class _Request:
 
 class LocalEngine:
     context: int | None = None
+    remote = False
 
     def __init__(self, settings: LocalSettings) -> None:
         self._settings = settings
@@ -67,6 +68,9 @@ class LocalEngine:
     def rest(self) -> None:
         if all(request.result.done() for request in self._requests + self._waiting):
             self.cache = None
+
+    def make_room(self) -> None:
+        """`rest` has freed the cache."""
 
     @contextlib.contextmanager
     def episode(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from agentrl.episode import Episode, StopReason
 from agentrl.learn.losses import Metrics
 from agentrl.learn.policy import Policy, Row
-from agentrl.settings import ComputeSettings, CriticSettings, LoraSettings
+from agentrl.settings import CriticSettings
 
 
 def gae(rewards: np.ndarray, values: np.ndarray, after: float, gamma: float, lam: float) -> np.ndarray:
@@ -47,13 +47,15 @@ def explained_variance(estimates: Sequence[Estimate]) -> float | None:
 
 
 class Critic:
-    def __init__(self, policy: Policy, settings: CriticSettings, lora: LoraSettings, compute: ComputeSettings) -> None:
+    def __init__(self, policy: Policy, settings: CriticSettings) -> None:
         self.settings, self.backbone, self.separate = settings, policy, settings.model is not None
         if settings.model:
-            torch.manual_seed(0)  # so that its adapters start alike in a resumed run
-            self.backbone = Policy(policy.name if settings.model == "policy" else settings.model, lora, compute)
-        if settings.model == "policy":
-            self.backbone.assign(policy.parameters)
+            torch.manual_seed(0)  # so that its adapters start alike on every rank, and in a resumed run
+            plain, copied = policy.whole(), settings.model == "policy"
+            own = Policy(plain.name if copied else settings.model, plain.lora, plain.compute)
+            if copied:
+                own.assign(plain.parameters)
+            self.backbone = policy.alike(own)
         width = self.backbone.model.get_output_embeddings().weight.shape[1]
         self.head = {
             f"critic/head.{name}": torch.zeros(size, device=policy.device, requires_grad=True)
@@ -74,19 +76,21 @@ class Critic:
         return loss, {"value_loss": loss, "value_clip_share": clipped > plain}
 
     @torch.no_grad()
-    def estimate(self, episodes: Sequence[Episode], rewards: Sequence[np.ndarray]) -> list[Estimate]:
-        """Only sampled tokens are time steps: an observation is part of the move from one state to the next."""
-        settings = self.settings
+    def measure(self, episodes: Sequence[Episode]) -> list[Tensor]:
+        """The value before each sampled token and, where an episode bootstraps, after the last."""
         rows = [
             Row((*e.ids, 0), [*e.positions, len(e.ids)])  # one more state, whose token is never read
-            if settings.bootstrap and e.stop is not StopReason.DONE
+            if self.settings.bootstrap and e.stop is not StopReason.DONE
             else Row(e.ids, e.positions)
             for e in episodes
         ]
-        found = self.backbone.each(rows, lambda scores: self.values(scores.states), read="states")
-        values, advantages = [], []
-        for own, tensor in zip(rewards, found, strict=True):
-            before, after = np.split(tensor.cpu().double().numpy(), [len(own)])
+        return self.backbone.each(rows, lambda scores: self.values(scores.states), read="states")
+
+    def estimate(self, measured: Sequence[np.ndarray], rewards: Sequence[np.ndarray]) -> list[Estimate]:
+        """Only sampled tokens are time steps: an observation is part of the move from one state to the next."""
+        settings, values, advantages = self.settings, [], []
+        for own, found in zip(rewards, measured, strict=True):
+            before, after = np.split(found.astype(float), [len(own)])
             values.append(before)
             advantages.append(gae(own, before, after.sum(), settings.gamma, settings.lam))
         every = np.concatenate(advantages)

@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from agentrl.learn import shards
 from agentrl.learn.critic import Critic, Estimate
 from agentrl.learn.device import upload
 from agentrl.learn.losses import Loss, LossInputs, Metrics
 from agentrl.learn.optimizer import Optimizer
 from agentrl.learn.policy import Policy, Read, Row
+from agentrl.ranks import Ranks
 from agentrl.settings import OptimSettings
 
 Floats = Sequence[float] | np.ndarray
@@ -27,8 +29,10 @@ class Sample:
     weights: Floats  # in the sum of the losses
     sampler_logprobs: Floats
     advantages: Floats
-    reference_logprobs: Tensor | None = None
+    reference_logprobs: Floats | None = None
     estimate: Estimate | None = None  # the critic's, before the updates
+    share: float = 0.0  # the row's own weight, in the mean of a loss that is taken by row
+    version: int = 0  # of the oldest weights that sampled it
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,10 @@ class Objective:
 
 
 class Learner:
-    def __init__(self, policy: Policy, optim: OptimSettings, critic: Critic | None = None) -> None:
-        self.policy, self.critic = policy, critic
+    def __init__(
+        self, policy: Policy, optim: OptimSettings, critic: Critic | None = None, ranks: Ranks | None = None
+    ) -> None:
+        self.policy, self.critic, self.ranks = policy, critic, ranks or Ranks()
         self.optimizer = Optimizer(policy, optim, *([critic.layers, critic.head] if critic else []))
 
     @torch.no_grad()
@@ -53,20 +59,19 @@ class Learner:
     def forward_backward(
         self, samples: Sequence[Sample], objective: Objective, frozen: bool = False
     ) -> tuple[dict[str, float], list[Tensor]]:
-        """Adds the gradient of the weighted sum of the losses, a micro-batch at a time. Returns metrics and log-probs.
+        """Adds the gradient of the weighted sum of the losses, a micro-batch at a time. Returns sums and log-probs.
 
-        A `frozen` policy is only measured. Its critic still learns.
+        A `frozen` policy is only measured. Its critic still learns. Each rank passes its own samples.
         """
-        totals: defaultdict[str, Any] = defaultdict(float, loss=0.0, kl=0.0)
+        totals: defaultdict[str, Any] = defaultdict(float, loss=0.0, kl=0.0, entropy=0.0)
         rows, logprobs = [sample.row for sample in samples], dict[int, Tensor]()
-        gaps, entropies, before = [], [], self.policy.tokens_computed
+        before = self.policy.tokens_computed
         with torch.set_grad_enabled(not frozen):
             for indices, scores in self.policy.passes(rows, objective.temperature, objective.read, objective.bundle):
                 part = [samples[i] for i in indices]
-                inputs = self._inputs(part, scores.logprobs, scores.entropy)
-                loss = self._weighed(part, *objective.loss(inputs), totals)
+                loss = self._weighed(part, *objective.loss(self._inputs(part, scores.logprobs, scores.entropy)), totals)
                 if objective.moe_aux and scores.balance is not None:
-                    balance = scores.balance.sum() / len(samples)
+                    balance = (scores.balance * self._join([sample.share] for sample in part)).sum()
                     loss = loss + objective.moe_aux * balance
                     totals["moe_aux"] += balance.detach()
                 totals["loss"] += loss.detach()
@@ -77,16 +82,20 @@ class Learner:
                         self.optimizer.backward(loss)
                 own = scores.logprobs.detach().split([len(sample.weights) for sample in part])
                 logprobs.update(zip(indices, own, strict=True))
-                gaps.append((inputs.logprobs.detach() - inputs.sampler_logprobs).abs())
-                entropies.append(scores.entropy.detach())
+                totals["entropy"] += scores.entropy.detach().sum()
         if self.critic and self.critic.separate:
             for indices, scores in self.critic.backbone.passes(rows, read="states"):
                 part = [samples[i] for i in indices]
                 self.optimizer.backward(self._value_loss(self.critic, part, scores.states, totals))
-        gap, entropy = (torch.cat(parts or [torch.zeros(1)]) for parts in (gaps, entropies))
-        totals.update(logprob_gap=gap.max(), logprob_gap_mean=gap.mean(), entropy=entropy.mean())
         totals["tokens_computed"] = self.policy.tokens_computed - before
         return {name: float(value) for name, value in totals.items()}, [logprobs[i] for i in range(len(samples))]
+
+    def optim_step(self, *rates: float) -> float | None:
+        """Applies what all ranks have gathered. The rates are the policy's, then the critic's layers' and head's."""
+        if self.ranks.size > 1:
+            shards.add_up_gradients(list(self.optimizer.parameters.values()))
+        self.policy.changed()
+        return self.optimizer.step(*rates)
 
     def _inputs(self, part: Sequence[Sample], logprobs: Tensor, entropy: Tensor) -> LossInputs:
         reference = [sample.reference_logprobs for sample in part if sample.reference_logprobs is not None]
@@ -94,7 +103,7 @@ class Learner:
             logprobs,
             self._join(sample.sampler_logprobs for sample in part),
             self._join(sample.advantages for sample in part),
-            torch.cat(reference) if reference else None,
+            self._join(reference) if reference else None,
             entropy,
             upload(np.repeat(np.arange(len(part)), [len(sample.weights) for sample in part]), self.policy.device),
         )
@@ -119,10 +128,10 @@ class Learner:
     def state(self) -> dict[str, Tensor]:
         """All that training needs beside the saved weights."""
         beside = {name: value.detach() for name, value in self._beside_the_policy().items()}
-        return self.optimizer.state() | beside | self.policy.unsaved()
+        return self.optimizer.state() | beside | self.policy.whole().unsaved()
 
     @torch.no_grad()
     def restore(self, state: Mapping[str, Tensor]) -> None:
         self.optimizer.restore(state)
         for name, value in self._beside_the_policy().items():
-            value.copy_(state.get(name, value))
+            shards.local(value).copy_(shards.local(shards.laid_out(state.get(name, value), value)))

@@ -29,6 +29,7 @@ def choose_device(settings: ComputeSettings) -> tuple[torch.device, torch.dtype]
     precision = settings.precision
     if precision == "auto":
         precision = "fp32" if name == "cpu" else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
+    name = f"cuda:{torch.cuda.current_device()}" if name == "cuda" else name  # each thread has its own current one
     return torch.device(name), DTYPES[precision]
 
 
@@ -48,7 +49,8 @@ def load_model(name: str, dtype: torch.dtype) -> Any:
 
 def twin(model: Any) -> Any:
     """Other modules around the same weights."""
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+    shared: dict[int, Any] = {id(p): torch.nn.Parameter(p.data, p.requires_grad) for p in model.parameters()}
+    return copy.deepcopy(model, shared | {id(buffer): buffer.detach() for buffer in model.buffers()})
 
 
 def fingerprint(model: Any) -> str:

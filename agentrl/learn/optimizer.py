@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from agentrl.learn import shards
 from agentrl.learn.policy import Policy
 from agentrl.settings import OptimSettings
 
@@ -22,8 +23,9 @@ def learning_rate(step: int, steps: int, settings: OptimSettings) -> float:
 class Optimizer:
     def __init__(self, policy: Policy, settings: OptimSettings, *others: Mapping[str, Tensor]) -> None:
         """`others` are further sets of parameters. Each has its own rate and is clipped alone."""
+        self.offload = False  # whether the moments wait on the CPU
         self._sets, self._max_norm = [policy.parameters, *others], settings.max_grad_norm
-        self._parameters = {name: parameter for own in self._sets for name, parameter in own.items()}
+        self.parameters = {name: parameter for own in self._sets for name, parameter in own.items()}
         self._adam = torch.optim.AdamW(
             [{"params": list(own.values())} for own in self._sets],
             betas=(float(settings.beta1), float(settings.beta2)),
@@ -42,24 +44,32 @@ class Optimizer:
 
     def step(self, *rates: float) -> float | None:
         """Apply the gradients, and return the policy's norm before clipping. If any is not finite, skip all: None."""
-        if all(parameter.grad is None for parameter in self._parameters.values()):
+        if all(parameter.grad is None for parameter in self.parameters.values()):
             return 0.0
         self._scaler.unscale_(self._adam)
-        norms = [torch.nn.utils.clip_grad_norm_(own.values(), self._max_norm).item() for own in self._sets if own]
+        clip = torch.nn.utils.clip_grad_norm_
+        norms = [shards.whole(clip(own.values(), self._max_norm)).item() for own in self._sets if own]
         if finite := all(map(math.isfinite, norms)):
             for group, lr in zip(self._adam.param_groups, rates, strict=True):
                 group["lr"] = lr
+            self._place_moments(waiting=False)
             self._scaler.step(self._adam)
+            self._place_moments(waiting=True)
         self._scaler.update()
         self._adam.zero_grad()
         return norms[0] if finite else None
+
+    def _place_moments(self, waiting: bool) -> None:
+        for parameter, state in self._adam.state.items() if self.offload else ():
+            for key in ("exp_avg", "exp_avg_sq"):
+                shards.move(state[key], "cpu" if waiting else shards.local(parameter).device)
 
     def state(self) -> dict[str, Tensor]:
         """Flat tensors, for safetensors."""
         scaler = {f"scaler/{key}": torch.tensor(value) for key, value in self._scaler.state_dict().items()}
         return scaler | {
             f"adam/{key}/{name}": value
-            for name, parameter in self._parameters.items()
+            for name, parameter in self.parameters.items()
             for key, value in self._adam.state.get(parameter, {}).items()
         }
 
@@ -67,8 +77,12 @@ class Optimizer:
         if self._scaler.is_enabled() and "scaler/scale" in state:
             self._scaler.load_state_dict({key: state[f"scaler/{key}"].item() for key in self._scaler.state_dict()})
         moments = {
-            index: {key: state[f"adam/{key}/{name}"] for key in ("step", "exp_avg", "exp_avg_sq")}
-            for index, name in enumerate(self._parameters)
+            index: {
+                key: shards.laid_out(state[f"adam/{key}/{name}"], parameter)
+                for key in ("step", "exp_avg", "exp_avg_sq")
+            }
+            for index, (name, parameter) in enumerate(self.parameters.items())
             if f"adam/step/{name}" in state
         }
         self._adam.load_state_dict(self._adam.state_dict() | {"state": moments})
+        self._place_moments(waiting=True)

@@ -58,12 +58,22 @@ class Policy(Weights):
         self.budget, self._always_recompute = compute.micro_batch_tokens, compute.activation_checkpointing
         self.layout: Callable[..., attention.Blocks | attention.Flex] = attention.Blocks.of
         self.shares = self._try_tree()
-        if self.shares and self.device.type == "cuda" and compute.flex_attention:
-            self._try_flex()
+        self._choose_layout(compute)
         if compute.compile:
             for path, module in self.model.named_modules():
                 if path.endswith(".mlp") and not self.experts_per_token:
                     module.compile(dynamic=True)
+
+    def whole(self) -> "Policy":
+        """The policy with all of its weights in this process. All ranks call it."""
+        return self
+
+    def changed(self) -> None:
+        """The weights have been updated."""
+
+    def alike(self, other: "Policy") -> "Policy":
+        """Another model, held as this one is."""
+        return other
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
@@ -194,7 +204,9 @@ class Policy(Weights):
             return False
         return True
 
-    def _try_flex(self) -> None:
+    def _choose_layout(self, compute: ComputeSettings) -> None:
+        if not (self.shares and self.device.type == "cuda" and compute.flex_attention):
+            return
         heads = self.config.num_attention_heads
         width = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
         key_heads = getattr(self.config, "num_key_value_heads", None) or heads

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -11,14 +11,18 @@ import numpy as np
 from torch import Tensor
 
 from agentrl.episode import Episode, Json
+from agentrl.learn import shards
 from agentrl.learn.advantages import Advantages, token_weights
 from agentrl.learn.critic import Critic, explained_variance, token_rewards
 from agentrl.learn.learner import Learner, Objective, Sample
 from agentrl.learn.losses import Loss
 from agentrl.learn.optimizer import learning_rate
 from agentrl.learn.policy import Policy, Row
-from agentrl.settings import LossSettings, OptimSettings
+from agentrl.learn.tree import distinct
+from agentrl.ranks import Ranks
+from agentrl.settings import LossSettings, OptimSettings, ParallelSettings
 
+GAPS = ("logprob_gap", "logprob_gap_mean")
 Groups = Sequence[Sequence[Episode]]
 Credit = Sequence[Sequence[float | Sequence[float]]]  # by group and episode: its advantage, or one for each turn
 
@@ -28,7 +32,7 @@ class Batch:
     """What stays fixed while a step's updates run."""
 
     groups: Groups
-    minibatches: list[list[Sample]]
+    minibatches: list[list[Sample]]  # this rank's part of each
     advantages: Advantages  # for the record. Where they differ by token, a turn has their mean.
     metrics: Json
 
@@ -54,9 +58,10 @@ class Trainer(Learner):
         steps: int,
         temperature: float,
         critic: Critic | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
         """The policy as it stands now becomes the reference."""
-        super().__init__(policy, optim, critic)
+        super().__init__(policy, optim, critic, ranks)
         self.reference = policy.snapshot() if settings.beta else {}
         self.paired = settings.name == "dpo"
         self._settings, self._optim, self._steps = settings, optim, steps
@@ -70,41 +75,52 @@ class Trainer(Learner):
         )
         self._needs_all = bool(self.reference or critic or self._objective.moe_aux or self._objective.read == "entropy")
 
+    def offload(self, settings: ParallelSettings) -> None:
+        self.optimizer.offload = settings.offload_optimizer
+        for value in self.reference.values() if settings.offload_reference else ():
+            shards.move(value, "cpu")
+
     def prepare(self, groups: Groups, advantages: Credit | None, whole: bool = False) -> Batch:
         """Adds all that is measured before the first update. Without advantages, the critic gives them."""
         credit = itertools.chain(*advantages) if advantages else itertools.repeat(0.0)
-        episodes = list(itertools.chain(*groups))
         samples = [
-            Sample(Row(e.ids, e.positions), (), e.logprobs, _by_token(e, a))
-            for e, a in zip(episodes, credit, strict=False)
+            Sample(Row(e.ids, e.positions), (), e.logprobs, _by_token(e, a), version=e.turns[0].policy_version)
+            for e, a in zip(itertools.chain(*groups), credit, strict=False)
         ]
         metrics: Json = {}
         if self.reference:
-            samples = self._with_reference(samples)
+            found = self._measured(groups, self._reference_logprobs)
+            samples = [dataclasses.replace(s, reference_logprobs=own) for s, own in zip(samples, found, strict=True)]
         if self.critic:
-            samples, metrics = self._with_estimates(self.critic, episodes, samples)
+            samples, metrics = self._with_estimates(self.critic, groups, samples)
         remaining = iter(samples)
         by_group = [[next(remaining) for _ in group] for group in groups]
         count = 1 if whole else math.ceil(len(groups) / (self._optim.minibatch or len(groups)))
         by_turn = [list(map(_by_turn, *pair)) for pair in zip(groups, by_group, strict=True)]
         return Batch(groups, [self._weighted(by_group[i::count]) for i in range(count)], by_turn, metrics)
 
-    def _with_reference(self, samples: list[Sample]) -> list[Sample]:
-        with self.policy.wearing(self.reference):
-            found = self.forward([s.row for s in samples], self._objective.temperature, self._objective.bundle)
-        return [dataclasses.replace(s, reference_logprobs=values) for s, values in zip(samples, found, strict=True)]
+    def _measured(self, groups: Groups, measure: Callable[[list[Episode]], list[Tensor]]) -> list[np.ndarray]:
+        """For every episode. The ranks share the work by group."""
 
-    def _with_estimates(
-        self, critic: Critic, episodes: Sequence[Episode], samples: list[Sample]
-    ) -> tuple[list[Sample], Json]:
-        rewards, metrics = [token_rewards(episode) for episode in episodes], Json()
+        def work(own: Groups) -> list[list[np.ndarray]]:
+            found = iter(measure(list(itertools.chain(*own))))
+            return [[next(found).cpu().numpy() for _ in group] for group in own]
+
+        return list(itertools.chain(*self.ranks.spread(groups, [distinct([e.ids for e in g]) for g in groups], work)))
+
+    def _reference_logprobs(self, episodes: Sequence[Episode]) -> list[Tensor]:
+        rows, objective = [Row(e.ids, e.positions) for e in episodes], self._objective
+        with self.policy.wearing(self.reference):
+            return self.forward(rows, objective.temperature, objective.bundle)
+
+    def _with_estimates(self, critic: Critic, groups: Groups, samples: list[Sample]) -> tuple[list[Sample], Json]:
+        rewards, metrics = [token_rewards(episode) for group in groups for episode in group], Json()
         if self.reference:
-            references = [s.reference_logprobs.cpu().numpy() for s in samples if s.reference_logprobs is not None]
-            drifts = [np.array(e.logprobs) - reference for e, reference in zip(episodes, references, strict=True)]
+            drifts = [np.array(s.sampler_logprobs) - np.array(s.reference_logprobs) for s in samples]
             beta = self._settings.beta * (self._settings.kl == "reward")
             rewards = [own - beta * drift for own, drift in zip(rewards, drifts, strict=True)]
             metrics["kl_episode"] = fmean(drift.sum() for drift in drifts)
-        estimates = critic.estimate(episodes, rewards)
+        estimates = critic.estimate(self._measured(groups, critic.measure), rewards)
         pairs = zip(samples, estimates, strict=True)
         samples = [dataclasses.replace(s, advantages=e.advantages, estimate=e) for s, e in pairs]
         return samples, metrics | {"explained_variance": explained_variance(estimates)}
@@ -119,7 +135,20 @@ class Trainer(Learner):
         if not self._needs_all:
             # A group without a signal adds exactly nothing to the gradient. One stays, to measure the gap on.
             groups = [group for group in groups if any(any(s.advantages) for s in group)] or groups[:1]
-        return list(itertools.chain(*groups))
+        own = self.ranks.mine([distinct([sample.row.ids for sample in group]) for group in groups])
+        return [dataclasses.replace(s, share=1 / sum(map(len, groups))) for index in own for s in groups[index]]
+
+    def _pass(self, samples: Sequence[Sample], frozen: bool, version: int = 0) -> Json:
+        """`forward_backward`, with the metrics of all ranks. The gap is taken where `version` sampled."""
+        sums, logprobs = self.forward_backward(samples, self._objective, frozen)
+        fresh = [(s, own) for s, own in zip(samples, logprobs, strict=True) if s.version == version]
+        gaps = [np.abs(own.cpu().numpy() - np.array(s.sampler_logprobs, np.float32)) for s, own in fresh]
+        parts = self.ranks.gather((sums | {"tokens": sum(map(len, logprobs))}, np.concatenate([[], *gaps])))
+        totals: Json = {name: sum(own.get(name, 0.0) for own, _ in parts) for own, _ in parts for name in own}
+        totals["entropy"] /= totals.pop("tokens") or 1
+        gap = np.concatenate([own for _, own in parts])
+        found = (float(gap.max()), float(gap.mean())) if gap.size else (None, None)
+        return totals | dict(zip(GAPS, found, strict=True))
 
     def learn(self, batch: Batch, step: int) -> Json:
         """All of a step's updates. Returns their metrics."""
@@ -128,13 +157,15 @@ class Trainer(Learner):
         rates = [lr, self._optim.lr, self.critic.settings.lr] if self.critic else [lr]
         results, norms = [], []
         for samples in batch.minibatches * self._optim.epochs:
-            results.append(self.forward_backward(samples, self._objective, frozen=step <= waiting)[0])
-            norms.append(self.optimizer.step(*rates))
-        metrics: Json = {name: fmean(result.get(name, 0.0) for result in results) for name in results[0]}
+            results.append(self._pass(samples, frozen=step <= waiting, version=step - 1))
+            norms.append(self.optim_step(*rates))
+        metrics: Json = {
+            name: fmean(result.get(name, 0.0) for result in results) for name in results[0] if name not in GAPS
+        }
         metrics["tokens_computed"] = int(sum(result["tokens_computed"] for result in results))
         metrics["tokens_flat"] = self._optim.epochs * sum(len(e.ids) - 1 for group in batch.groups for e in group)
         # Only the first update runs on the weights that sampled.
-        metrics |= {name: results[0][name] for name in ("logprob_gap", "logprob_gap_mean")}
+        metrics |= {name: results[0][name] for name in GAPS}
         applied = [norm for norm in norms if norm is not None]
         metrics |= {"grad_norm": max(applied, default=None), "skipped_updates": norms.count(None), "lr": lr}
         return metrics | batch.metrics
@@ -145,7 +176,7 @@ class Trainer(Learner):
     def measure(self, groups: Groups, advantages: Credit) -> dict[str, float]:
         """The mean loss and its metrics, with nothing changed."""
         batch = self.prepare(groups, advantages, whole=True)
-        metrics, _ = self.forward_backward(batch.minibatches[0], self._objective, frozen=True)
+        metrics = self._pass(batch.minibatches[0], frozen=True)
         return {name: metrics[name] for name in ("loss", "margin", "accuracy", "likelier") if name in metrics}
 
     def _beside_the_policy(self) -> dict[str, Tensor]:

@@ -119,3 +119,8 @@ def bundled(rows: Sequence[Ids], free: Sequence[int], size: int) -> tuple[list[I
         joined.append(sum((row[at:] for row, at in zip(others, common, strict=True)), first))
         shared.append(min(*free[start : start + size], *common, len(first)))
     return joined, shared
+
+
+def distinct(rows: Sequence[Ids]) -> int:
+    """The size of their tree."""
+    return sum(len(rows[index]) - shared for index, shared in _in_order(rows))

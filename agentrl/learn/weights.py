@@ -10,10 +10,11 @@ import torch
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
 from agentrl.chat.loading import adapter_base
 from agentrl.errors import InputError
-from agentrl.learn import loading
+from agentrl.learn import loading, shards
 from agentrl.learn.lora import Layers, add_adapters, merged_weight
 from agentrl.settings import ComputeSettings, LoraSettings
 
@@ -24,6 +25,7 @@ class Weights:
     ) -> None:
         """`base` is the model, if it is loaded already. Its weights are then shared."""
         self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
+        self.lora, self.compute = lora, compute
         self.device, self.dtype = loading.choose_device(compute)
         # Trained weights stay in fp32, where small updates don't round away. Frozen ones can be half.
         dtype = self.dtype if lora.rank else torch.float32
@@ -39,32 +41,43 @@ class Weights:
     @contextlib.contextmanager
     def wearing(self, snapshot: dict[str, Tensor]) -> Iterator[None]:
         """Run with a snapshot's weights, without gradients."""
-        own = {name: parameter.data for name, parameter in self.parameters.items()}
-        try:
+        with torch.no_grad(), contextlib.ExitStack() as undo:
             for name, parameter in self.parameters.items():
-                parameter.data = snapshot[name]
-            with torch.no_grad():
-                yield
-        finally:
-            for name, parameter in self.parameters.items():
-                parameter.data = own[name]
+                part, other = shards.local(parameter), shards.local(snapshot[name])
+                if part is parameter and other.device == part.device:
+                    undo.callback(setattr, parameter, "data", parameter.data)
+                    parameter.data = other
+                else:  # FSDP holds on to the memory itself, and a snapshot on the CPU has no room here
+                    undo.callback(part.copy_, part.to(other.device, copy=True))
+                    part.copy_(other)
+            yield
 
-    @torch.no_grad()
-    def save_merged(self, folder: Path) -> None:
-        """A plain model, with the adapters added in. The policy's own weights are not touched."""
+    def _merged(self) -> dict[str, Tensor]:
+        """With the adapters added in. The policy's own weights are not touched."""
         weights = {name: value for name, value in self.model.state_dict().items() if ".lora_" not in name}
         for name, module in self.model.named_modules():
             if isinstance(module, LoraLayer):
-                weights[f"{name}.base_layer.weight"] = merged_weight(module).cpu()
-        self.model.save_pretrained(folder, state_dict={k.replace(".base_layer.", "."): v for k, v in weights.items()})
+                weights[f"{name}.base_layer.weight"] = merged_weight(module).detach().cpu()
+        return {name.replace(".base_layer.", "."): value for name, value in weights.items()}
+
+    @torch.no_grad()
+    def served_weights(self) -> dict[str, Tensor]:
+        """A copy on the CPU, as a server would read it from a saved model."""
+        weights = revert_weight_conversion(self.model, self._merged())
+        return {name: value.to("cpu", self.dtype, copy=True).contiguous() for name, value in weights.items()}
+
+    @torch.no_grad()
+    def save_merged(self, folder: Path) -> None:
+        self.model.save_pretrained(folder, state_dict=self._merged())
+
+    def save_adapter(self, folder: Path) -> None:
+        assert self._peft
+        self._peft.save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
 
     def save(self, folder: Path) -> None:
         """The adapter where it can name its base, or else the whole model."""
-        if self._peft and not adapter_base(self.name):
-            self._peft.save_pretrained(folder, save_embedding_layers=False)
-            (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
-        else:
-            self.save_merged(folder)
+        (self.save_adapter if self._peft and not adapter_base(self.name) else self.save_merged)(folder)
 
     def unsaved(self) -> dict[str, Tensor]:
         """Adapters that `save` merges into the weights, from which they can't be had back."""

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-VERSION = 2
+VERSION = 3
 _NAME = re.compile(r"(\d{6,})(?:-warm-(\d{6,}))?")
 
 
@@ -82,15 +82,21 @@ class Checkpoints:
         return dict(sorted(places.items()))
 
     def save(self, position: Position, dealt: Dealt, trainer: "Trainer", tokenizer: Any) -> Path:
-        from safetensors.torch import save_file
+        """All ranks call it."""
+        from agentrl.run.state import write_state
 
-        if path := self.found().get(position):
+        ranks, path = trainer.ranks, self._folder / position.name
+        if found := ranks.share(self.found().get(position)):
+            return found
+        policy, tensors = trainer.policy.whole(), trainer.state()
+        if not ranks.lead:
+            write_state(ranks.share(None), tensors, lead=False)
             return path
-        with atomic(path := self._folder / position.name) as partial:
-            trainer.policy.save(partial)
+        with atomic(path) as partial:
+            policy.save(partial)
             tokenizer.save_pretrained(partial)
             (partial / "trainer").mkdir()  # apart, since servers load every safetensors file beside the weights
-            save_file(trainer.state(), partial / "trainer" / "state.safetensors")
+            write_state(ranks.share((partial / "trainer").resolve()), tensors, lead=True)
             files = {str(file.relative_to(partial)): file_digest(file) for file in partial.rglob("*") if file.is_file()}
             state: Json = {"version": VERSION, "step": position.step, "warm_step": position.warm_step}
             state |= {"drawn": dealt.drawn, "retired": sorted(dealt.retired)}

@@ -120,7 +120,8 @@ def warnings(history: History, half_precision: bool) -> Iterator[str]:
     line = history[-1]
     name, bound = ("logprob_gap_mean", MAX_MEAN_GAP) if half_precision else ("logprob_gap", MAX_GAP)
     found, sampled = [], line["phase"] == "train" and line.get("reward", 0) is not None
-    if sampled and not (gap := math.nan if line[name] is None else line[name]) < bound:
+    unmeasured = line.get("staleness") and line[name] is None  # no token was on-policy
+    if sampled and not unmeasured and not (gap := math.nan if line[name] is None else line[name]) < bound:
         found.append(f"{name} is {gap:.2g}, over {bound:g}: the trainer is not scoring what sampled. {_GAP_CAUSES}")
     if line.get("cut") and not any(earlier.get("cut") for earlier in history[:-1]):
         found.append(f"{line['cut']:.0%} of the recorded conversations were cut short. Raise --rollout.max_tokens.")

@@ -81,3 +81,8 @@ def held() -> Iterator[None]:
         _stop.holds -= 1
     if _stop.number and not _stop.holds:
         _leave(again=True)
+
+
+def requested() -> int:
+    """The number of a signal that is being held, or 0."""
+    return _stop.number

@@ -16,7 +16,18 @@ from agentrl.run.inputs import with_full_paths
 log = logging.getLogger(__name__)
 
 # These change what is shown, kept or waited for, but not what is learned.
-_HARMLESS = ("out", "resume", "debug", "show_sample", "track", "checkpoint.", "eval.", "sglang.", "tool.workers")
+_HARMLESS = (
+    "out",
+    "resume",
+    "debug",
+    "show_sample",
+    "track",
+    "checkpoint.",
+    "eval.",
+    "sglang.",
+    "parallel.",
+    "tool.workers",
+)
 _FIXED = ("model", "template", "lora.")  # the checkpoint would not fit
 
 

@@ -43,3 +43,10 @@ def recorded_metrics(groups: Sequence[Sequence[Episode]], update: Json, phase: s
     if phase == "train":
         return absent | kept | {"cut": cut}
     return {name: value for name, value in kept.items() if name not in ("kl", "entropy")} | {"cut": cut}
+
+
+def staleness_metrics(groups: Sequence[Sequence[Episode]], step: int) -> Json:
+    """By how many steps the weights that sampled each token lag behind those that the update starts from."""
+    turns = [turn for group in groups for episode in group for turn in episode.turns]
+    lags = [step - 1 - turn.policy_version for turn in turns]
+    return {"staleness": fmean(lags, [len(turn.output_ids) for turn in turns]), "staleness_max": max(lags)}

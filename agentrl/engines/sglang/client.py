@@ -29,6 +29,10 @@ class Unreachable(TransientError):
     """The server is down, or has just been."""
 
 
+class Silent(TransientError):
+    """The server took a request, and did not answer in time."""
+
+
 def pause(attempt: int) -> float:
     """Seconds to wait before a try. The first is number 0."""
     return min(0.25 * 2**attempt, 30.0) if attempt else 0.0
@@ -84,7 +88,7 @@ class Client:
             ) as response:
                 status, content = response.status, await response.read()
         except aiohttp.SocketTimeoutError:
-            raise TransientError(f"{server} did not answer {route} within {timeout:g} seconds") from None
+            raise Silent(f"{server} did not answer {route} within {timeout:g} seconds") from None
         except (aiohttp.ClientError, OSError) as error:
             raise Unreachable(f"cannot reach {server} ({type(error).__name__})") from None
         if status in (401, 403):

@@ -9,4 +9,4 @@ dir=${1:?usage: install_cpu.sh DIR}
   apache-tvm-ffi==0.1.11 aiohttp fastapi uvicorn uvloop orjson msgspec pyzmq psutil pybase64 pillow requests \
   setproctitle einops partial_json_parser python-multipart prometheus-client xxhash dill
 # Without their dependencies, which are CUDA builds.
-"$dir/bin/python" -m pip install -q --no-deps sglang==0.5.23 xgrammar==0.2.7
+"$dir/bin/python" -m pip install -q --no-deps sglang==0.5.23 xgrammar==0.2.7 sglang-router==0.3.2

@@ -70,7 +70,8 @@ def main() -> None:
     # The workers meet through a file, since torch's TCP store would listen on every interface.
     scratch = os.environ.get("AGENTRL_SERVER_SCRATCH") or tempfile.mkdtemp()
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/store"
-    os.environ.update(SGLANG_HOST_IP="127.0.0.1", HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(SGLANG_HOST_IP="127.0.0.1", HOST_IP="127.0.0.1")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
     from sglang.launch_server import kill_process_tree, load_plugins, prepare_server_args, run_server
 

@@ -1,9 +1,10 @@
-"""Finds SGLang, and runs a server of our own on loopback."""
+"""Finds SGLang, and runs servers of our own on loopback."""
 
 import contextlib
 import importlib.util
 import logging
 import os
+import re
 import secrets
 import shlex
 import shutil
@@ -22,6 +23,8 @@ from agentrl.errors import InputError, RunError
 from agentrl.settings import SglangSettings
 
 if TYPE_CHECKING:
+    import torch
+
     from agentrl.learn.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -33,6 +36,8 @@ CPU_FLAGS = (
     "--sleep-on-idle"  # or it polls on a core that the trainer needs, and updates take many times as long
 )
 GPU_FLAGS = "--mem-fraction-static 0.4"  # the rest is the trainer's
+# A server that saw torchrun's variables would try to join the trainer's ranks.
+_TORCHRUN = re.compile(r"TORCHELASTIC_.*|MASTER_.*|GLOO_.*|(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)")
 
 
 def find_python(settings: SglangSettings) -> str:
@@ -56,14 +61,28 @@ def find_python(settings: SglangSettings) -> str:
 
 def check_available(settings: SglangSettings) -> None:
     """What can be known before a model is loaded."""
-    if not settings.url:
-        find_python(settings)
-        return
-    with contextlib.closing(Client(settings.url, settings)) as client:
-        try:
-            client.insist("/model_info", timeout=min(settings.timeout, 30))
-        except RunError as error:
-            raise InputError(f"sglang.url: {error}") from None
+    server_urls(settings) if settings.url else find_python(settings)
+
+
+def server_urls(settings: SglangSettings) -> list[str]:
+    """A router stands for its workers: each needs the weights, and a group must keep to one."""
+    given = settings.url if isinstance(settings.url, list) else str(settings.url).split(",")
+    urls = []
+    for url in given:
+        with contextlib.closing(Client(url.strip(), settings)) as client:
+            if not (workers := _workers(client)):
+                try:
+                    client.insist("/model_info", timeout=min(settings.timeout, 30))
+                except RunError as error:
+                    raise InputError(f"sglang.url: {error}") from None
+            urls += workers or [client.url]
+    return list(dict.fromkeys(urls))
+
+
+def _workers(client: Client) -> list[str]:
+    with contextlib.suppress(RunError, LookupError, TypeError):
+        return sorted(worker["url"] for worker in client.send("/workers", admin=True, timeout=5)["workers"])
+    return []
 
 
 def _free_ports(count: int) -> list[int]:
@@ -71,46 +90,54 @@ def _free_ports(count: int) -> list[int]:
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
-def _flags(policy: "Policy", max_tokens: int) -> list[str]:
+def _flags(settings: SglangSettings, policy: "Policy", gpu: int | None, max_tokens: int) -> list[str]:
     context = max_tokens + 8  # SGLang refuses a prompt within 6 tokens of its limit
     context = min(context, getattr(policy.config, "max_position_embeddings", context))
-    if policy.device.type == "cpu":
-        device = f"{CPU_FLAGS} --max-total-tokens {max(16384, 2 * context)}"
+    if gpu is None:
+        flags = f"{CPU_FLAGS} --max-total-tokens {max(16384, 2 * context)}"
     else:
-        device = f"{GPU_FLAGS} --base-gpu-id {policy.device.index or 0}"
+        flags = f"{GPU_FLAGS} --base-gpu-id {gpu}" + " --enable-memory-saver" * settings.take_turns
+    if settings.weights == "adapter":
+        flags += f" --enable-lora --max-lora-rank {policy.lora.rank} --lora-target-modules all --max-loras-per-batch 2"
+        flags += " --lora-backend torch_native" * (gpu is None)
     dtype = str(policy.dtype).removeprefix("torch.")
-    return f"{device} --dtype {dtype} --context-length {context} --skip-tokenizer-init --log-level warning".split()
+    return f"{flags} --dtype {dtype} --context-length {context} --skip-tokenizer-init --log-level warning".split()
 
 
 class OwnServer:
-    """A server on loopback that starts from the weights in `scratch`/model. It writes `log_path`."""
+    """A server on loopback with a `scratch` folder of its own. It writes `log_path`."""
 
     def __init__(self, settings: SglangSettings, flags: list[str], scratch: Path, log_path: Path) -> None:
         (port, spare), self._key = _free_ports(2), secrets.token_hex(16)
         self._command = [find_python(settings), "-P", str(HERE / "launch.py"), *flags, *settings.args]
         self._command += ["--host", "127.0.0.1", "--port", str(port), "--nccl-port", str(spare)]
-        self._command += ["--model-path", str(scratch / "model")]
+        scratch.mkdir()
         self._scratch, self._log, self._timeout = scratch, log_path, settings.timeout
         self._process: subprocess.Popen[bytes] | None = None
         self.client = Client(f"http://127.0.0.1:{port}", settings, self._key)
 
-    def ensure_running(self) -> None:
+    def start(self) -> bool:
+        """False if it is running already."""
         if self._process and self._process.poll() is None:
-            return
+            return False
         log.info("Starting %s SGLang server at %s.", "another" if self._process else "an", self.client.url)
         self._stop()
         (self._scratch / "store").unlink(missing_ok=True)  # where the last one's workers met
+        inherited = {name: value for name, value in os.environ.items() if not _TORCHRUN.fullmatch(name)}
         with self._log.open("a") as output:
-            self._process = process = subprocess.Popen(
+            self._process = subprocess.Popen(
                 self._command,
-                env={**os.environ, "AGENTRL_SERVER_KEY": self._key, "AGENTRL_SERVER_SCRATCH": str(self._scratch)},
+                env={**inherited, "AGENTRL_SERVER_KEY": self._key, "AGENTRL_SERVER_SCRATCH": str(self._scratch)},
                 stdin=subprocess.PIPE,  # the launcher ends when this closes, as it does even if we are killed
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
-        deadline = time.monotonic() + self._timeout
-        while not self.client.ready():
+        return True
+
+    def wait(self) -> None:
+        process, deadline = self._process, time.monotonic() + self._timeout
+        while process and not self.client.ready():
             if process.poll() is not None or time.monotonic() > deadline:
                 how = "exited" if process.poll() is not None else f"was not ready in {self._timeout:g} seconds"
                 tail = "\n".join(self._log.read_text(errors="replace").splitlines()[-8:])
@@ -128,10 +155,27 @@ class OwnServer:
 
 
 @contextlib.contextmanager
-def started_server(settings: SglangSettings, policy: "Policy", max_tokens: int, folder: Path) -> Iterator[OwnServer]:
-    with tempfile.TemporaryDirectory(prefix="sglang-", dir=folder.resolve()) as scratch:
-        policy.save_merged(Path(scratch, "model"))
-        server = OwnServer(settings, _flags(policy, max_tokens), Path(scratch), folder / "sglang.log")
-        with contextlib.closing(server):
-            server.ensure_running()
-            yield server
+def started_servers(
+    settings: SglangSettings, policy: "Policy", device: "torch.device", max_tokens: int, folder: Path
+) -> Iterator[list[OwnServer]]:
+    """On CUDA, by default one beside each rank of this host."""
+    cuda = device.type == "cuda"
+    if cuda and settings.weights == "broadcast":
+        raise InputError("sglang.weights: NCCL can't broadcast within one GPU. Use disk, or servers on other GPUs.")
+    count = settings.servers or (int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if cuda else 1)
+    with (
+        tempfile.TemporaryDirectory(prefix="sglang-", dir=folder.resolve()) as scratch,
+        contextlib.ExitStack() as stack,
+    ):
+        policy.save_merged(model := Path(scratch, "model"))
+        servers = []
+        for number in range(count):
+            flags = _flags(settings, policy, (device.index or 0) + number if cuda else None, max_tokens)
+            server = OwnServer(
+                settings, [*flags, "--model-path", str(model)], Path(scratch, str(number)), folder / "sglang.log"
+            )
+            servers.append(stack.enter_context(contextlib.closing(server)))
+            server.start()
+        for server in servers:
+            server.wait()
+        yield servers

@@ -1,0 +1,35 @@
+"""Starts ranks. As a script, each rank runs the commands that it is given as JSON, in one process group."""
+
+import json
+import socket
+import subprocess
+import sys
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def torchrun(count, *flags):
+    where = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", *where, *map(str, flags)]
+
+
+def run_on(count, commands):
+    done = subprocess.run(
+        torchrun(count, __file__, json.dumps(commands, default=str)), capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr[-6000:]
+    return done
+
+
+if __name__ == "__main__":
+    import torch.distributed as dist
+
+    from agentrl.cli import main
+
+    dist.init_process_group("gloo")
+    for command in json.loads(sys.argv[1]):
+        assert main(command) == 0, command
+    dist.destroy_process_group()
