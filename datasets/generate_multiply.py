@@ -22,7 +22,7 @@ def main() -> None:
         rows = (
             {
                 "id": f"{a}x{b}",
-                "messages": [{"role": "user", "content": f"What is {a} * {b}?"}],
+                "messages": [{"role": "user", "content": f"{a} * {b} ="}],
                 "answers": [str(a * b)],
             }
             for a, b in (rng.sample(pair, 2) for pair in own)

@@ -67,7 +67,7 @@ def attempts(client: Any, tokenizer: Any, batch: list[Problem], size: int, tempe
     sampler, pending = client.save_weights_and_get_sampling_client(), []
     system = {"role": "system", "content": Path(os.environ["SYSTEM_PROMPT_FILE"]).read_text("utf-8").strip()}
     for index, (a, b) in enumerate(batch):
-        chat = [system, {"role": "user", "content": f"What is {a} * {b}?"}]
+        chat = [system, {"role": "user", "content": f"{a} * {b} ="}]
         text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False, enable_thinking=False)
         prompt = tokenizer.encode(text, add_special_tokens=False)
         params = api.SamplingParams(max_tokens=setting("MAX_TOKENS"), temperature=temperature, seed=seed + index)
