@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+COMMA := ,
 
 .PHONY: install sglang clients bench gpu demo test test-fast lint
 
-install: .venv/.installed
+install: .venv/.installed $(addprefix .venv/.extra-,$(subst $(COMMA), ,$(EXTRAS)))
 sglang: .venv-sglang/.installed
 clients: .venv-tinker/.installed .venv-mint/.installed
 
@@ -16,7 +17,7 @@ bench: install
 gpu: install
 	$(BIN)/python benchmarks/gpu.py --tests
 
-test: install sglang clients
+test: install sglang clients .venv/.extra-battle
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 test-fast: install
@@ -32,6 +33,10 @@ lint: install
 	$(BIN)/python -m pip install -q -c constraints.txt torch
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
 	$(BIN)/python -m pip install -q --no-deps trl==1.20.0 bfcl-eval==2026.3.23  # for the tests and the benchmark
+	touch $@
+
+.venv/.extra-%: .venv/.installed
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[$*]"
 	touch $@
 
 .venv-sglang/.installed: agentrl/engines/sglang/install_cpu.sh

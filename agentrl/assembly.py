@@ -17,14 +17,14 @@ from agentrl.config import Config
 from agentrl.data.rows import HUB
 from agentrl.data.tasks import read_tasks
 from agentrl.engines.engine import Engine
-from agentrl.environment import TOOL_MARK, Environment, Reward, Tool
+from agentrl.environment import TOOL_MARK, Environment, Reward
 from agentrl.episode import Episode, Task
 from agentrl.errors import InputError, brief
 from agentrl.files import content, load_function, load_module, locate, names_function
 from agentrl.ranks import Ranks
 from agentrl.rewards.scorer import Scorer, check_weights
 from agentrl.rollout import Rollouts
-from agentrl.tooling.plugins import open_tools
+from agentrl.toolbox import Toolbox
 from agentrl.world import World
 
 if TYPE_CHECKING:
@@ -114,18 +114,12 @@ def open_worlds(config: Config) -> Iterator[dict[str, World]]:
         return [Scorer([*env.rewards, *added], config.reward, model, env.step_rewards) for env in envs.values()]
 
     check_weights(scorers(None), config.reward)
-    with contextlib.ExitStack() as stack:
-
-        @functools.cache
-        def tools(*own: str) -> Sequence[Tool]:
-            settings = dataclasses.replace(config.tool, builtin=config.tool.builtin and not own)
-            return stack.enter_context(open_tools([*own, *config.tools], settings))
-
+    with contextlib.closing(Toolbox(config)) as toolbox:
         makers = []
         for env, source in zip(envs.values(), config.sources().values(), strict=True):
             file = _env_file(source.env)
             has_tools = any(callable(v) and hasattr(v, TOOL_MARK) for v in vars(load_module(file)).values())
-            makers.append(functools.partial(env, tools(*[str(file)] * has_tools)))
+            makers.append(functools.partial(env, toolbox.tools(*[str(file)] * has_tools, uses=tuple(env.uses))))
         yield dict(zip(envs, map(World, makers, scorers(_reward_model(config))), strict=True))
 
 

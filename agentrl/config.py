@@ -36,7 +36,7 @@ class Config:
     data: str = "train"
     """A task file, or the name of one of the environment's."""
     tools: list[str] = field(default_factory=list)
-    """A schema, a Python file, a folder, an entry point or an MCP server. The flag can be repeated."""
+    """A schema, a Python file, a folder, an entry point, an MCP server, or python. The flag can be repeated."""
     mix: list[settings.Source] = field(default_factory=list)
     """Several environments, in place of env, data and eval.data. Each has env, data, eval and weight."""
     template: str | None = None
@@ -64,6 +64,8 @@ class Config:
     rollout: settings.RolloutSettings = field(default_factory=settings.RolloutSettings)
     curriculum: settings.CurriculumSettings = field(default_factory=settings.CurriculumSettings)
     tool: settings.ToolSettings = field(default_factory=settings.ToolSettings)
+    sandbox: settings.SandboxSettings = field(default_factory=settings.SandboxSettings)
+    battle: settings.BattleSettings = field(default_factory=settings.BattleSettings)
     reward: settings.RewardSettings = field(default_factory=settings.RewardSettings)
     loss: settings.LossSettings = field(default_factory=settings.LossSettings)
     critic: settings.CriticSettings = field(default_factory=settings.CriticSettings)
@@ -89,6 +91,8 @@ class Config:
         if self.mix and (self.env, self.data, self.eval.data) != (Config.env, Config.data, settings.EvalSettings.data):
             raise InputError("mix takes the place of env, data and eval.data. Put them in one of its entries.")
         _check_loss(self.loss, self.curriculum)
+        if self.battle.attempts > self.rollout.turns:
+            raise InputError(f"battle.attempts needs as many turns. Add --rollout.turns {self.battle.attempts}.")
         if self.parallel.offload_parameters and self.parallel.mode != "fsdp":
             raise InputError("parallel.offload_parameters needs --parallel.mode fsdp")
         if self.sglang.take_turns and (self.sglang.url or self.rollout.staleness):

@@ -68,6 +68,7 @@ class Environment(ABC):
 
     rewards: ClassVar[Sequence[str | Reward]] = ()  # built-in terms by name, or functions
     step_rewards: ClassVar[Sequence[str]] = ()  # names in `Step.rewards` that reward.weights may weigh
+    uses: ClassVar[Sequence[str]] = ()  # python or battle: agentrl's own tools, in place of the six built-in ones
 
     def __init__(self, tools: Sequence[Tool] = ()) -> None:
         self.tools = tools

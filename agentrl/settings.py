@@ -73,6 +73,40 @@ class ToolSettings:
 
 
 @dataclass(frozen=True)
+class SandboxSettings:
+    """Where code that the model wrote is run."""
+
+    backend: Literal["bubblewrap", "unsafe"] = "bubblewrap"
+    """unsafe runs it with your own rights, files and network."""
+    timeout: float = bounded(5.0, above=0, most=86400)
+    """Seconds for a call of the python tool, or for a script's share of all its battles."""
+    memory_mb: int = bounded(512, least=64, most=2**20)
+    """Address space of each process."""
+    processes: int = bounded(1, least=1, most=1024)
+    """Processes and threads, its first included."""
+    output_bytes: int = bounded(65536, least=1)
+    """A call of the python tool that prints more is stopped."""
+
+
+@dataclass(frozen=True)
+class BattleSettings:
+    """The battle environment."""
+
+    battles: int = bounded(10, least=1, most=1000)
+    """Seeded battles for each script."""
+    attempts: int = bounded(1, least=1, most=100)
+    """Above 1, the model sees the result and revises its script. The last one counts."""
+    shaping: float = bounded(0.0, least=0)
+    """The share of the enemy's health that was taken is added to the win rate, times this."""
+    workers: int = bounded(1, least=1)
+    """Simulator processes. One of SMAX takes about 1 GB."""
+    command: str | None = None
+    """Your own simulator, in place of SMAX. It reads the script and the map as JSON, and prints the result."""
+    timeout: float = bounded(300.0, above=0, most=86400)
+    """Seconds after which the simulator has failed on a script, and its episode is dropped."""
+
+
+@dataclass(frozen=True)
 class RewardSettings:
     """How an episode is scored."""
 

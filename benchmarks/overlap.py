@@ -73,14 +73,14 @@ def measure(model: str, count: int = STEPS) -> Json:
         Path(scratch, "tasks.jsonl").write_text("\n".join(rows))
         where = Path(scratch), f"http://127.0.0.1:{listener.getsockname()[1]}", model
         update = fmean(line["seconds"] - line["seconds_sampling"] for line in steps(*where, 0, 0, 3)[1:])
-        rates = [60 / fmean(line["seconds"] for line in steps(*where, update, bound, count)) for bound in (0, 1)]
+        plain, ahead = (steps(*where, update, bound, count) for bound in (0, 1))
         server.kill()
-    return {
-        "seconds_update": update,
-        "steps_a_minute": rates[0],
-        "asynchronous": rates[1],
-        "speedup": rates[1] / rates[0],
-    }
+    sampling, step, overlapped = (
+        fmean(line[key] for line in lines)
+        for key, lines in (("seconds_sampling", plain), ("seconds", plain), ("seconds", ahead))
+    )
+    rates = {"steps_a_minute": 60 / step, "asynchronous": 60 / overlapped, "speedup": step / overlapped}
+    return {"seconds_sampling": sampling, "seconds_update": step - sampling, **rates}
 
 
 if __name__ == "__main__":

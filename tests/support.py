@@ -5,7 +5,9 @@ import contextlib
 import copy
 import functools
 import json
+import os
 import random
+import tempfile
 import time
 from importlib import metadata
 from pathlib import Path
@@ -263,3 +265,19 @@ def saved_gradients(folder):
     """After a step with a beta1 of 0, Adam's mean is the gradient."""
     state = load_file(folder / "trainer/state.safetensors")
     return {key.removeprefix("adam/exp_avg/"): value for key, value in state.items() if "/exp_avg/" in key}
+
+
+def require(present, advice):
+    """CI installs everything, so there a missing part is a failure."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(advice)
+
+
+@contextlib.contextmanager
+def readable_file(name="file", text="kept"):
+    """Any user may read, write and run it, so only a sandbox's walls can keep a program from it."""
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, name)).write_text(text)
+        for path in (file, file.parent):
+            path.chmod(0o777)
+        yield file

@@ -8,15 +8,14 @@ import subprocess
 import pytest
 import torch
 from serving import KEY, lossy, server
-from support import ROOT, SMOL, VOCAB, naive_loss, random_data, saved_gradients
+from support import ROOT, SMOL, VOCAB, naive_loss, random_data, require, saved_gradients
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(params=["tinker", "mint"])
 def client(request):
-    if not (python := ROOT / f".venv-{request.param}/bin/python").exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the clients: run make clients")
+    require((python := ROOT / f".venv-{request.param}/bin/python").exists(), "needs the clients: run make clients")
     return python, request.param
 
 

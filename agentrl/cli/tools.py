@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 from collections.abc import Sequence
 
 from agentrl import strict_json
@@ -9,8 +10,9 @@ from agentrl.config import parse_config
 from agentrl.episode import Call
 from agentrl.errors import InputError
 from agentrl.run.display import printable
+from agentrl.settings import SandboxSettings
+from agentrl.toolbox import Toolbox
 from agentrl.tooling.calls import observe
-from agentrl.tooling.plugins import open_tools
 
 
 def _call(name: str, text: str) -> Call:
@@ -31,8 +33,16 @@ def run(flags: Sequence[str]) -> None:
     parser.add_argument("action", choices=("list", "call"))
     parser.add_argument("name", nargs="?", help="the tool to call")
     parser.add_argument("arguments", nargs="?", default="{}", help="its arguments, as a JSON object")
-    parser.add_argument("--tools", action="append", default=[], metavar="PATH", help="a file, a folder or an MCP URL")
-    settings = ("config", "tool.builtin", "tool.timeout", "tool.workers")
+    parser.add_argument(
+        "--tools", action="append", default=[], metavar="PATH", help="a file, a folder, an MCP URL or python"
+    )
+    settings = (
+        "config",
+        "tool.builtin",
+        "tool.timeout",
+        "tool.workers",
+        *(f"sandbox.{name}" for name in vars(SandboxSettings())),
+    )
     for name in settings:
         parser.add_argument(f"--{name}", help="as in agentrl train")
     options = parser.parse_intermixed_args(flags)
@@ -40,7 +50,8 @@ def run(flags: Sequence[str]) -> None:
     config = parse_config([f"--{name}={value}" for name, value in given if value is not None])
     if (options.action == "call") != (options.name is not None):
         parser.error("call takes a tool's name, and list takes none")
-    with open_tools(config.tools, config.tool) as tools:
+    with contextlib.closing(Toolbox(config)) as toolbox:
+        tools = toolbox.tools()
         if options.action == "call":
             result = asyncio.run(observe(_call(options.name, options.arguments), tools))
             print(printable(strict_json.dumps(result)))

@@ -94,7 +94,7 @@ async def judge_predictions(
         except Exception as error:
             raise RunError(f"the environment failed on a prediction: {brief(error)}") from error
         episodes = [
-            dataclasses.replace(saved, messages=live.messages, reward=live.reward)
+            dataclasses.replace(saved, messages=live.messages, reward=live.reward, state=live.state)
             for saved, live in zip(episodes, await score(worlds, played), strict=True)
         ]
     verdicts: dict[str, list[Json]] = {}

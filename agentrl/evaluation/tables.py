@@ -31,7 +31,11 @@ def _compared(c: Json) -> list[object]:
 def as_text(report: Json) -> str:
     counts = {name: count for name, count in report["counts"].items() if name != "pass@1" or "pass@2" in report}
     rows = [[name, _share(report[name]), _interval(report["intervals"][name]), n] for name, n in counts.items()]
-    rows += [[name, round(report[name], 3), "", ""] for name in ("reward", "dropped", "missing") if report.get(name)]
+    rows += [
+        [name, round(report[name], 3), "", ""]
+        for name in ("reward", "dropped", "missing")
+        if report.get(name) or (name == "reward" and report[name] == 0)
+    ]
     lines = _table([[f"{report['rows']} rows", "mean", "95% interval", "rows"], *rows])
     if tools := report["tools"]:
         rates = ("answer_accuracy", "name_accuracy", "call_accuracy")

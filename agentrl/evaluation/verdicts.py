@@ -55,6 +55,7 @@ def verdict(episode: Episode, scored: bool = True, spoke: bool = True) -> Json:
         "replies": [reply.text for reply in episode.replies],
         "stop": episode.stop.value,
         "reward": episode.reward if scored else None,
+        **({"state": episode.state} if episode.state else {}),
     }
 
 

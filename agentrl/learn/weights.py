@@ -67,8 +67,9 @@ class Weights:
         return {name: value.to("cpu", self.dtype, copy=True).contiguous() for name, value in weights.items()}
 
     @torch.no_grad()
-    def save_merged(self, folder: Path) -> None:
-        self.model.save_pretrained(folder, state_dict=self._merged())
+    def save_merged(self, folder: Path, dtype: torch.dtype | None = None) -> None:
+        weights = {name: value.to(dtype or value.dtype) for name, value in self._merged().items()}
+        self.model.save_pretrained(folder, state_dict=weights)
 
     def save_adapter(self, folder: Path) -> None:
         assert self._peft

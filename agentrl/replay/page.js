@@ -95,7 +95,7 @@ function token([number, logprob]) {
 }
 
 function ending(ends, chosen) {
-  const [{ reward, rewards, stop, advantages }] = ends;
+  const [{ reward, rewards, stop, advantages, battle, failure }] = ends;
   const terms = Object.entries(rewards).filter(([, value]) => value).map(([name, value]) => `${name} ${signed(value)}`);
   const credit = [...new Set(advantages ?? [])].map((value) => make("b", { className: tone(value) }, ` ${signed(value)}`));
   return make(
@@ -104,13 +104,15 @@ function ending(ends, chosen) {
     make("div", {}, "reward ", make("b", {}, signed(reward)), credit.length ? ", advantage" : "", credit),
     make("div", {}, terms.join(", ")),
     make("div", {}, `${stop} · rollout ${ends.map((end) => end.id.split("-").at(-1)).join(", ")}`),
+    failure === undefined ? "" : make("div", { className: "bad" }, text(failure)),
+    battle === undefined ? "" : make("button", { onclick: () => play(battle) }, "Play the battle"),
   );
 }
 
 const leaves = (node) => node.branches.reduce((sum, branch) => sum + leaves(branch), 0) || 1;
 
 function branch(node, chosen) {
-  const alike = Map.groupBy(node.ends, (end) => JSON.stringify([end.rewards, end.stop]));
+  const alike = Map.groupBy(node.ends, (end) => JSON.stringify([end.rewards, end.stop, end.battle]));
   const element = make(
     "div",
     { className: "node" },
@@ -124,12 +126,47 @@ function branch(node, chosen) {
 }
 
 function choose(id) {
+  $("battle").hidden = true;
   view.chosen = id;
   const tree = data.trees[groupOf(id)];
   $("group-name").textContent = `Group ${groupOf(id)}`;
   $("gold").textContent = tree ? `task ${tree.task}` + (tree.gold.length ? ` · gold: ${tree.gold.join(" · ")}` : "") : "";
   const absent = `This page leaves out this group's tokens. To see them: agentrl replay RUN --episode ${groupOf(id)}`;
   $("tree").replaceChildren(tree ? branch(tree.root, id) : make("p", {}, absent));
+}
+
+// A battle
+
+let timer;
+
+function play(number) {
+  const { size, allies, kinds, frames } = JSON.parse(text(number));
+  const show = (tick) => {
+    $("field").replaceChildren();
+    $("field").setAttribute("viewBox", `0 0 ${size} ${size}`);
+    const left = [0, 0];
+    frames[tick].forEach(([x, y, health], i) => {
+      const side = +(i >= allies);
+      left[side] += health > 0;
+      const unit = draw($("field"), "g", { transform: `translate(${x} ${size - y})`, class: health > 0 ? "unit" : "dead" });
+      draw(unit, "title", {}, `${kinds[i]}, health ${health}`);
+      draw(unit, "circle", { r: 0.6, fill: COLOURS[side] });
+      draw(unit, "text", { y: 0.3 }, kinds[i][0]);
+      draw(unit, "rect", { x: -0.7, y: -1, width: (1.4 * health) / frames[0][i][2], height: 0.22, fill: COLOURS[2] });
+    });
+    $("tick").value = tick;
+    $("clock").textContent = `${tick / 2} s · allies (blue) ${left[0]} · enemies ${left[1]}`;
+  };
+  const run = () => {
+    clearInterval(timer);
+    show(0);
+    timer = setInterval(() => (+$("tick").value < frames.length - 1 ? show(+$("tick").value + 1) : clearInterval(timer)), 160);
+  };
+  Object.assign($("tick"), { max: frames.length - 1, oninput: () => (clearInterval(timer), show(+$("tick").value)) });
+  $("again").onclick = run;
+  $("battle").hidden = false;
+  $("battle").scrollIntoView({ block: "nearest" });
+  run();
 }
 
 // The table

@@ -1,6 +1,7 @@
 """The report: one HTML file that needs no network. All data goes in as JSON, and reaches the page only as text."""
 
 import base64
+import contextlib
 import hashlib
 import itertools
 import json
@@ -21,6 +22,7 @@ from agentrl.run.record import Decode, read_decoder, read_info, read_metrics
 MOST_ROWS = 200_000  # in the table
 MOST_DETAILED = 3000  # episodes with their tokens
 MOST_TOKENS = 400_000  # sampled ones, in those
+MOST_CHARACTERS = 20_000_000  # in all texts, past which battles are left out
 SNIPPET = 100  # characters of a question or an answer in the table
 MOST_CONTEXT = 20_000  # characters of a prompt or an observation
 
@@ -30,8 +32,10 @@ class _Strings:
 
     def __init__(self) -> None:
         self.numbers: dict[str, int] = {}
+        self.size = 0
 
     def __call__(self, text: str) -> int:
+        self.size += len(text) * (text not in self.numbers)
         return self.numbers.setdefault(text, len(self.numbers))
 
 
@@ -59,12 +63,23 @@ def _atoms(episode: Episode, decode: Decode, strings: _Strings) -> Iterator[tupl
         at = len(turn.prompt_ids) + len(turn.output_ids)
 
 
+def _battle(state: Json, strings: _Strings) -> Json:
+    """Why the last script failed, or the first of its battles. Equal ones are stored once."""
+    with contextlib.suppress(LookupError, TypeError):
+        if state["replay"] is None:
+            return {"failure": strings(state["attempts"][-1]["error"])}
+        if state["replay"]["frames"] and strings.size < MOST_CHARACTERS:
+            return {"battle": strings(json.dumps(state["replay"], separators=(",", ":")))}
+    return {}
+
+
 def _tree(group: Sequence[Stored], decode: Decode, strings: _Strings) -> Json:
     paths = [(stored, list(_atoms(stored.episode, decode, strings))) for stored in group]
 
     def leaf(stored: Stored) -> Json:
         line = stored.line
-        return {key: line[key] for key in ("id", "reward", "rewards", "stop")} | {"advantages": stored.advantages}
+        shown = {key: line[key] for key in ("id", "reward", "rewards", "stop")} | {"advantages": stored.advantages}
+        return shown | _battle(line.get("state", {}), strings)
 
     def node(members: Sequence[tuple[Stored, list[tuple[Hashable, list[object]]]]], start: int) -> Json:
         end, first = start, members[0][1]

@@ -27,6 +27,7 @@ _HARMLESS = (
     "sglang.",
     "parallel.",
     "tool.workers",
+    "battle.workers",
 )
 _FIXED = ("model", "template", "lora.")  # the checkpoint would not fit
 

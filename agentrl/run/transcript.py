@@ -59,7 +59,9 @@ def parts(
     calls = ["no call"] if task.calls == () else [_call(call) for call in task.calls or ()]
     gold = "\n".join([*calls, *(f"answer {answer}" for answer in task.answers)])
     lines = [_field("gold", gold or "none given"), _field("stop", episode.stop.value)]
-    lines += [_field("state", strict_json.dumps(episode.state))] * bool(episode.state)
+    lines += [_field("state", strict_json.dumps({k: v for k, v in episode.state.items() if k != "replay"}))] * bool(
+        episode.state
+    )
     lines.append(_field("reward", f"{episode.reward:+.2f}", "bold") + printable(f"  {_terms(episode.rewards)}"))
     if advantages:
         shown = advantages[:1] if len(set(advantages)) == 1 else advantages

@@ -46,8 +46,8 @@ def _refuse_repeats(names: Sequence[tuple[str, Json]]) -> None:
 
 
 @contextlib.contextmanager
-def open_tools(names: Sequence[str], settings: ToolSettings) -> Iterator[list[Tool]]:
-    """The built-in tools and those that `names` lead to, in that order. Their processes end with the block."""
+def open_tools(names: Sequence[str], settings: ToolSettings, ready: Sequence[Tool] = ()) -> Iterator[list[Tool]]:
+    """The built-in tools, those that `names` lead to, and the `ready` ones. Their processes end with the block."""
     found = [source for name in [str(content("tools"))] * settings.builtin + [*names] for source in find_sources(name)]
     sources = list({repr(source): source for source in found}.values())
     _refuse_repeats([(source["function"]["name"], source) for source in sources if "function" in source])
@@ -61,5 +61,6 @@ def open_tools(names: Sequence[str], settings: ToolSettings) -> Iterator[list[To
                 for function, stateful in functions
             ]
         tools.sort(key=lambda pair: sources.index(pair[1]))
+        tools += [(tool, {"where": f"agentrl's {tool.name} tool"}) for tool in ready]
         _refuse_repeats([(tool.name, source) for tool, source in tools])  # again, now that code has told its names
         yield [tool for tool, _ in tools]

@@ -167,7 +167,7 @@ def started_servers(
         tempfile.TemporaryDirectory(prefix="sglang-", dir=folder.resolve()) as scratch,
         contextlib.ExitStack() as stack,
     ):
-        policy.save_merged(model := Path(scratch, "model"))
+        policy.save_merged(model := Path(scratch, "model"), policy.dtype)
         servers = []
         for number in range(count):
             flags = _flags(settings, policy, (device.index or 0) + number if cuda else None, max_tokens)

@@ -32,7 +32,7 @@ class Disk:
 
     def stage(self, policy: Policy, label: str) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
-        policy.save_merged(self._folder)
+        policy.save_merged(self._folder, policy.dtype)
         self.label = label
 
     def deliver(self, client: Client) -> None:

@@ -1,0 +1,1 @@
+"""Scores a battle script by its win rate."""
