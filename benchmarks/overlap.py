@@ -54,11 +54,11 @@ def steps(folder: Path, url: str, model: str, seconds: float, staleness: int, co
         f"--engine sglang --sglang.weights adapter --rollout.staleness {staleness} --steps {count} --batch 4 --group 4"
     )
     flags += " --warm_start.steps 0 --eval.every 0 --checkpoint.every 0"
-    paths = ["--model", model, "--sglang.url", url, "--env", env, "--data", folder / "tasks.jsonl"]
+    paths: list[str | Path] = ["--model", model, "--sglang.url", url, "--env", env, "--data", folder / "tasks.jsonl"]
     run = folder / f"run-{seconds}-{staleness}"
     done = subprocess.run(
         [sys.executable, "-m", "agentrl", "train", *flags.split(), *paths, "--out", run], capture_output=True, text=True
-    )  # type: ignore[list-item]
+    )
     if done.returncode:
         sys.exit(done.stderr)
     return read_metrics(run)
