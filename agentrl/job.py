@@ -153,6 +153,7 @@ class Job:
                 if ranks.size == 1 or error is ranks.agreed:
                     self.checkpoint()
             except (OSError, SafetensorError) as second:
+                ranks.agreed = None  # the others may still be inside the save
                 log.warning("Could not save %s: %s", self.position, second)
             saved = list(self.checkpoints.found().values())[-1:]
             advice = "".join(f"The last checkpoint is {path}. To go on, add --resume." for path in saved)

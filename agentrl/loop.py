@@ -51,7 +51,11 @@ def make_trainer(job: Job) -> Trainer:
 async def reinforce(job: Job, trainer: Trainer, position: Position, sampled: Sampled) -> None:
     """A step on sampled episodes."""
     groups, step = sampled.groups, position.step
-    advantages = None if trainer.critic else advantages_of(groups, job.config.loss)
+
+    async def compare() -> Advantages | None:
+        return None if trainer.critic else advantages_of(groups, job.config.loss)
+
+    advantages = await job.agent.ranks.from_lead(compare)  # a user's function may fail, or draw random numbers
 
     def update() -> tuple[Json, Advantages]:
         batch = trainer.prepare(groups, advantages)

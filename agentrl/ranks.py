@@ -75,6 +75,15 @@ class Ranks:
     async def from_lead(self, work: Callable[[], Awaitable[T]]) -> T:
         return self._raised(self.share(await self._caught(work) if self.lead else None))
 
+    @contextlib.contextmanager
+    def alike(self) -> Iterator[None]:
+        """For a block that fails on all ranks or on none."""
+        try:
+            yield
+        except RunError as error:
+            self.agreed = error
+            raise
+
     async def _caught(self, work: Callable[[], Awaitable[Any]]) -> Any:
         try:
             return await work()
@@ -147,7 +156,8 @@ def open_ranks(settings: ParallelSettings, device: str) -> Iterator[Ranks]:
     try:
         yield ranks
     except BaseException as error:
-        pulse.stop(FAILED)
+        # After an agreed error all wait for each other, since torchrun ends the rest as soon as one has exited.
+        pulse.stop(DONE if ranks.agreed and ranks.agreed in (error, error.__cause__) else FAILED)
         if pulse.trouble and isinstance(error, RuntimeError) and not isinstance(error, RunError):
             raise RunError(pulse.trouble) from error  # the transport's own words help nobody
         raise

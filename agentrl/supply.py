@@ -48,7 +48,8 @@ class Supply:
         sampled: list[list[Episode]] = []
         for attempt in range(1 + config.curriculum.refill):
             if missing := config.batch - sum(map(has_signal, sampled)):
-                tasks, dealt = job.tasks.dealer.deal(missing, dealt)
+                with job.agent.ranks.alike():
+                    tasks, dealt = job.tasks.dealer.deal(missing, dealt)
                 sampled += await job.agent.sample(tasks, config.group, f"{config.seed}/{step}" + "+" * attempt)
         groups = [group for group in sampled if group]
         dealt = dealt.without([group[0].task for group in groups if solved(group, config.curriculum)])

@@ -33,7 +33,7 @@ from agentrl.data.tasks import overlap, read_tasks
 from agentrl.errors import RunError
 from agentrl.run.atomic import write_lines
 from agentrl.run.episodes import encode
-from agentrl.sandbox.box import open_sandbox
+from agentrl.sandbox.box import TOO_SLOW, open_sandbox
 from agentrl.settings import BattleSettings, SandboxSettings
 from agentrl.world import Scene
 
@@ -240,6 +240,13 @@ def test_a_users_simulator_scores_the_last_block_outside_the_reasoning_and_equal
     assert read_lines(tmp_path / "asked")[:-1] == [
         {"script": '{"win_rate": 0.75}', "map": "corridor", "seeds": [3000, 3001]}
     ]
+
+
+def test_a_script_that_ran_out_of_time_gets_another_chance(tmp_path):
+    slow, broken = (json.dumps({"error": error}) for error in (f"{TOO_SLOW} 5 seconds", "it fled"))
+    with own_simulator(tmp_path) as tool:
+        assert [result(tool, script)[0] for script in (slow, broken, slow, broken)] == [0] * 4
+    assert [line["script"] for line in read_lines(tmp_path / "asked")] == [slow, broken, slow]
 
 
 @pytest.mark.parametrize(

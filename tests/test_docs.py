@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, make_rollouts, play, read_lines
+from support import ROOT, SMOL, make_rollouts, play, read_lines, toy_flags
 
 from agentrl.assembly import load_environment
 
@@ -44,10 +44,28 @@ def test_the_environment_reward_task_and_prediction_examples(cli, tiny, tmp_path
     assert json.loads(cli("eval", "--data", data, "--predictions", saved, "--json")[1])["accuracy"] == 1
 
 
+def test_the_loss_and_advantage_examples(cli, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text(blocks("docs/objectives.md", "python")[0])
+    [command] = (block for block in blocks("docs/objectives.md", "sh") if "mine.py" in block)
+    assert cli(*toy_flags(tmp_path, tiny(), 1), *shlex.split(command)[2:])[0] == 0
+    [line] = (line for line in read_lines(tmp_path / "run/metrics.jsonl") if line["phase"] == "train")
+    assert (line["loss/ratio"], line["grad_norm"] > 0) == (pytest.approx(1, abs=1e-3), True)
+
+
+def test_the_api_example(tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(blocks("docs/api.md", "python")[0].replace(SMOL, tiny()), {})
+    assert [float(line.split()[1]) > 0 for line in capsys.readouterr().out.splitlines()] == [True, True]
+
+
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for link in re.findall(r"\]\(([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), f"{page}: {link}"
+        for link, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            assert (target := page.parent / link if link else page).exists(), f"{page}: {link}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], f"{page}: {anchor}"
 
 
 @pytest.mark.slow

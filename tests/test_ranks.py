@@ -73,7 +73,9 @@ def runs(tiny, tmp_path_factory):
             [*flags, *OFFLOAD, FSDP, f"--out={folder}/{name}-fsdp"],
         ]
     half = [*base, "--compute.precision=bf16", "--parallel.offload_parameters=true", FSDP, f"--out={folder}/half"]
-    run_on(2, [*commands, half])
+    idle = [*base, "--compute.precision=fp16", "--batch=1"]
+    run_here([*idle, f"--out={folder}/idle-one"])
+    run_on(2, [*commands, half, [*idle, f"--out={folder}/idle"]])
     return folder
 
 
@@ -116,6 +118,19 @@ def test_two_ranks_give_the_episodes_metrics_and_gradients_of_one_process(runs, 
 def test_fsdp_in_half_precision_stays_on_policy(runs):
     lines = [line for line in read_lines(runs / "half/metrics.jsonl") if line["phase"] == "train"]
     assert [(line["grad_norm"] > 0, line["logprob_gap_mean"] < 0.1) for line in lines] == [(True, True)] * 2
+
+
+def test_a_rank_with_nothing_to_train_keeps_the_loss_scale_of_the_others(runs):
+    assert_alike(runs / "idle", runs / "idle-one")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("flags", [OFFLOAD, [FSDP], [FSDP, *OFFLOAD, "--parallel.offload_parameters=true"]], ids=str)
+def test_cuda_fsdp_and_offloading_change_no_gradient(tiny, tmp_path, flags):
+    base = [*base_flags(tmp_path, tiny()), "--compute.device=cuda", "--compute.precision=fp32", "--loss.beta=0.1"]
+    run_here([*base, f"--out={tmp_path}/one"])
+    run_here([*base, *flags, f"--out={tmp_path}/other"])
+    assert_alike(tmp_path / "other", tmp_path / "one")
 
 
 def test_checkpoints_resume_on_another_number_of_ranks(runs, tmp_path):
@@ -161,6 +176,22 @@ def test_a_signal_to_one_rank_makes_all_save_and_an_error_is_said_without_a_trac
     assert [int(path.name) for path in tmp_path.glob("run/checkpoints/*")] == [steps_of(tmp_path / "run")], err
     done = subprocess.run(torchrun(2, "-m", "agentrl", *flags), capture_output=True, text=True, timeout=100)
     assert ("already exists" in done.stderr, "agentrl/cli" in done.stderr) == (True, False), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--loss.advantage={}/mine.py:twice", "the advantage function failed"),
+        ("--curriculum.retire=1 --curriculum.solved_reward=-1", "every task is solved"),
+    ],
+)
+def test_after_an_error_of_all_ranks_the_steps_so_far_are_saved(tiny, tmp_path, flags, message):
+    source = "left = [1, 1]\ndef twice(groups):\n    left.pop()\n    return [range(len(group)) for group in groups]\n"
+    (tmp_path / "mine.py").write_text(source)
+    flags = [*toy_flags(tmp_path, tiny(), 9), FSDP, "--checkpoint.every=0", *flags.format(tmp_path).split()]
+    done = subprocess.run(torchrun(2, "-m", "agentrl", *flags), capture_output=True, text=True, timeout=200)
+    assert (done.returncode, message in done.stderr, "add --resume" in done.stderr) == (1, True, True), done.stderr
+    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["000002"]
 
 
 @pytest.fixture

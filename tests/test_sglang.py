@@ -10,10 +10,14 @@ import sys
 import psutil
 import pytest
 import requests
+import torch
 from launching import free_port, run_on
-from support import ROOT, SMOL, alive, read_lines, toy_flags, wait_until
+from support import ROOT, SMOL, alive, make_policy, read_lines, toy_flags, wait_until
 
+from agentrl.engines.sglang.client import Client, Unreachable
+from agentrl.engines.sglang.pool import Identity
 from agentrl.engines.sglang.server import CPU_FLAGS, find_python
+from agentrl.engines.sglang.transfer import Broadcast
 from agentrl.errors import InputError
 from agentrl.run.episodes import read_episodes
 from agentrl.settings import SglangSettings
@@ -156,6 +160,23 @@ def test_a_server_that_is_killed_in_mid_run_comes_back_with_the_current_weights(
             run.kill()
     assert (run.returncode, "Starting another SGLang server" in err) == (0, True), err
     assert_on_policy(tmp_path / "run", 12)
+
+
+def test_a_server_that_has_forgotten_its_broadcast_group_gets_another(url, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("SGLANG_API_KEY", KEY)
+    way = Broadcast(tmp_path, torch.device("cpu"), 20)
+    with contextlib.closing(Client(url, SglangSettings())) as client:
+        way.stage(policy := make_policy(tiny()), label := f"{Identity(policy).family}-again")
+        way.deliver(client)
+        client.send(
+            "/destroy_weights_update_group", {"group_name": way._groups[url][0]}, admin=True
+        )  # as a restart does
+        with pytest.raises(Unreachable):
+            way.deliver(client)
+        way.stage(policy, label + "2")
+        way.deliver(client)
+        way.leave(client)
+        assert client.send("/model_info")["weight_version"] == label + "2"
 
 
 def test_a_server_that_fails_to_start_shows_its_output(cli, tiny, tmp_path):

@@ -13,7 +13,7 @@ from pathlib import Path
 from agentrl.environment import Tool
 from agentrl.episode import Json
 from agentrl.errors import InputError, RunError
-from agentrl.sandbox.box import Sandbox
+from agentrl.sandbox.box import TOO_SLOW, Sandbox
 from agentrl.settings import BattleSettings, ToolSettings
 from agentrl.tooling.pool import ToolError, WorkerPool
 
@@ -48,6 +48,11 @@ def _briefing(name: str) -> str:
     return " ".join([f"You lead {_SMAX[name]}.", *figures])
 
 
+def _lasting(done: "asyncio.Future[Json]") -> bool:
+    """A failure or a time-out may be the busy machine's doing, so it is not remembered."""
+    return not (done.cancelled() or done.exception() or done.result().get("error", "").startswith(TOO_SLOW))
+
+
 class Referee:
     def __init__(self, settings: BattleSettings, pool: WorkerPool, constants: Json) -> None:
         self._settings, self._pool, self._constants = settings, pool, constants
@@ -61,9 +66,7 @@ class Referee:
         key = request["script"], request["map"], request["seed"]
         if key not in self._results:  # equal scripts wait for the one result
             self._results[key] = asyncio.ensure_future(self._fight(*key))
-            self._results[key].add_done_callback(
-                lambda done: (done.cancelled() or done.exception()) and self._results.pop(key, 0)
-            )
+            self._results[key].add_done_callback(lambda done: _lasting(done) or self._results.pop(key, None))
         work = self._results[key]
         if len(self._results) > REMEMBERED:
             del self._results[next(iter(self._results))]

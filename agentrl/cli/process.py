@@ -11,6 +11,12 @@ from agentrl.run import interrupts
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
+def prepare_broadcast() -> None:
+    """Before NCCL's first use, which is when it reads these."""
+    os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # as SGLang has it, and both ends must agree
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"  # a lost server then ends its group, and not our process
+
+
 def prepare_process() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

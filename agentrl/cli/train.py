@@ -6,6 +6,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from agentrl.cli.process import prepare_broadcast
 from agentrl.config import Config, parse_config
 from agentrl.errors import InputError
 from agentrl.ranks import Ranks, open_ranks
@@ -34,6 +35,8 @@ def run(flags: Sequence[str]) -> None:
             raise InputError("--resume needs the run's folder as --out")
         if (stored := Path(config.out, "config.yaml").expanduser()).is_file():
             config = parse_config(flags, base=stored)
+    if config.engine == "sglang" and config.sglang.weights == "broadcast":
+        prepare_broadcast()
     with open_ranks(config.parallel, config.compute.device) as ranks, contextlib.ExitStack() as stack:
         folder = stack.enter_context(contextlib.closing(RunFolder(config))) if ranks.lead else None
         finished = folder and folder.info.get("finished") == config.steps and (folder.path / "model").is_dir()

@@ -33,6 +33,7 @@ class Optimizer:
             fused=True,
         )
         self._scaler = torch.amp.GradScaler(policy.device.type, enabled=policy.dtype == torch.float16)
+        self._zero = torch.zeros((), device=policy.device)
 
     def tune(self, max_norm: float, **adam: object) -> None:
         self._max_norm = max_norm
@@ -46,6 +47,7 @@ class Optimizer:
         """Apply the gradients, and return the policy's norm before clipping. If any is not finite, skip all: None."""
         if all(parameter.grad is None for parameter in self.parameters.values()):
             return 0.0
+        self._scaler.scale(self._zero)  # sets the scaler up on a rank that has only been given gradients
         self._scaler.unscale_(self._adam)
         clip = torch.nn.utils.clip_grad_norm_
         norms = [shards.whole(clip(own.values(), self._max_norm)).item() for own in self._sets if own]

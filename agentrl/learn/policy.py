@@ -59,10 +59,12 @@ class Policy(Weights):
         self.layout: Callable[..., attention.Blocks | attention.Flex] = attention.Blocks.of
         self.shares = self._try_tree()
         self._choose_layout(compute)
-        if compute.compile:
-            for path, module in self.model.named_modules():
-                if path.endswith(".mlp") and not self.experts_per_token:
-                    module.compile(dynamic=True)
+        self._compile(compute)
+
+    def _compile(self, compute: ComputeSettings) -> None:
+        for path, module in self.model.named_modules() if compute.compile and not self.experts_per_token else ():
+            if path.endswith(".mlp"):
+                module.compile(dynamic=True)
 
     def whole(self) -> "Policy":
         """The policy with all of its weights in this process. All ranks call it."""

@@ -48,6 +48,7 @@ class ShardedPolicy(Policy):
         fully_shard(self._root, reshard_after_forward=False, **options)
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self._choose_layout(compute)
+        self._compile(compute)
 
     def alike(self, other: Policy) -> Policy:
         return ShardedPolicy(other, *self._how)

@@ -51,6 +51,8 @@ class Weights:
                     undo.callback(part.copy_, part.to(other.device, copy=True))
                     part.copy_(other)
             yield
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)  # FSDP's own streams may still be reading what is put back now
 
     def _merged(self) -> dict[str, Tensor]:
         """With the adapters added in. The policy's own weights are not touched."""

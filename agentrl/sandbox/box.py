@@ -23,6 +23,7 @@ from agentrl.settings import SandboxSettings
 log = logging.getLogger(__name__)
 
 NOBODY, START_SECONDS, FILE_BYTES = 65534, 30.0, 16 * 2**20
+TOO_SLOW = "it ran for over"
 _CONFINE = "--unshare-all --unshare-user --disable-userns --cap-drop ALL --die-with-parent --new-session"
 # It sets hard limits, which the program can't raise again, and says when it has read the program.
 _FIRST = """
@@ -64,7 +65,7 @@ class Guest:
             ready = self.left > 0 and selector.select(self.left)
         self.left -= time.monotonic() - began
         if not ready:
-            raise OverLimit(f"it ran for over {self.seconds:g} seconds")
+            raise OverLimit(f"{TOO_SLOW} {self.seconds:g} seconds")
 
     def send(self, value: Any) -> None:
         rest = json.dumps(value).encode() + b"\n"

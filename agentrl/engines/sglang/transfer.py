@@ -3,8 +3,9 @@
 import contextlib
 import shutil
 import socket
+import threading
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -103,13 +104,14 @@ class Broadcast(Disk):
         self._weights, self.label = policy.served_weights(), label
 
     def deliver(self, client: Client) -> None:
+        joined = client.url in self._groups
         try:
-            if client.url not in self._groups:
+            if not joined:
                 self._groups[client.url] = self._join(client)
             self._send(client, *self._groups[client.url])
         except RuntimeError as error:
             self.leave(client)
-            if isinstance(error, RunError):
+            if isinstance(error, TransientError if joined else RunError):  # one that restarted has no group of ours
                 raise
             raise Unreachable(f"cannot broadcast to the SGLang server at {client.url}: {brief(error)}") from None
 
@@ -156,7 +158,9 @@ class Broadcast(Disk):
         client.send("/end_weight_update", {}, admin=True)
 
     def leave(self, client: Client) -> None:
-        name, _ = self._groups.pop(client.url, ("", None))
+        name, group = self._groups.pop(client.url, ("", None))
+        if name and self._device.type == "cuda":
+            group.abort()
         for route in ("/end_weight_update", "/destroy_weights_update_group") if name else ():
             with contextlib.suppress(RunError):
                 client.send(route, {"group_name": name}, admin=True, timeout=10)
@@ -164,9 +168,15 @@ class Broadcast(Disk):
 
 def _beside(client: Client, route: str, body: Json, ours: Any) -> Any:
     """The server answers only once we have done our side. If it refuses, our side is left to time out."""
-    thread = ThreadPoolExecutor(1)
-    work = thread.submit(ours)
-    thread.shutdown(wait=False)
+    work: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            work.set_result(ours())
+        except Exception as error:
+            work.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()  # an executor's thread would hold up the exit
     client.send(route, body, admin=True)
     return work.result()
 
