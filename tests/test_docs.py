@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, SMOL, make_rollouts, play, read_lines, toy_flags
+from support import ROOT, make_rollouts, play, read_lines, toy_flags
 
 from agentrl.assembly import load_environment
 
@@ -53,16 +53,18 @@ def test_the_loss_and_advantage_examples(cli, tiny, tmp_path, monkeypatch):
     assert (line["loss/ratio"], line["grad_norm"] > 0) == (pytest.approx(1, abs=1e-3), True)
 
 
-def test_the_api_example(tiny, tmp_path, monkeypatch, capsys):
+@pytest.mark.slow
+def test_the_api_example(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec(blocks("docs/api.md", "python")[0].replace(SMOL, tiny()), {})
+    exec(blocks("docs/api.md", "python")[0], {})
     assert [float(line.split()[1]) > 0 for line in capsys.readouterr().out.splitlines()] == [True, True]
 
 
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for link, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
-            assert (target := page.parent / link if link else page).exists(), f"{page}: {link}"
+            target = page.parent / link if link else page
+            assert target.exists(), f"{page}: {link}"
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], f"{page}: {anchor}"
