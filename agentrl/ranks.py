@@ -128,10 +128,10 @@ class _Pulse:
                 self._over.wait(BEAT_SECONDS)
             if states[self._ranks.rank] == FAILED:
                 return
-            cause = f"rank {states.index(FAILED)} stopped, and has said why"
+            cause = f"rank {states.index(FAILED)} stopped, and says why."
         except RuntimeError:
-            cause = "another rank was killed, or its host can't be reached"
-        self.trouble = f"rank {self._ranks.rank}: {cause}. To go on from the last checkpoint, add --resume."
+            cause = "another rank was killed, or its host can't be reached. To go on, add --resume."
+        self.trouble = f"rank {self._ranks.rank}: {cause}"
         if not self._over.wait(GRACE_SECONDS):  # the main thread may be waiting where nothing can wake it
             os.write(2, f"error: {self.trouble}\n".encode())
             os._exit(1)
@@ -158,6 +158,8 @@ def open_ranks(settings: ParallelSettings, device: str) -> Iterator[Ranks]:
     except BaseException as error:
         # After an agreed error all wait for each other, since torchrun ends the rest as soon as one has exited.
         pulse.stop(DONE if ranks.agreed and ranks.agreed in (error, error.__cause__) else FAILED)
+        if not joined and dist.get_backend() == "gloo":  # NCCL would wait for the others
+            dist.destroy_process_group()
         if pulse.trouble and isinstance(error, RuntimeError) and not isinstance(error, RunError):
             raise RunError(pulse.trouble) from error  # the transport's own words help nobody
         raise

@@ -19,7 +19,7 @@ from agentrl.recorded import Recorded
 from agentrl.settings import RolloutSettings
 from agentrl.tooling.calls import offered_tools
 from agentrl.tooling.schemas import refusal
-from agentrl.world import Scene, World, score
+from agentrl.world import Scene, World, score, starting
 
 log = logging.getLogger(__name__)
 
@@ -128,12 +128,9 @@ class Rollouts:
         """Refuse now a task that could not start later. Rows with their own schemas were checked when read."""
         unsolvable = []
         for task in {id(task): task for task in tasks}.values():
-            try:
+            with starting(task):
                 scene = await Scene(self.make_env(task), task, self.settings).start()
                 ids = self.chat.prompt_ids(scene.messages, scene.tools)
-            except Exception as error:
-                cause = error if isinstance(error, InputError) else brief(error)
-                raise InputError(f"task {task.id} can't start: {cause}") from error
             self._fitting(task, ids)
             own = any(isinstance(tool, dict) for tool in task.tools or ())
             for call in task.calls if scene.tools and task.calls and not own else ():

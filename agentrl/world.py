@@ -1,13 +1,15 @@
 """The environment's side of an episode, in messages. No tokenizer or model is needed here."""
 
+import contextlib
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from agentrl import strict_json
 from agentrl.environment import Environment
 from agentrl.episode import Episode, Json, Message, Reply, StopReason, Task, Turn
+from agentrl.errors import InputError, brief
 from agentrl.rewards.scorer import Scorer
 from agentrl.settings import RolloutSettings
 from agentrl.tooling.state import ToolState, using
@@ -93,6 +95,16 @@ class Scene:
         if message["role"] != "tool" or len(text) <= limit:
             return message
         return {**message, "content": f"{text[:limit]}\n[cut: {len(text) - limit} more characters]"}
+
+
+@contextlib.contextmanager
+def starting(task: Task) -> Iterator[None]:
+    """For trying a task before the work begins. Whatever fails then is bad input."""
+    try:
+        yield
+    except Exception as error:
+        cause = error if isinstance(error, InputError) else brief(error)
+        raise InputError(f"task {task.id} can't start: {cause}") from error
 
 
 async def reenact(

@@ -101,7 +101,7 @@ def test_shaping_is_off_by_default(smax):
         ("def act(a, e):\n    return 1 / 0", "division by zero (line 2)"),
         ("def act(a, e): pass", "must return a list"),
         ("def act(a, e): return []", "each of the 3 allies"),
-        ("def act(a, e): return a", "an order is"),
+        ("def act(a, e): return a", "not an ally"),
         ("def act(a, e): return ['win'] * 3", "not win"),
         ("def act(a, e):\n    while 1: pass", "over 3 seconds"),
         ("x = bytearray(2**30)", "MemoryError"),
@@ -132,6 +132,33 @@ def test_a_bad_script_gains_nothing_and_disturbs_nothing(smax, script, reason):
         assert file.read_text() == "kept"
     assert reward == 0 and (reason in found["error"] if reason else "error" not in found)
     assert result(with_settings(smax), FOCUS) == before and before[0] > 0.3
+
+
+REMEMBERING = """
+from __future__ import annotations
+import dataclasses
+@dataclasses.dataclass
+class Plan:
+    targets: dict
+plan = Plan({})
+def act(allies, enemies):
+    for ally in allies:
+        if plan.targets.get(ally) not in enemies:
+            plan.targets[ally] = enemies[0]
+    return [plan.targets[ally] for ally in allies]
+"""
+
+
+@pytest.mark.slow
+def test_a_script_can_remember_units(smax):
+    plain = result(smax, "def act(allies, enemies): return enemies[:1] * len(allies)")[1]
+    assert result(smax, REMEMBERING)[1]["battles"] == plain["battles"]
+    assert (
+        "is dead"
+        in result(smax, REMEMBERING.replace("plan.targets.get(ally) not in enemies", "ally not in plan.targets"))[1][
+            "error"
+        ]
+    )
 
 
 @pytest.mark.slow
@@ -181,7 +208,8 @@ def test_eval_scores_saved_replies(cli, smax, tmp_path):
     flags = ["--env=battle", "--data", ROOT / "datasets/battle/heldout.parquet", "--predictions", saved, "--json"]
     status, out, err = cli("eval", *flags, "--out", tmp_path / "out")
     won, lost = (line for line in read_lines(tmp_path / "out/results.jsonl") if line["id"] in said)
-    assert (status, won["reward"], lost["reward"]) == (0, json.loads(out)["reward"] * 2, 0), err
+    assert (status, won["reward"], lost["reward"]) == (0, pytest.approx(json.loads(out)["reward"] * 30), 0), err
+    assert (won["correct"], json.loads(out)["missing"]) == (None, 28)
     assert (won["reward"] > 0.3, lost["state"]["attempts"][0]["error"]) == (True, "the reply has no code block")
 
 
@@ -240,6 +268,24 @@ def test_a_users_simulator_scores_the_last_block_outside_the_reasoning_and_equal
     assert read_lines(tmp_path / "asked")[:-1] == [
         {"script": '{"win_rate": 0.75}', "map": "corridor", "seeds": [3000, 3001]}
     ]
+
+
+def test_eval_drops_a_reply_that_the_simulator_fails_on_and_compares_win_rates(cli, tmp_path):
+    (program := tmp_path / "sim.py").write_text(SIMULATOR)
+    data = write_rows(tmp_path / "tasks.jsonl", [{"id": name, "prompt": name, "map": "m"} for name in "abcd"])
+
+    def saved(name, *scripts):
+        return write_rows(tmp_path / name, [{"id": i, "text": block(s)} for i, s in zip("abcd", scripts, strict=False)])
+
+    flags = ["eval", "--env=battle", "--json", f"--battle.command={sys.executable} {program} {tmp_path}/asked"]
+    flags += ["--predictions", saved("one", '{"win_rate": 1}', "exit", '{"win_rate": 0.5}'), "--data", data]
+    status, out, err = cli(*flags, "--against", saved("other", *['{"win_rate": 0.25}'] * 4))
+    report = json.loads(out)
+    assert (status, report["reward"], report["dropped"], report["missing"], "row b" in err) == (0, 0.5, 1, 1, True)
+    assert [report["against"]["reward"][key] for key in ("rows", "difference", "better", "worse")] == [3, 0.25, 2, 1]
+    write_rows(data, [{"id": "a", "prompt": "a"}])
+    status, _, err = cli(*flags)
+    assert (status, "task a can't start" in err) == (2, True)
 
 
 def test_a_script_that_ran_out_of_time_gets_another_chance(tmp_path):

@@ -42,7 +42,7 @@ def python(**settings):
         ("print(1)\n1 / 0", {"error": "ZeroDivisionError: division by zero", "output": "1"}),
         ("def", {"error": "SyntaxError: invalid syntax (<code>, line 1)"}),
         ("input()", {"error": "EOFError: EOF when reading a line"}),
-        ("print(2); raise SystemExit", {"output": "2"}),
+        ("print(2); exit(); 1 / 0", {"output": "2"}),
         ("import os; os.abort()", {"error": "it crashed"}),
         ("open('a', 'w').write('own'); open('/tmp/a').read()", {"output": "'own'"}),
         ("print('first')\nwhile True: pass", {"error": "it ran for over 2 seconds", "output": "first"}),

@@ -35,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = parser.parse_args(argv[:1]).command
 
     from agentrl.cli.process import prepare_process
+    from agentrl.run import interrupts
     from agentrl.run.display import StderrLog, printable
 
     prepare_process()
@@ -48,4 +49,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, RunError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    finally:
+        interrupts.ending()
     return 0

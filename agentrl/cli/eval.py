@@ -4,8 +4,9 @@ import argparse
 import asyncio
 import contextlib
 import dataclasses
+import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from agentrl import strict_json
@@ -22,6 +23,8 @@ from agentrl.run.atomic import write_lines
 from agentrl.run.display import printable
 from agentrl.run.folder import require_unused
 from agentrl.settings import LoraSettings
+
+log = logging.getLogger(__name__)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -59,20 +62,28 @@ async def _evaluate(config: Config, options: argparse.Namespace) -> Json:
     other = None
     if options.against and Path(options.against, "results.jsonl").is_file():
         options.against = Path(options.against, "results.jsonl")
+
+    async def judged(found: Mapping[str, Sequence[Json]]) -> list[Result]:
+        with open_worlds(config) if options.env else contextlib.nullcontext() as worlds:
+            return await judge_predictions(tasks, found, syntax, worlds, config.rollout)
+
     if options.against and Path(options.against).is_file():  # before the long work, since it may be refused
         found = read_predictions(Path(options.against), options.samples, ids)
-        other = stored_results(tasks, found) or await judge_predictions(tasks, found, syntax)
+        other = stored_results(tasks, found) or await judged(found)
     elif options.against:
         check_model_path(options.against)
 
     if options.model:
         results = await _play(config, options.model, tasks, options.samples)
-        lost = {"dropped": len(tasks) * options.samples - sum(len(result.verdicts) for result in results)}
+        asked, lost = len(tasks) * options.samples, {}
     else:
         found = read_predictions(options.predictions, options.samples, ids)
-        with open_worlds(config) if options.env else contextlib.nullcontext() as worlds:
-            results = await judge_predictions(tasks, found, syntax, worlds, config.rollout)
+        if not options.env and all(task.calls is None and not task.answers for task in tasks):
+            log.warning("No row states calls or answers. For a reward, name the environment with --env.")
+        results = await judged(found)
+        asked = sum(len(found.get(task.id, [{}])) for task in tasks)
         lost = {"missing": sum(task.id not in found for task in tasks)}
+    lost["dropped"] = asked - sum(len(result.verdicts) for result in results)
     figures = report(results, options.samples) | lost
     if options.out:
         write_lines(options.out / "results.jsonl", (result.line() for result in results))

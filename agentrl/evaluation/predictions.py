@@ -16,7 +16,7 @@ from agentrl.errors import InputError, RunError, brief
 from agentrl.evaluation.report import Result
 from agentrl.evaluation.verdicts import fingerprint, verdict
 from agentrl.settings import RolloutSettings
-from agentrl.world import World, reenact, score
+from agentrl.world import Scene, World, reenact, score, starting
 
 log = logging.getLogger(__name__)
 
@@ -72,10 +72,37 @@ def _episode(task: Task, replies: Sequence[Reply]) -> Episode:
     return Episode(task, messages, (), StopReason.DONE, replies=tuple(replies))
 
 
-def _missing(task: Task) -> Json:
+def _missing(line: Json) -> Json:
     """Wrong in all that the row states, even where no call would have been right."""
-    line = verdict(_episode(task, [Reply()]), scored=False)
     return line | {key: False for key in line if "correct" in key and line[key] is not None} | {"mistakes": ["missing"]}
+
+
+async def _played(
+    episodes: Sequence[Episode], worlds: Mapping[str, World], limits: RolloutSettings
+) -> list[Episode | None]:
+    """With their rewards. As with a model, one on which the environment fails is dropped: None."""
+    lost = []
+    for task in {e.task.id: e.task for e in episodes}.values():
+        with starting(task):
+            await Scene(worlds[task.env].make_env(), task, limits).start()
+
+    async def play(saved: Episode) -> Episode | None:
+        try:
+            return await reenact(worlds[saved.task.env], saved.task, saved.replies, limits)
+        except Exception as error:
+            lost.append(f"row {saved.task.id}: {brief(error)}")
+            return None
+
+    played = await asyncio.gather(*map(play, episodes))
+    if len(lost) == len(episodes):
+        raise RunError(f"the environment failed on every prediction, first on {lost[0]}")
+    if lost:
+        log.warning("Dropped %d of %d predictions, first %s", len(lost), len(episodes), lost[0])
+    scored = iter(await score(worlds, [episode for episode in played if episode]))
+    return [
+        live and dataclasses.replace(saved, messages=live.messages, reward=live.reward, state=live.state)
+        for saved, live in zip(episodes, (episode and next(scored) for episode in played), strict=True)
+    ]
 
 
 async def judge_predictions(
@@ -85,27 +112,20 @@ async def judge_predictions(
     worlds: Mapping[str, World] | None = None,
     limits: RolloutSettings | None = None,
 ) -> list[Result]:
-    """With `worlds`, the replies are also played through the environment, for a reward."""
-    rows = [(task, row) for task in tasks for row in found.get(task.id, ())]
-    episodes = [_episode(task, _replies(row, task, syntax)) for task, row in rows]
-    if worlds and limits:
-        try:
-            played = await asyncio.gather(*(reenact(worlds[e.task.env], e.task, e.replies, limits) for e in episodes))
-        except Exception as error:
-            raise RunError(f"the environment failed on a prediction: {brief(error)}") from error
-        episodes = [
-            dataclasses.replace(saved, messages=live.messages, reward=live.reward, state=live.state)
-            for saved, live in zip(episodes, await score(worlds, played), strict=True)
-        ]
-    verdicts: dict[str, list[Json]] = {}
-    for (task, row), episode in zip(rows, episodes, strict=True):
-        spoke = row.get("text") is not None or row.get("answer") is not None
-        verdicts.setdefault(task.id, []).append(verdict(episode, bool(worlds), spoke))
-    if absent := [task for task in tasks if task.id not in verdicts]:
+    """With `worlds`, the replies are also played through the environment, for a reward. A missing one is empty."""
+    rows = [(task, row) for task in tasks for row in found.get(task.id, [{}])]
+    saved = [_episode(task, _replies(row, task, syntax)) for task, row in rows]
+    episodes = await _played(saved, worlds, limits) if worlds and limits else saved
+    if absent := [task for task in tasks if task.id not in found]:
         log.warning("%d rows have no prediction, such as %s. They count as wrong.", len(absent), absent[0].id)
-    told = any(line["answer"] is not None for lines in verdicts.values() for line in lines)
-    silent: Json = {} if told else {"answer_correct": None}
-    return [Result(task, verdicts.get(task.id) or [_missing(task) | silent]) for task in tasks]
+    spoke = [row.get("text") is not None or row.get("answer") is not None for _, row in rows]
+    silent: Json = {} if any(spoke) else {"answer_correct": None}
+    verdicts: dict[str, list[Json]] = {}
+    for (task, row), episode, said in zip(rows, episodes, spoke, strict=True):
+        if episode:
+            line = verdict(episode, bool(worlds), said or not row)
+            verdicts.setdefault(task.id, []).append(line if row else _missing(line) | silent)
+    return [Result(task, verdicts[task.id]) for task in tasks if task.id in verdicts]
 
 
 def stored_results(tasks: Sequence[Task], found: Mapping[str, Sequence[Json]]) -> list[Result] | None:

@@ -41,7 +41,8 @@ RATES: dict[str, Callable[[Task, Json], bool | None]] = {
 
 
 def _by_row(results: Sequence[Result], rate: str) -> list[float]:
-    rows = ([value for v in r.verdicts if (value := RATES[rate](r.task, v)) is not None] for r in results)
+    read = RATES.get(rate, lambda task, v: v[rate])
+    rows = ([value for v in r.verdicts if (value := read(r.task, v)) is not None] for r in results)
     return [fmean(row) for row in rows if row]
 
 
@@ -94,11 +95,12 @@ def compare(first: Sequence[Result], second: Sequence[Result]) -> Json:
     """On the rows that both have."""
     others = {result.task.id: result for result in second}
     comparison: Json = {}
-    for rate in ("accuracy", "answer_accuracy", "call_accuracy"):
+    for rate in ("accuracy", "answer_accuracy", "call_accuracy", "reward"):
         rows = ((_by_row([r], rate), _by_row([others[r.task.id]], rate)) for r in first if r.task.id in others)
         if both := [(a[0], b[0]) for a, b in rows if a and b]:
             ours, theirs = zip(*both, strict=True)
-            comparison[rate] = {"rows": len(both), "this": fmean(ours), "other": fmean(theirs)} | paired(ours, theirs)
+            comparison[rate] = {"rows": len(both), "this": fmean(ours), "other": fmean(theirs)}
+            comparison[rate] |= paired(ours, theirs, shares=rate in RATES)
     if not comparison:
-        raise InputError("against: the two have no row in common that states calls or answers")
+        raise InputError("against: the two have no row in common that states calls or answers, or has a reward")
     return comparison

@@ -23,7 +23,7 @@ def pass_at(k: int, samples: int, right: int) -> float:
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
-def paired(first: Sequence[float], second: Sequence[float]) -> Json:
+def paired(first: Sequence[float], second: Sequence[float], shares: bool = True) -> Json:
     """A two-sided exact sign test on the rows that differ. With one sample a row, that is McNemar's exact test."""
     differences = [a - b for a, b in zip(first, second, strict=True)]
     better, worse = sum(d > 0 for d in differences), sum(d < 0 for d in differences)
@@ -32,9 +32,10 @@ def paired(first: Sequence[float], second: Sequence[float]) -> Json:
         tail += (term := term * (count - i) // (i + 1))
     mean = fmean(differences)
     half = Z * stdev(differences) / math.sqrt(len(differences)) if len(differences) > 1 else 2.0
+    unbounded = [mean - half, mean + half] if len(differences) > 1 else None
     return {
         "difference": mean,
-        "interval": [max(-1.0, mean - half), min(1.0, mean + half)],
+        "interval": [max(-1.0, mean - half), min(1.0, mean + half)] if shares else unbounded,
         "better": better,
         "worse": worse,
         "p_value": min(1.0, 2 * tail / 2**count),

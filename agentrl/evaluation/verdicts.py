@@ -45,7 +45,7 @@ def verdict(episode: Episode, scored: bool = True, spoke: bool = True) -> Json:
         mistakes.append("wrong answer" if episode.stop is StopReason.DONE else f"ran out of {_RAN_OUT[episode.stop]}")
     return {
         "id": task.id,
-        "correct": calls is not False and answers is not False,
+        "correct": None if calls is None and answers is None else calls is not False and answers is not False,
         "calls_correct": calls,
         "names_correct": names,
         "answer_correct": answers if spoke else None,

@@ -124,7 +124,10 @@ def warnings(history: History, half_precision: bool) -> Iterator[str]:
     if sampled and not unmeasured and not (gap := math.nan if line[name] is None else line[name]) < bound:
         found.append(f"{name} is {gap:.2g}, over {bound:g}: the trainer is not scoring what sampled. {_GAP_CAUSES}")
     if line.get("cut") and not any(earlier.get("cut") for earlier in history[:-1]):
-        found.append(f"{line['cut']:.0%} of the recorded conversations were cut short. Raise --rollout.max_tokens.")
+        found.append(
+            f"{line['cut']:.0%} of the demonstrations were cut short. Raise --rollout.max_tokens or, for an "
+            "environment's own solutions, --rollout.max_new_tokens or --rollout.turns."
+        )
     if line.get("skipped_updates"):
         found.append(f"skipped {line['skipped_updates']} updates whose gradient was not finite.")
     trends = (_growing_gap(half_precision), _equal_rewards, _entropy, _truncation, _clipping)

@@ -64,7 +64,13 @@ def _handle(number: int, frame: FrameType | None) -> None:
     _leave()
 
 
+def ending() -> None:
+    """The command is over, so a first signal has nothing left to unwind but Python's own exit."""
+    _stop.leaving = True
+
+
 def install() -> None:
+    _stop.leaving = False
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _handle)
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup

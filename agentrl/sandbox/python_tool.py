@@ -13,7 +13,7 @@ PARAMETERS = {"type": "object", "properties": {"code": {"type": "string"}}, "req
 # As in a notebook, a last expression is shown. A failure ends the output with a mark and its reason.
 _PROGRAM = """
 import ast, json, os, random, sys
-code, names = json.loads(sys.stdin.readline()), {"__name__": "__main__"}
+code, names = json.loads(sys.stdin.readline()), {"__name__": "__main__", "exit": sys.exit, "quit": sys.exit}
 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 random.seed(0)
 try:
