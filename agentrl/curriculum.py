@@ -1,5 +1,6 @@
 """Which tasks a run sees at which step."""
 
+import dataclasses
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
@@ -72,6 +73,13 @@ def _recorded(config: Config, source: Source, tasks: Sequence[Task], setting: st
     return found
 
 
+def _opening(task: Task) -> Task:
+    """A recorded conversation is learned from its first reply on, so only what stands before that has to fit."""
+    roles = [message["role"] for message in task.messages]
+    replies = [i for i, role in enumerate(roles) if role == "assistant" and "user" in roles[:i]]
+    return dataclasses.replace(task, messages=task.messages[: replies[0]]) if replies and recording(task) else task
+
+
 def _read(config: Config, source: Source, name: str) -> tuple[list[Task], list[Task], list[Task]]:
     """A source's training tasks, the held-out ones to play, and the held-out ones to score."""
     tasks = load_tasks(source.env, source.data, "data", name)
@@ -118,5 +126,6 @@ def plan(config: Config) -> Curriculum:
         every if most >= len(every) or config.curriculum.retire else list(itertools.islice(order(tasks, "train"), most))
     )
     dealer = Dealer(order(tasks, "train"), len(every))
-    checked = [*itertools.chain(*demonstrated), *reached, *held_out, *scored]
+    later = [_opening(task) if config.loss.name == "sft" else task for task in (*reached, *scored)]
+    checked = [*map(_opening, itertools.chain(*demonstrated)), *later, *held_out]
     return Curriculum(demonstrated, dealer, held_out, scored, checked)

@@ -172,9 +172,12 @@ def test_a_failed_call_adds_nothing_to_the_gradient(model):
         (lambda p: p.forward([Datum([1], [1], [[1], [1, 2]])]), "flat list"),
         (lambda p: p.forward([Datum([1], [1])], "ppo"), "no logprobs"),
         (lambda p: p.forward([Datum([1], [1])], "dro"), "not supported"),
-        (lambda p: p.forward([Datum([1], [1])], clip=(0, 1)), "clip bounds"),
+        (lambda p: p.forward([Datum([1], [1])], clip=(0, 1)), "clip is for"),
+        (lambda p: p.forward([Datum([1], [1], None, [0], [0])], "ppo", clip=0.2), "low, high"),
+        (lambda p: p.forward([Datum([1], [1], None, [0], [0])], "ppo", clip=(0.2, 0.2)), "low, high"),
+        (lambda p: p.forward(Datum([1], [1])), "list of agentrl.Datum"),
         (lambda p: p.forward([]), "no data"),
-        (lambda p: p.sample([1, 2]), "flat list"),
+        (lambda p: p.sample([1, 2]), "list of prompts"),
         (lambda p: p.sample([[1]], max_tokens=5000), "at most 4095"),
         (lambda p: p.sample([[1]], temperature=-1), "temperature"),
         (lambda p: p.optim_step(math.nan), "lr >= 0"),
@@ -199,6 +202,15 @@ def test_saved_states_that_do_not_fit_are_refused(model, tiny, tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             act()
+
+
+def test_a_saved_adapter_exports_as_a_plain_model(cli, model, tmp_path):
+    (policy := trained(model)).save(tmp_path / "saved")
+    assert cli("export", tmp_path / "saved", "--model", tmp_path / "plain")[0] == 0
+    ours, plain, base = (
+        s.logprobs([PROMPT])[0] for s in (policy.sampler(), Model(tmp_path / "plain").sampler(), model.sampler())
+    )
+    assert plain == pytest.approx(ours, abs=1e-4) != base
 
 
 def test_a_stored_adapter_loads_with_its_optimizer(tmp_path):

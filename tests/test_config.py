@@ -32,7 +32,7 @@ def test_flags_win_over_the_recipe_wherever_they_stand(tmp_path):
     [
         ("--optim.lrr 1", "unknown setting optim.lrr. Did you mean optim.lr?"),
         ("--step 1", "unknown setting step. Did you mean steps?"),
-        ("--lr 1", "Did you mean optim.lr or warm_start.lr?"),
+        ("--lr 1", "Did you mean critic.lr or optim.lr or warm_start.lr?"),
         ("--steps many", 'setting "steps": expected int'),
         ("--steps -1", "steps must be at least 0"),
         ("--steps null", "steps"),
@@ -41,7 +41,7 @@ def test_flags_win_over_the_recipe_wherever_they_stand(tmp_path):
         ("--rollout.temperature 0", "must be above 0"),
         ("--optim.lr .nan", "finite"),
         ("--out=", "out"),
-        ("--config nothing", "there is no file nothing. Built in: default"),
+        ("--config nothing", "there is no file nothing. Built in: battle, battle_gpu, dapo, default"),
         ("--sglang.url http://127.0.0.1:1", "--engine sglang"),
         ("stray", "stray"),
     ],

@@ -211,6 +211,13 @@ def test_sft_reads_completions_holds_some_out_and_says_when_it_cuts(cli, tiny, t
     assert (status, err.count("cut short"), before["rows"], after["loss"] < before["loss"]) == (0, 1, 1, True), err
 
 
+def test_sft_cuts_a_conversation_whose_last_prompt_would_not_fit(cli, tiny, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"messages": [USER, YES] * 30}])
+    flags = ["--data", data, "--steps=1", "--eval.every=0", "--rollout.max_tokens=60", "--out", tmp_path / "run"]
+    status, _, err = cli("train", "--config=sft", "--model", tiny(), *flags)
+    assert (status, lines(tmp_path / "run")[0]["cut"]) == (0, 1), err
+
+
 def test_rlhf_pays_the_weighted_score_or_minus_one(cli, tiny, tmp_path):
     flags = ["--config=rlhf", "--model", tiny(), "--steps=2", "--batch=32", "--eval.every=1", "--eval.limit=2"]
     status, _, err = cli("train", *flags, "--reward.weights.model=2", "--out", run := tmp_path / "run")

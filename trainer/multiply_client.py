@@ -12,6 +12,7 @@ import random
 import re
 import sys
 import time
+from concurrent.futures import Future
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -95,7 +96,9 @@ def run(progress: dict[str, Any]) -> None:
         client = service.create_training_client_from_state_with_optimizer(progress["state"])
     else:
         client = service.create_lora_training_client(os.environ["BASE_MODEL"], setting("RANK"), setting("SEED"))
-    tokenizer = client.get_tokenizer()
+    client = client.result(wait) if isinstance(client, Future) else client  # which it is in later clients
+    if not (tokenizer := client.get_tokenizer()).chat_template:
+        sys.exit("The model has no chat template.")
 
     def evaluate() -> None:
         accuracy = fmean(rewards[0] for *_, rewards in attempts(client, tokenizer, held_out, 1, 0.0, 0))

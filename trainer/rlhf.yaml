@@ -18,6 +18,7 @@ reward:
   clip: 1000.0  # the model's score is clipped before its weight, and the sum is not
 loss:
   name: ppo
+  advantage: gae
   beta: 0.1
   kl: reward
 critic:

@@ -36,7 +36,10 @@ class Model:
         """`name` is a hub name or a folder. `max_tokens` limits a sequence, below the model's own context."""
         check_model_path(name := str(name))
         if adapter_base(name):
-            raise InputError(f"model: {name} is an adapter. Make a plain model of it: agentrl export RUN --model DIR")
+            raise InputError(
+                f"model: {name} is an adapter. Make a plain model of it: agentrl export {name} --model DIR. "
+                "One that a policy saved also loads with Model(BASE).load(FOLDER)."
+            )
         if precision not in ("auto", *DTYPES) or micro_batch_tokens < 1:
             raise InputError(f"precision is auto, {', '.join(DTYPES)}, and micro_batch_tokens at least 1")
         self.name = str(Path(name).resolve()) if Path(name).is_dir() else name

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from agentrl.api import saved
 from agentrl.api.data import Datum, Output
 from agentrl.api.sampler import Sampler, Shared
@@ -28,8 +30,8 @@ CLIPS: dict[str, tuple[float, ...]] = {"ppo": (0.8, 1.2), "cispo": (0.0, 5.0)}
 def _objective(loss: str | Callable[..., Any], clip: tuple[float, float] | None, temperature: float) -> Objective:
     if not 0 < temperature < math.inf:
         raise InputError("the temperature of a loss must be above 0")
-    if clip and (loss not in CLIPS or not 0 <= clip[0] <= clip[1]):
-        raise InputError("clip bounds are for ppo and cispo, and bound the ratio: 0 <= low <= high")
+    if clip is not None and (loss not in CLIPS or np.shape(clip) != (2,) or not 0 <= clip[0] <= 1 <= clip[1]):
+        raise InputError("clip is for ppo and cispo, and bounds the ratio: (low, high), with 0 <= low <= 1 <= high")
     if callable(loss):
         return Objective(functools.partial(losses.users_loss, function=loss), temperature, read="entropy")
     if loss not in _LOSSES:
@@ -85,6 +87,8 @@ class LoraPolicy:
             raise
 
     def _samples(self, data: Sequence[Datum], loss: object) -> list[Sample]:
+        if not isinstance(data, Sequence) or not all(isinstance(datum, Datum) for datum in data):
+            raise InputError("data must be a list of agentrl.Datum")
         if not data:
             raise InputError("there is no data")
         rl = loss in _LOSSES and loss != "cross_entropy"

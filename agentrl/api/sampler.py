@@ -37,7 +37,7 @@ class Shared:
         samples: int,
         max_tokens: int | None,
         temperature: float,
-        stop: str | Sequence[str | int],
+        stop: str | int | Sequence[str | int],
         seed: int | None,
         top_k: int,
         top_p: float,
@@ -48,7 +48,7 @@ class Shared:
             raise InputError(f"max_tokens is {most}, and must be at least 1 and at most {room} after this prompt")
         if samples < 1 or not (temperature == 0 or 1e-6 <= temperature <= 1e6) or not 0 < top_p <= 1 or top_k < -1:
             raise InputError("sampling needs samples >= 1, a temperature of 0 or 1e-6 to 1e6, and 0 < top_p <= 1")
-        stops = [stop] if isinstance(stop, str) else list(stop)
+        stops = [stop] if isinstance(stop, str | int) else list(stop)
         texts, own = [s for s in stops if isinstance(s, str)], [s for s in stops if not isinstance(s, str)]
         if "" in texts:
             raise InputError("a stop string can't be empty")
@@ -79,12 +79,14 @@ class Sampler:
         *,
         max_tokens: int | None = 256,
         temperature: float = 1.0,
-        stop: str | Sequence[str | int] = (),
+        stop: str | int | Sequence[str | int] = (),
         seed: int | None = None,
         top_k: int = 0,
         top_p: float = 1.0,
     ) -> list[list[Turn]]:
         """A group of replies for each prompt. One also ends at the model's own end token, and includes its stop."""
+        if any(isinstance(prompt, int) for prompt in prompts):
+            raise InputError("sample takes a list of prompts, each a list of ids. For one, pass [prompt].")
         seeds = random.Random(seed)
         return self._generate(
             [

@@ -8,6 +8,7 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from agentrl.chat.loading import adapter_base
 from agentrl.errors import InputError
 from agentrl.files import file_digest
 from agentrl.learn.lora import Layers
@@ -47,7 +48,10 @@ def write(folder: Path, policy: Policy, shape: Shape, base: str, optimizer: dict
 def read_shape(folder: Path, base: str) -> Shape:
     """Also checks that the files are whole, and were trained on the base with this fingerprint."""
     if not (folder / _INFO).is_file():
-        raise InputError(f"there is no saved adapter in {folder}")
+        hint = f". For another's, start from its merged model: agentrl export {folder} --model DIR"
+        raise InputError(
+            f"there is no saved adapter of a LoraPolicy in {folder}" + hint * bool(adapter_base(str(folder)))
+        )
     try:
         if (info := json.loads((folder / _INFO).read_bytes()))["version"] > VERSION:
             raise InputError(f"{folder} was written by a later release of agentrl. Upgrade to load it.")

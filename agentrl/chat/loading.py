@@ -14,8 +14,12 @@ def explained(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub, safetensors and transformers each have their own kinds
-        where = "the folder" if Path(name).is_dir() else "a folder or the hub model"
-        raise InputError(f"model: cannot load {where} {name}. {brief(error)}") from error
+        what = (
+            "cannot load the folder"
+            if Path(name).is_dir()
+            else f"there is no folder {name}, and cannot load the hub model"
+        )
+        raise InputError(f"model: {what} {name}. {brief(error)}") from error
 
 
 def adapter_base(name: str) -> str | None:

@@ -1,7 +1,7 @@
 """What each episode counts for in an update. Both are fixed over the whole batch, before any split of it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
@@ -37,7 +37,7 @@ def _users_advantages(groups: Sequence[Sequence[Episode]], function: Callable[..
         return values
 
     try:
-        result = [list(own) for own in function(groups)]
+        result = [list(own) if isinstance(own, Iterable) else [] for own in function(groups)]
         if list(map(len, result)) != list(map(len, groups)):
             raise ValueError("it must return a list for each group, with an advantage for each episode")
         return [list(map(by_turn, group, own)) for group, own in zip(groups, result, strict=True)]
