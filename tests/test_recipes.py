@@ -98,6 +98,7 @@ def test_a_users_function_that_gives_the_wrong_thing_stops_the_run(cli, tiny, tm
         ("--config dpo", [{"prompt": "a", "chosen": "b", "rejected": 5}], "row 1: rejected[0]"),
         ("--config dpo", [{"prompt": "a", "chosen": [USER], "rejected": "b"}], "reply of the assistant"),
         ("--config dpo", [{"chosen": [USER, YES], "rejected": [USER | {"content": "?"}, NO]}], "same messages"),
+        ("--config dpo", [{"chosen": "a", "rejected": "b"}], 'needs its "prompt"'),
         ("--config dpo", [{"prompt": "a", "chosen": "b", "rejected": "b"}], "the same reply"),
         ("--config dpo --loss.beta 0", PAIRS, "above 0"),
         ("--config sft", [{"messages": [USER, YES]}, {"messages": [USER]}], "1 of 2 rows"),

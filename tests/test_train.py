@@ -45,7 +45,7 @@ def test_the_tools_environment_fills_the_run_folder(cli, tiny, tmp_path):
     state = load_file(run / "checkpoints/000002/trainer/state.safetensors")
     assert {key.split("/")[0] for key in state} == {"adam", "reference"}
     assert "<tool_call>" in transformers.AutoTokenizer.from_pretrained(run / "model").chat_template
-    assert all(part in out for part in ("Mean reward", "Held-out accuracy", "Sample episode", str(run / "model")))
+    assert all(part in out for part in ("Mean reward", "held-out tasks", "Sample episode", str(run / "model")))
     assert "warm_start" in err
 
 
@@ -151,7 +151,7 @@ def test_an_existing_run_is_never_overwritten(cli, tiny, tmp_path):
         ("--eval.data missing.jsonl", "eval.data: there is no file missing.jsonl"),
         ("--tools missing", "no file or folder missing"),
         ("--template missing.jinja", "no file missing.jinja"),
-        ("--env missing", "Built in: gsm8k, todo, tools"),
+        ("--env missing", "Built in: battle, chat, gsm8k, gsm8k_python, multiply, todo, tools"),
         ("--model ./missing", "no folder ./missing"),
         ("--model {tmp}", "cannot load the folder"),
         ("--model {tmp}/old", "is a run. Pass its model"),

@@ -131,6 +131,8 @@ def _gsm8k(row: Json) -> Json:
 
 def _implicit_prompt(row: Json) -> Json:
     """A pair of whole conversations. The prompt is what they share, up to a reply."""
+    if isinstance(row["chosen"], str):
+        raise ValueError('a pair of texts needs its "prompt"')
     chosen, rejected = _messages(row, "chosen"), _messages(row, "rejected")
     starts = [i for i, m in enumerate(chosen) if i and m["role"] == "assistant" and chosen[:i] == rejected[:i]]
     if not starts:
