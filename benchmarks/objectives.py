@@ -54,9 +54,9 @@ def plot(results: dict[str, list[dict[str, Any]]], start: float, path: Path) -> 
         ends.hlines(fmean(finals), place - 0.25, place + 0.25, color=colour)
     curves.set(title=f"Training reward: mean and range of {len(runs)} seeds", xlabel="Episodes sampled")
     curves.legend(frameon=False)
-    ends.axhline(start, color="grey", linestyle="--", label="the warm start")
+    ends.axhline(start, color="grey", linestyle="--")
+    ends.annotate("the warm start", (0, start), (0, 4), textcoords="offset points", ha="left", color="grey")
     ends.set(title="Held-out answer accuracy, by seed", xticks=range(len(results)), xticklabels=list(results))
-    ends.legend(frameon=False)
     figure.savefig(path, dpi=110)
 
 
