@@ -1,13 +1,16 @@
 """The floating-point operations that distinct tokens need, and the rate at which this machine can do them."""
 
+import itertools
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from agentrl.episode import Episode
+from agentrl.learn.products import linear
 from agentrl.learn.tree import Tree
 
 
@@ -38,15 +41,15 @@ def needed(config: Any, episodes: Sequence[Episode], passes: str, rank: int = 0)
 
 
 def throughput(device: str = "cpu", dtype: torch.dtype = torch.float32, size: int = 2048, seconds: float = 3) -> float:
-    """Operations a second of a large product, sustained. Of a square one and a layer's shape, the faster."""
-    rates = []
-    for inner, outer in ((size, size), (size * 9 // 32, size * 3 // 4)):
+    """Operations a second of a large product, sustained: square or a layer's, by BLAS or oneDNN, the fastest."""
+    rates, shapes = [], ((size, size), (size * 9 // 32, size * 3 // 4))
+    for (inner, outer), multiply in itertools.product(shapes, (F.linear, linear)):
         a, b = (torch.randn(rows, inner, device=device, dtype=dtype) for rows in (size, outer))
-        (a @ b.T).sum().item()
+        multiply(a, b).sum().item()
         start, count = time.perf_counter(), 0
         while time.perf_counter() - start < seconds:
             for _ in range(4):
-                product = a @ b.T
+                product = multiply(a, b)
             count += 4
             product[0, 0].item()
         rates.append(2 * size * inner * outer * count / (time.perf_counter() - start))

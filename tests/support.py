@@ -23,7 +23,8 @@ from safetensors.torch import load_file
 from agentrl import Episode, StopReason, Task, Turn
 from agentrl.assembly import load_environment
 from agentrl.chat.template import Chat
-from agentrl.learn.lora import LeanLinear
+from agentrl.learn import products
+from agentrl.learn.lora import LeanLinear, LeanMLP
 from agentrl.learn.policy import Policy
 from agentrl.rewards.scorer import Scorer
 from agentrl.rollout import Rollouts
@@ -116,6 +117,8 @@ def plain_model(policy):
     for module in model.modules():
         if isinstance(module, LeanLinear):
             module.__class__ = peft.tuners.lora.Linear
+        if isinstance(module, LeanMLP | products.Linear):
+            module.__class__ = type(module).__base__
     return model
 
 

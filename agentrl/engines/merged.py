@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from agentrl.learn import products
 from agentrl.learn.lora import LeanLinear, merged_weight
 from agentrl.learn.policy import Policy
 
@@ -15,24 +16,19 @@ SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # they re
 
 
 class _Packed:
-    """Layers with one input as one product, with weights laid out once for oneDNN.
-
-    BLAS does that on every call, which dominates on a decoding step's few rows.
-    """
+    """Layers with one input as one product."""
 
     def __init__(self, layers: Sequence[Any]) -> None:
         weights = [merged_weight(layer) if isinstance(layer, LeanLinear) else layer.weight for layer in layers]
         self.sizes = [len(weight) for weight in weights]
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(
-            torch.cat(weights) if weights[1:] else weights[0].detach()
-        )
+        self.weight = products.packed(torch.cat(weights) if weights[1:] else weights[0].detach())
         self.bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
         self._input: Tensor | None = None
         self._outputs: dict[int, Tensor] = {}
 
     def output(self, index: int, x: Tensor) -> Tensor:
         if x is not self._input or index not in self._outputs:
-            whole = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+            whole = products.onednn(x, self.weight, self.bias)
             if len(self.sizes) == 1:
                 return whole
             self._input, self._outputs = x, dict(enumerate(whole.split(self.sizes, -1)))
@@ -61,14 +57,14 @@ def sampling_model(policy: Policy) -> Any:
 
     In half precision the sum would round a small adapter away, and on a GPU memory is short: there it is the policy.
     """
-    if policy.device.type != "cpu" or policy.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
+    if policy.device.type != "cpu" or policy.dtype != torch.float32 or not products.AVAILABLE:
         return policy.model
     shared: dict[int, Any] = {id(x): x for x in itertools.chain(policy.model.parameters(), policy.model.buffers())}
     for path, parent in policy.model.named_modules():
         if hasattr(parent, "base_layer") or ".lora_" in path:
             continue
         layers = {
-            name: child for name, child in parent.named_children() if type(child) in (LeanLinear, torch.nn.Linear)
+            name: child for name, child in parent.named_children() if type(child) in (LeanLinear, *products.LINEAR)
         }
         groups = [
             [layers.pop(name) for name in names]

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from agentrl.learn.device import upload
 from agentrl.learn.lora import LeanLinear
+from agentrl.learn.products import linear
 from agentrl.learn.tree import Indices
 
 CHUNK = 128
@@ -38,7 +38,7 @@ def logits(model: Any, hidden: Tensor, temperature: float = 1.0) -> Tensor:
     states = hidden.float() * (scale / temperature) if early else hidden.float()
     with torch.autocast(hidden.device.type, enabled=False):
         if isinstance(head, torch.nn.Linear):
-            result = F.linear(states, _weight(head), None if head.bias is None else head.bias.float())
+            result = linear(states, _weight(head), None if head.bias is None else head.bias.float())
         elif isinstance(head, LeanLinear):
             result = head.adapted(states, _weight(head.base_layer), None if head.bias is None else head.bias.float())
         else:
@@ -74,9 +74,9 @@ def target_logprobs(
         """A log-prob's gradient is its token's row of the head less the mean row, so no logit is computed twice."""
         with torch.no_grad(), torch.autocast(states.device.type, enabled=False):
             values, entropy, probs = pick(logits(model, states, temperature), rows, wanted)
-            slopes = (_weight(head)[wanted] - (probs @ _weight(head))[rows]) * (scale / temperature)
-        linear = (states.float().index_select(0, rows) * slopes).sum(-1)
-        return values + (linear - linear.detach()), entropy
+            slopes = (_weight(head)[wanted] - linear(probs, _weight(head).T)[rows]) * (scale / temperature)
+        tangent = (states.float().index_select(0, rows) * slopes).sum(-1)
+        return values + (tangent - tangent.detach()), entropy
 
     distinct, rows = np.unique(nodes, return_inverse=True)
     order = rows.argsort(kind="stable")

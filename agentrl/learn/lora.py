@@ -9,19 +9,47 @@ import peft
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.activations import SiLUActivation
+from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.pytorch_utils import Conv1D
 
+from agentrl.learn import products
 from agentrl.settings import LoraSettings
+
+GATED = ("down_proj", "act_fn", "gate_proj", "up_proj")  # all that Llama's MLP calls, unless someone has patched it
 
 
 class LeanLinear(peft.tuners.lora.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        return self.adapted(x, self.base_layer.weight, self.base_layer.bias)
+    def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
+        return self.adapted(x, self.base_layer.weight, self.base_layer.bias, gate)
 
-    def adapted(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        output = F.linear(rows := x.reshape(-1, x.shape[-1]), weight, bias)
-        down = F.linear(rows, self.lora_A["default"].weight * self.scaling["default"])
-        return output.addmm_(down, self.lora_B["default"].weight.T.to(down.dtype)).view(*x.shape[:-1], -1)
+    def adapted(self, x: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor | None = None) -> Tensor:
+        """With a gate, the input is `silu(gate) * x`."""
+        down, up = self.lora_A["default"].weight * self.scaling["default"], self.lora_B["default"].weight
+        rows = x.reshape(-1, x.shape[-1])
+        gate = None if gate is None else gate.reshape(rows.shape)
+        if products.suits(rows, weight):
+            output = products.Adapted.apply(rows, gate, down, up, weight, bias)
+        else:
+            low = F.linear(rows := rows if gate is None else F.silu(gate) * rows, down)
+            output = F.linear(rows, weight, bias).addmm_(low, up.T.to(low.dtype))
+        return output.view(*x.shape[:-1], len(weight))
+
+
+class LeanMLP(LlamaMLP):
+    """Leaves the gate to its last layer. On a CPU, that spares a quarter of what an update keeps in memory."""
+
+    @staticmethod
+    def replaces(mlp: Any) -> bool:
+        """transformers copies Llama's code into most models, so the code is compared and not the class."""
+        own, known = getattr(mlp.forward, "__code__", None), LlamaMLP.forward.__code__
+        same = own is not None and (own.co_code, own.co_names) == (known.co_code, GATED)
+        return same and type(mlp.act_fn) in (SiLUActivation, torch.nn.SiLU) and type(mlp.down_proj) is LeanLinear
+
+    def forward(self, x: Tensor) -> Tensor:
+        if isinstance(self.down_proj, LeanLinear):
+            return self.down_proj(self.up_proj(x), gate=self.gate_proj(x))
+        return super().forward(x)  # in the sampler's view, whose adapters are merged
 
 
 @dataclass(frozen=True)
@@ -56,8 +84,10 @@ def add_adapters(model: Any, settings: LoraSettings, layers: Layers) -> Any:
         warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out)")  # load_model unties to merge
         wrapper = peft.get_peft_model(model, config)
     for module in model.modules():
-        if type(module) is peft.tuners.lora.Linear and type(module.base_layer) is torch.nn.Linear:
+        if type(module) is peft.tuners.lora.Linear and type(module.base_layer) in products.LINEAR:
             module.__class__ = LeanLinear
+    for module in filter(LeanMLP.replaces, model.modules()):
+        module.__class__ = LeanMLP
     return wrapper
 
 

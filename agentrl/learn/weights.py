@@ -14,7 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from agentrl.chat.loading import adapter_base
 from agentrl.errors import InputError
-from agentrl.learn import loading, shards
+from agentrl.learn import loading, products, shards
 from agentrl.learn.lora import Layers, add_adapters, merged_weight
 from agentrl.settings import ComputeSettings, LoraSettings
 
@@ -30,6 +30,7 @@ class Weights:
         # Trained weights stay in fp32, where small updates don't round away. Frozen ones can be half.
         dtype = self.dtype if lora.rank else torch.float32
         self.model = loading.load_model(self.name, dtype).to(self.device) if base is None else loading.twin(base)
+        products.speed_up(self.model)
         self._peft = add_adapters(self.model, lora, layers or Layers()) if lora.rank else None
         self.parameters: dict[str, Tensor] = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self.model.eval()  # no dropout: the trainer must see the distribution that was sampled from
