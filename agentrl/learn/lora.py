@@ -31,7 +31,8 @@ class LeanLinear(peft.tuners.lora.Linear):
         if products.suits(rows, weight):
             output = products.Adapted.apply(rows, gate, down, up, weight, bias)
         else:
-            low = F.linear(rows := rows if gate is None else F.silu(gate) * rows, down)
+            rows = rows if gate is None else F.silu(gate) * rows
+            low = F.linear(rows, down)
             output = F.linear(rows, weight, bias).addmm_(low, up.T.to(low.dtype))
         return output.view(*x.shape[:-1], len(weight))
 
