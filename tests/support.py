@@ -23,7 +23,7 @@ from safetensors.torch import load_file
 from agentrl import Episode, StopReason, Task, Turn
 from agentrl.assembly import load_environment
 from agentrl.chat.template import Chat
-from agentrl.learn import products
+from agentrl.learn import llama, products
 from agentrl.learn.lora import LeanLinear, LeanMLP
 from agentrl.learn.policy import Policy
 from agentrl.rewards.scorer import Scorer
@@ -114,6 +114,7 @@ def plain_model(policy):
     """The same weights behind transformers' own eager attention and peft's own adapters."""
     model = copy.deepcopy(policy.model)
     model.set_attn_implementation("eager")
+    llama.make_plain(model)
     for module in model.modules():
         if isinstance(module, LeanLinear):
             module.__class__ = peft.tuners.lora.Linear

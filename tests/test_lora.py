@@ -1,5 +1,7 @@
 """The lean layers against peft's and transformers' own."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,12 +12,18 @@ from agentrl.learn import products
 from agentrl.learn.lora import Layers, LeanMLP, add_adapters
 from agentrl.settings import LoraSettings
 
-needs_onednn = pytest.mark.skipif(not products.suits(torch.ones(1), torch.ones(1)), reason="needs oneDNN on x86")
+
+@pytest.fixture(params=[False, True], ids=["blas", "onednn"])
+def library(request, monkeypatch):
+    """Both, whichever this processor would get."""
+    if request.param and not products.AVAILABLE:
+        pytest.skip("needs oneDNN")
+    monkeypatch.setattr(products, "ONEDNN", request.param)
 
 
 @pytest.mark.parametrize("shape", [(24,), (0, 24), (5, 24), (2, 3, 24)])
 @pytest.mark.parametrize("trained", [slice(0, 1), slice(1, 3), slice(0, 3)])
-def test_linear_has_torchs_values_and_gradients(shape, trained):
+def test_linear_has_torchs_values_and_gradients(shape, trained, library):
     inputs = torch.randn(shape), torch.randn(10, 24), torch.randn(10)
     wanted = [x.requires_grad_() for x in inputs[trained]]
     outputs = [linear(*inputs).mul_(2) for linear in (products.linear, F.linear)]
@@ -24,25 +32,26 @@ def test_linear_has_torchs_values_and_gradients(shape, trained):
     )
 
 
-@needs_onednn
 @pytest.mark.parametrize("rows", [1, 37])
+@pytest.mark.parametrize("sizes", [[10], [10, 6, 7]])
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("gated", [False, True])
-def test_adapted_product_has_the_plain_values_and_gradients(gated, biased, rows):
+def test_adapted_products_have_the_plain_values_and_gradients(gated, biased, sizes, rows, library):
     torch.manual_seed(0)
-    both, down, up = (torch.randn(shape, requires_grad=True) for shape in ((rows, 48), (4, 24), (10, 4)))
+    both, down = (torch.randn(shape, requires_grad=True) for shape in ((rows, 48), (4 * len(sizes), 24)))
     x, gate = both.split(24, -1)  # neither is contiguous
-    weight, bias = torch.randn(10, 48)[:, ::2], torch.randn(10) if biased else None
-    expected = F.linear(F.silu(gate) * x if gated else x, weight + up @ down, bias)
-    found = products.Adapted.apply(x, gate if gated else None, down, up, weight, bias)
-    for slope in (torch.randn(rows, 10), torch.ones(()).expand(rows, 10)):
-        results = [(y, torch.autograd.grad(y, (both, down, up), slope, retain_graph=True)) for y in (found, expected)]
+    ups, weights = [torch.randn(n, 4, requires_grad=True) for n in sizes], [torch.randn(n, 48)[:, ::2] for n in sizes]
+    biases = [torch.randn(n) if biased else None for n in sizes]
+    layers = zip(weights, ups, down.split(4), biases, strict=True)
+    expected = torch.cat([F.linear(F.silu(gate) * x if gated else x, w + u @ d, b) for w, u, d, b in layers], 1)
+    pairs = itertools.chain(*zip(weights, ups, strict=True))
+    found = torch.cat(products.Adapted.apply(x, gate if gated else None, biases, down, *pairs), 1)
+    for slope in (torch.randn_like(found), torch.ones(()).expand_as(found)):
+        results = [(y, torch.autograd.grad(y, (both, down, *ups), slope, retain_graph=True)) for y in (found, expected)]
         torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("fast", [False, True])
-def test_lean_mlp_gives_the_plain_result_with_and_without_onednn(tiny, fast, monkeypatch):
-    monkeypatch.setattr(products, "X86", fast and products.X86)
+def test_lean_mlp_gives_the_plain_result(tiny, library):
     policy, x, results = make_policy(tiny()), torch.randn(2, 9, 64), []
     mlps = [model.model.layers[0].mlp for model in (policy.model, plain_model(policy))]
     assert [type(mlp).__name__ for mlp in mlps] == ["LeanMLP", "LlamaMLP"]
@@ -52,7 +61,6 @@ def test_lean_mlp_gives_the_plain_result_with_and_without_onednn(tiny, fast, mon
     torch.testing.assert_close(*results)
 
 
-@needs_onednn
 def test_lean_mlp_keeps_two_wide_tensors_of_four(tiny):
     def kept(model):
         saved = []

@@ -2,53 +2,77 @@
 
 import copy
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from agentrl.learn import products
-from agentrl.learn.lora import LeanLinear, merged_weight
+from agentrl.learn import attention, llama, products
+from agentrl.learn.lora import PLAIN, LeanLinear, merged_weight
 from agentrl.learn.policy import Policy
 
-SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # they read the same input, as a rule
 
+class _Packed(torch.nn.Module):
+    """Linear layers with one input, as one product."""
 
-class _Packed:
-    """Layers with one input as one product."""
-
-    def __init__(self, layers: Sequence[Any]) -> None:
-        weights = [merged_weight(layer) if isinstance(layer, LeanLinear) else layer.weight for layer in layers]
-        self.sizes = [len(weight) for weight in weights]
-        self.weight = products.packed(torch.cat(weights) if weights[1:] else weights[0].detach())
-        self.bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-        self._input: Tensor | None = None
-        self._outputs: dict[int, Tensor] = {}
-
-    def output(self, index: int, x: Tensor) -> Tensor:
-        if x is not self._input or index not in self._outputs:
-            whole = products.onednn(x, self.weight, self.bias)
-            if len(self.sizes) == 1:
-                return whole
-            self._input, self._outputs = x, dict(enumerate(whole.split(self.sizes, -1)))
-        output = self._outputs.pop(index)
-        self._input = self._input if self._outputs else None
-        return output.contiguous() if len(self.sizes) > 2 else output  # attention may view it in any shape
-
-
-class _Part(torch.nn.Module):
-    def __init__(self, packed: _Packed, index: int) -> None:
+    def __init__(self, *layers: Any) -> None:
         super().__init__()
-        self._packed, self._index = packed, index
-        self.bias = None if packed.bias is None else packed.bias.split(packed.sizes)[index]
+        weights = [merged_weight(layer) if isinstance(layer, LeanLinear) else layer.weight for layer in layers]
+        self.packed = products.packed(torch.cat(weights) if weights[1:] else weights[0].detach())
+        self.bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
 
     @property
     def weight(self) -> Tensor:
-        return self._packed.weight.to_dense().split(self._packed.sizes)[self._index]  # for the rare model that reads it
+        return self.packed.to_dense()  # for the rare model that reads it
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._packed.output(self._index, x)
+        return products.onednn(x, self.packed, self.bias)
+
+    def then(self, operation: str, x: Tensor, other: Tensor | None = None) -> Tensor:
+        """The product, with oneDNN's `operation` applied as it is written."""
+        if other is None:
+            return torch.ops.mkldnn._linear_pointwise.default(x, self.packed, self.bias, operation, [], "")
+        return torch.ops.mkldnn._linear_pointwise.binary(x, other, self.packed, self.bias, operation)
+
+
+class _Norm:
+    """RMSNorm, as a division by the length."""
+
+    def __init__(self, norm: Any) -> None:
+        root = len(norm.weight) ** 0.5
+        self._weight, self._least = norm.weight * root, torch.tensor(norm.variance_epsilon**0.5 * root)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return (x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(self._least)).mul_(self._weight)
+
+
+class _Layer(torch.nn.Module):
+    """`llama.LeanLayer` without a gradient. On a few tokens, each further call costs more than its arithmetic."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        own, mlp = layer.self_attn, layer.mlp
+        self._norms = _Norm(layer.input_layernorm), _Norm(layer.post_attention_layernorm)
+        self._head_norms = (_Norm(own.q_norm), _Norm(own.k_norm)) if hasattr(own, "q_norm") else ()
+        groups = (own.q_proj, own.k_proj, own.v_proj), (own.o_proj,), (mlp.gate_proj,), (mlp.up_proj,), (mlp.down_proj,)
+        self._products = [_Packed(*group) for group in groups]
+        self._heads = [each.out_features // own.head_dim for each in groups[0]]
+        self._width, self._scale, self._index = own.head_dim, own.scaling, own.layer_idx
+        self._window = attention.window_of(own)
+
+    def forward(self, x: Tensor, *, position_embeddings: Any, layout: attention.Blocks, **_: Any) -> Tensor:
+        (qkv, out, gate, up, down), (before, after), tokens = self._products, self._norms, x.shape[1]
+        heads = qkv.then("none", before(x)).view(tokens, -1, self._width)
+        query, key, value = heads.split_with_sizes(self._heads, 1)
+        for each, norm in zip((query, key), self._head_norms, strict=False):
+            each.copy_(norm(each))
+        both, (cos, sin) = heads[:, : -self._heads[2]], llama.turns(*position_embeddings)
+        swapped = both.roll(self._width // 2, -1)
+        both.mul_(cos).addcmul_(swapped, sin)
+        key, value = layout.store(self._index, key, value) if layout.store else (key, value)
+        x = out.then("add", layout.attend(query, key, value, self._window, self._scale).view(1, tokens, -1), x)
+        normed = after(x)
+        return down.then("add", up.then("mul", normed, gate.then("swish", normed)), x)
 
 
 @torch.no_grad()
@@ -60,19 +84,15 @@ def sampling_model(policy: Policy) -> Any:
     if policy.device.type != "cpu" or policy.dtype != torch.float32 or not products.AVAILABLE:
         return policy.model
     shared: dict[int, Any] = {id(x): x for x in itertools.chain(policy.model.parameters(), policy.model.buffers())}
-    for path, parent in policy.model.named_modules():
-        if hasattr(parent, "base_layer") or ".lora_" in path:
-            continue
-        layers = {
-            name: child for name, child in parent.named_children() if type(child) in (LeanLinear, *products.LINEAR)
-        }
-        groups = [
-            [layers.pop(name) for name in names]
-            for names in SIBLINGS
-            if layers.keys() >= set(names)
-            and len({(layers[n].in_features, layers[n].bias is None) for n in names}) == 1
-        ]
-        for group in [*groups, *([layer] for layer in layers.values())]:
-            packed = _Packed(group)
-            shared |= {id(layer): _Part(packed, index) for index, layer in enumerate(group)}
+
+    def replace(module: torch.nn.Module) -> None:
+        if type(module) in PLAIN:
+            shared[id(module)] = _Packed(module)
+        elif isinstance(module, llama.LeanLayer) and products.X86:  # elsewhere oneDNN fuses less
+            shared[id(module)] = _Layer(module)
+        elif not hasattr(module, "base_layer"):
+            for child in module.children():
+                replace(child)
+
+    replace(policy.model)
     return copy.deepcopy(policy.model, shared).eval()  # deepcopy takes what is in its memo as already copied

@@ -94,7 +94,7 @@ class Flex:
         return flex.attend(query, key, value, self._mask(window), scale)
 
 
-def _window(module: Any) -> int | None:
+def window_of(module: Any) -> int | None:
     """The layer's sliding window, for models that put it only in the mask that we replace."""
     kinds = getattr(module.config, "layer_types", None)
     sliding = not kinds or kinds[module.layer_idx] == "sliding_attention"
@@ -128,7 +128,7 @@ def tree_attention(
     query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
     if layout.store:
         key, value = layout.store(module.layer_idx, key, value)
-    window = options.get("sliding_window") or _window(module)
+    window = options.get("sliding_window") or window_of(module)
     return layout.attend(query, key, value, window, options.get("scaling"))[None], None
 
 

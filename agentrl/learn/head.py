@@ -13,7 +13,7 @@ from agentrl.learn.lora import LeanLinear
 from agentrl.learn.products import linear
 from agentrl.learn.tree import Indices
 
-CHUNK = 128
+CHUNK = 256
 _COPIES: "weakref.WeakKeyDictionary[Any, Tensor]" = weakref.WeakKeyDictionary()
 
 
@@ -48,16 +48,12 @@ def logits(model: Any, hidden: Tensor, temperature: float = 1.0) -> Tensor:
     return (torch.tanh(result * scale / cap) * cap if cap else result * scale) / temperature
 
 
-def pick(scores: Tensor, rows: Tensor, targets: Tensor, explore: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-    """The log-prob of each target in its row of logits and that row's entropy, and all rows' probabilities.
-
-    The entropy has a gradient only to `explore`.
-    """
+def pick(scores: Tensor, rows: Tensor, targets: Tensor, explore: bool = False) -> tuple[Tensor, Tensor]:
+    """The log-prob of each target in its row of logits, and that row's entropy, with a gradient only to `explore`."""
     logprobs = scores.log_softmax(-1)
     with torch.set_grad_enabled(explore and torch.is_grad_enabled()), torch.autocast(scores.device.type, enabled=False):
-        probs = scores.softmax(-1)
-        entropy = -torch.einsum("nv,nv->n", probs, logprobs.clamp(min=-1e4))
-    return logprobs[rows, targets], entropy[rows], probs
+        entropy = -torch.einsum("nv,nv->n", scores.softmax(-1), logprobs.clamp(min=-1e4))
+    return logprobs[rows, targets], entropy[rows]
 
 
 def target_logprobs(
@@ -68,12 +64,16 @@ def target_logprobs(
     frozen = isinstance(head, torch.nn.Linear) and not cap and not any(p.requires_grad for p in head.parameters())
 
     def chunk(states: Tensor, rows: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-        return pick(logits(model, states, temperature), rows, wanted, explore)[:2]
+        return pick(logits(model, states, temperature), rows, wanted, explore)
 
     def in_one_pass(states: Tensor, rows: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
         """A log-prob's gradient is its token's row of the head less the mean row, so no logit is computed twice."""
         with torch.no_grad(), torch.autocast(states.device.type, enabled=False):
-            values, entropy, probs = pick(logits(model, states, temperature), rows, wanted)
+            scores = logits(model, states, temperature)
+            probs = scores.softmax(-1)
+            # The largest logit less its log-prob is what all of a row's logits exceed their log-probs by.
+            logprobs = scores.sub_(scores.amax(-1, keepdim=True) - probs.amax(-1, keepdim=True).log())
+            values, entropy = logprobs[rows, wanted], -torch.einsum("nv,nv->n", probs, logprobs.clamp_(min=-1e4))[rows]
             slopes = (_weight(head)[wanted] - linear(probs, _weight(head).T)[rows]) * (scale / temperature)
         tangent = (states.float().index_select(0, rows) * slopes).sum(-1)
         return values + (tangent - tangent.detach()), entropy

@@ -23,13 +23,16 @@ class LeanLinear(peft.tuners.lora.Linear):
     def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
         return self.adapted(x, self.base_layer.weight, self.base_layer.bias, gate)
 
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """Down, with the scale, and up."""
+        return self.lora_A["default"].weight * self.scaling["default"], self.lora_B["default"].weight
+
     def adapted(self, x: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor | None = None) -> Tensor:
         """With a gate, the input is `silu(gate) * x`."""
-        down, up = self.lora_A["default"].weight * self.scaling["default"], self.lora_B["default"].weight
-        rows = x.reshape(-1, x.shape[-1])
+        (down, up), rows = self.factors(), x.reshape(-1, x.shape[-1])
         gate = None if gate is None else gate.reshape(rows.shape)
         if products.suits(rows, weight):
-            output = products.Adapted.apply(rows, gate, down, up, weight, bias)
+            (output,) = products.Adapted.apply(rows, gate, [bias], down, weight, up)
         else:
             rows = rows if gate is None else F.silu(gate) * rows
             low = F.linear(rows, down)
@@ -37,19 +40,33 @@ class LeanLinear(peft.tuners.lora.Linear):
         return output.view(*x.shape[:-1], len(weight))
 
 
+PLAIN = (LeanLinear, *products.LINEAR)  # layers that are one matrix and a bias, and nothing else
+
+
+def together(x: Tensor, *layers: Any) -> list[Tensor]:
+    """Each layer's output for the same input, which adapters then read only once."""
+    if not all(type(layer) is LeanLinear and products.suits(x, layer.base_layer.weight) for layer in layers):
+        return [layer(x) for layer in layers]
+    downs, ups = zip(*(layer.factors() for layer in layers), strict=True)
+    pairs = (each for layer, up in zip(layers, ups, strict=True) for each in (layer.base_layer.weight, up))
+    biases = [layer.base_layer.bias for layer in layers]
+    outputs = products.Adapted.apply(x.reshape(-1, x.shape[-1]), None, biases, torch.cat(downs), *pairs)
+    return [output.view(*x.shape[:-1], -1) for output in outputs]
+
+
+def is_llamas(mlp: Any) -> bool:
+    """transformers copies Llama's MLP into most models, so the code is compared and not the class."""
+    own, known = getattr(mlp.forward, "__code__", None), LlamaMLP.forward.__code__
+    same = own is not None and (own.co_code, own.co_names) == (known.co_code, GATED)
+    return isinstance(mlp, LeanMLP) or (same and type(mlp.act_fn) in (SiLUActivation, torch.nn.SiLU))
+
+
 class LeanMLP(LlamaMLP):
     """Leaves the gate to its last layer. On a CPU, that spares a quarter of what an update keeps in memory."""
 
-    @staticmethod
-    def replaces(mlp: Any) -> bool:
-        """transformers copies Llama's code into most models, so the code is compared and not the class."""
-        own, known = getattr(mlp.forward, "__code__", None), LlamaMLP.forward.__code__
-        same = own is not None and (own.co_code, own.co_names) == (known.co_code, GATED)
-        return same and type(mlp.act_fn) in (SiLUActivation, torch.nn.SiLU) and type(mlp.down_proj) is LeanLinear
-
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(self.down_proj, LeanLinear):
-            return self.down_proj(self.up_proj(x), gate=self.gate_proj(x))
+            return self.down_proj(*together(x, self.up_proj, self.gate_proj))
         return super().forward(x)  # in the sampler's view, whose adapters are merged
 
 
@@ -87,8 +104,9 @@ def add_adapters(model: Any, settings: LoraSettings, layers: Layers) -> Any:
     for module in model.modules():
         if type(module) is peft.tuners.lora.Linear and type(module.base_layer) in products.LINEAR:
             module.__class__ = LeanLinear
-    for module in filter(LeanMLP.replaces, model.modules()):
-        module.__class__ = LeanMLP
+    for module in filter(is_llamas, model.modules()):
+        if type(module.down_proj) is LeanLinear:
+            module.__class__ = LeanMLP
     return wrapper
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from agentrl.errors import brief
-from agentrl.learn import attention, head, loading
+from agentrl.learn import attention, head, llama, loading
 from agentrl.learn.device import upload
 from agentrl.learn.lora import Layers
 from agentrl.learn.tree import Fork, Ids, Plan, Tree, bundled, plan
@@ -58,6 +58,7 @@ class Policy(Weights):
         self.budget, self._always_recompute = compute.micro_batch_tokens, compute.activation_checkpointing
         self.layout: Callable[..., attention.Blocks | attention.Flex] = attention.Blocks.of
         self.shares = self._try_tree()
+        self._try_lean()
         self._choose_layout(compute)
         self._compile(compute)
 
@@ -164,7 +165,7 @@ class Policy(Weights):
             output = self._run(self.model, row.inputs, self.budget, output_hidden_states=True)
             before = self._tensor(row.positions) - 1
             scores, order = output.logits[0, before].float() / temperature, self._tensor(range(len(before)))
-            logprobs, entropy, _ = head.pick(scores, order, self._tensor(row.targets), read == "entropy")
+            logprobs, entropy = head.pick(scores, order, self._tensor(row.targets), read == "entropy")
             picked.append((output.hidden_states[-1][0, before], logprobs, entropy))
             self.tokens_computed += len(row.inputs)
             if (balance := self._balance(output, [np.arange(len(row.inputs))])) is not None:
@@ -182,12 +183,14 @@ class Policy(Weights):
         nodes = [self._tensor(path) for path in paths]
         return probs.shape[-1] * torch.stack([(chosen[own].mean(0) * probs[own].mean(0)).sum() for own in nodes])
 
+    def _probe(self) -> list[Row]:
+        ids = np.random.default_rng(0).integers(self.config.vocab_size, size=(4, 6)).tolist()
+        return [Row((*ids[0], *branch), range(1, 12)) for branch in ids[1:]]
+
     @torch.no_grad()
     def _try_tree(self) -> bool:
         """Switch to tree attention if it gives this model's own result on a small forked probe."""
-        ids = np.random.default_rng(0).integers(self.config.vocab_size, size=(4, 6)).tolist()
-        rows = [Row((*ids[0], *branch), range(1, 12)) for branch in ids[1:]]
-        own = self.model.config._attn_implementation
+        rows, own = self._probe(), self.model.config._attn_implementation
         if getattr(self.config, "attn_logit_softcapping", None):
             self.model.set_attn_implementation(own := "eager")  # sdpa would leave the cap out
         try:
@@ -205,6 +208,14 @@ class Policy(Weights):
             log.warning("The token tree can't serve this model (%s): using unshared rows, which is slower.", reason)
             return False
         return True
+
+    @torch.no_grad()
+    def _try_lean(self) -> None:
+        """Switch to the lean layers, unless someone has changed what the model's own compute."""
+        if self.shares and self.device.type == "cpu" and self.dtype == torch.float32:
+            own = self.score(self._probe()).logprobs
+            if llama.make_lean(self.model) and not torch.allclose(self.score(self._probe()).logprobs, own, atol=1e-3):
+                llama.make_plain(self.model)
 
     def _choose_layout(self, compute: ComputeSettings) -> None:
         if not (self.shares and self.device.type == "cuda" and compute.flex_attention):

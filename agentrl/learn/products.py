@@ -1,8 +1,10 @@
-"""Linear layers in fp32 on a CPU, through oneDNN.
+"""Linear layers in fp32 on a CPU.
 
-torch sends them to MKL, which leaves AVX-512 unused on AMD's processors and then takes over twice as long.
+torch sends them to MKL, which leaves AVX-512 unused on AMD's processors and then takes over twice as long as oneDNN.
+Without AVX-512, MKL is the faster.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 AVAILABLE = torch.backends.mkldnn.is_available()
-X86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")  # elsewhere torch has another BLAS
+X86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+ONEDNN = AVAILABLE and torch.backends.cpu.get_cpu_capability() == "AVX512"
 Gradients = tuple[Tensor | None, ...]
 
 
@@ -26,14 +29,23 @@ def packed(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight)
 
 
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return onednn(x, weight, bias) if ONEDNN else F.linear(x, weight, bias)
+
+
+def _added(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """Adds the product to `total`, in place."""
+    return total.add_(onednn(x, weight)) if ONEDNN else total.addmm_(x, weight.T)
+
+
 def suits(x: Tensor, weight: Tensor) -> bool:
     plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return AVAILABLE and X86 and plain and not torch.compiler.is_compiling() and x.numel() > 0
+    return plain and not torch.compiler.is_compiling() and x.numel() > 0
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, by the faster way where there is one."""
-    if not suits(x, weight):
+    """`F.linear`, by the faster library."""
+    if not (ONEDNN and suits(x, weight)):
         return F.linear(x, weight, bias)
     return _Plain.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
 
@@ -71,27 +83,35 @@ class _Plain(torch.autograd.Function):
 
 
 class Adapted(torch.autograd.Function):
-    """A frozen layer plus `up @ down`, on rows. With a gate its input is `silu(gate) * x`, which is not kept."""
+    """Frozen layers that read the same rows, each plus its `up @ down`. The downs come stacked, as one product.
+
+    With a gate the rows are `silu(gate) * x`, which is not kept.
+    """
 
     @staticmethod
     def forward(
-        context: Any, x: Tensor, gate: Tensor | None, down: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None
-    ) -> Tensor:
+        context: Any, x: Tensor, gate: Tensor | None, biases: Sequence[Tensor | None], down: Tensor, *pairs: Tensor
+    ) -> tuple[Tensor, ...]:
+        """`pairs` are each layer's weight and its up, in turn."""
         rows = x if gate is None else F.silu(gate).mul_(x)
-        low = onednn(rows, down)
-        context.save_for_backward(x, gate, down, up, weight, low)
-        return onednn(rows, weight, bias).addmm_(low, up.T)
+        low = _product(rows, down)
+        context.save_for_backward(x, gate, low, down, *pairs)
+        layers = zip(pairs[::2], pairs[1::2], biases, low.chunk(len(biases), 1), strict=True)
+        return tuple(_product(rows, weight, bias).addmm_(own, up.T) for weight, up, bias, own in layers)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(context: Any, of_output: Tensor) -> Gradients:
-        x, gate, down, up, weight, low = context.saved_tensors
-        of_output = of_output.contiguous()
-        of_low, of_up = onednn(of_output, up.T), onednn(low.T, of_output.T).T
-        of_rows = onednn(of_output, weight.T).addmm_(of_low, down)
+    def backward(context: Any, *of_outputs: Tensor) -> Gradients:
+        x, gate, low, down, *pairs = context.saved_tensors
+        of_outputs, weights, ups = tuple(each.contiguous() for each in of_outputs), pairs[::2], pairs[1::2]
+        of_low = torch.cat([_product(of_output, up.T) for of_output, up in zip(of_outputs, ups, strict=True)], 1)
+        of_rows, of_pairs = _product(of_low, down.T), list[Tensor | None]()
+        for of_output, weight, own in zip(of_outputs, weights, low.chunk(len(ups), 1), strict=True):
+            _added(of_rows, of_output, weight.T)
+            of_pairs += [None, _product(own.T, of_output.T).T]
         if gate is None:
-            return of_rows, None, onednn(of_low.T, x.T), of_up, None, None
+            return of_rows, None, None, _product(of_low.T, x.T), *of_pairs
         opened = F.silu(gate)
         of_x = opened * of_rows
         of_gate = torch.ops.aten.silu_backward(of_rows.mul_(x), gate)
-        return of_x, of_gate, onednn(of_low.T, opened.mul_(x).T), of_up, None, None
+        return of_x, of_gate, None, _product(of_low.T, opened.mul_(x).T), *of_pairs
