@@ -15,6 +15,7 @@ from aiohttp import web
 from agentrl.assembly import load_environment, load_tasks
 from agentrl.chat.loading import load_tokenizer
 from agentrl.chat.template import Chat
+from agentrl.cli.process import settled
 from agentrl.config import Config
 from agentrl.engines.sglang.client import Client
 from agentrl.engines.sglang.engine import SglangEngine
@@ -77,6 +78,7 @@ async def measure(model: str, episodes: int = EPISODES, tool_seconds: float = TO
         await engine.update_weights(policy, 0)
 
         tasks = load_tasks("tools", "train", "data")[: episodes // config.group]
+        stack.enter_context(settled())  # as in `agentrl train`
         wall, cpu = time.perf_counter(), time.process_time()
         groups = await Rollouts({"": world}, chat, config.rollout).sample(engine, tasks, config.group, "seed")
         wall, cpu = time.perf_counter() - wall, time.process_time() - cpu

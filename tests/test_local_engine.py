@@ -1,4 +1,6 @@
 import asyncio
+import gc
+import weakref
 from collections import Counter
 from dataclasses import replace
 
@@ -121,6 +123,20 @@ def test_a_weight_update_empties_the_cache(tiny, rank):
     turns = sample(policy, PROMPTS, engine, version=1)
     assert {turn.policy_version for turn in turns} == {1}
     assert_scored_like_flat(policy, turns)
+
+
+@pytest.mark.parametrize("kind", ["llama", "moe"])
+def test_resting_frees_the_samplers_weights_without_waiting_for_the_collector(tiny, kind):
+    policy, engine = make_policy(tiny(kind)), LocalEngine(LocalSettings())
+    gc.disable()
+    try:
+        sample(policy, PROMPTS, engine)
+        parts = [weakref.ref(part) for part in engine.cache._model.modules()]
+        engine.rest()
+        assert len(parts) > 5
+        assert not any(part() for part in parts)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

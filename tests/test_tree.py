@@ -198,7 +198,9 @@ def test_activation_checkpointing_recomputes_and_changes_nothing(tiny, kind):
     results = []
     for on in (False, True):
         policy, passes = make_policy(tiny(kind), activation_checkpointing=on), []
-        policy.model.model.layers[1].register_forward_pre_hook(lambda *_, seen=passes: seen.append(1))
+        layer = policy.model.model.layers[1]
+        mlp = layer.feed_forward if kind == "convolution" else layer.mlp
+        mlp.register_forward_pre_hook(lambda *_, seen=passes: seen.append(1))
         scores = policy.score(forked_rows()[:1])
         (scores.logprobs.sum() + (0 if scores.balance is None else scores.balance.sum())).backward()
         assert len(passes) == 1 + on

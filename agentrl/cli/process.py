@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import gc
 import io
 import os
 import sys
+from collections.abc import Iterator
 
 from agentrl.run import interrupts
 
@@ -15,6 +17,17 @@ def prepare_broadcast() -> None:
     """Before NCCL's first use, which is when it reads these."""
     os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # as SGLang has it, and both ends must agree
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"  # a lost server then ends its group, and not our process
+
+
+@contextlib.contextmanager
+def settled() -> Iterator[None]:
+    """For when all is loaded. Each full collection would walk the objects of torch and transformers again."""
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def prepare_process() -> None:

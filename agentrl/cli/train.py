@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from agentrl.cli.process import prepare_broadcast
+from agentrl.cli.process import prepare_broadcast, settled
 from agentrl.config import Config, parse_config
 from agentrl.errors import InputError
 from agentrl.ranks import Ranks, open_ranks
@@ -24,7 +24,7 @@ async def _train(config: Config, folder: RunFolder | None, ranks: Ranks) -> None
     async with open_job(config, folder, ranks) as job:
         from agentrl.loop import train  # it brings torch, which a job with bad input never needs
 
-        with job.keeping_work():
+        with settled(), job.keeping_work():
             await train(job)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -75,6 +76,17 @@ class _Layer(torch.nn.Module):
         return down.then("add", up.then("mul", normed, gate.then("swish", normed)), x)
 
 
+def _replaced(module: torch.nn.Module) -> Iterator[tuple[int, torch.nn.Module]]:
+    """The parts that the view has its own form of, by their `id`."""
+    if type(module) in PLAIN:
+        yield id(module), _Packed(module)
+    elif isinstance(module, llama.LeanLayer) and products.X86:  # elsewhere oneDNN fuses less
+        yield id(module), _Layer(module)
+    elif not hasattr(module, "base_layer"):
+        for child in module.children():
+            yield from _replaced(child)
+
+
 @torch.no_grad()
 def sampling_model(policy: Policy) -> Any:
     """The policy with a packed copy of its linear layers, adapters added in. All other weights are shared.
@@ -84,15 +96,5 @@ def sampling_model(policy: Policy) -> Any:
     if policy.device.type != "cpu" or policy.dtype != torch.float32 or not products.AVAILABLE:
         return policy.model
     shared: dict[int, Any] = {id(x): x for x in itertools.chain(policy.model.parameters(), policy.model.buffers())}
-
-    def replace(module: torch.nn.Module) -> None:
-        if type(module) in PLAIN:
-            shared[id(module)] = _Packed(module)
-        elif isinstance(module, llama.LeanLayer) and products.X86:  # elsewhere oneDNN fuses less
-            shared[id(module)] = _Layer(module)
-        elif not hasattr(module, "base_layer"):
-            for child in module.children():
-                replace(child)
-
-    replace(policy.model)
+    shared.update(_replaced(policy.model))
     return copy.deepcopy(policy.model, shared).eval()  # deepcopy takes what is in its memo as already copied
