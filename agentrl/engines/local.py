@@ -21,7 +21,7 @@ from agentrl.settings import LocalSettings
 
 PAUSE = 0.001  # between forward passes, in which episodes take their replies and ask for the next
 # The tokens whose arithmetic takes as long as a forward pass does with none, roughly.
-FIXED_COST = {"cpu": 12, "cuda": 256}
+FIXED_COST = {"cpu": 8, "cuda": 256}
 
 
 @dataclass(eq=False)

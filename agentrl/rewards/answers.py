@@ -13,6 +13,8 @@ _NUMBER = re.compile(
 )
 _TERM = r"[\d(][\d.,()]*"
 _WORKING = re.compile(rf"(?<![\d.,()])-?{_TERM}(?:\s*(?:\*\*|[-+*/×÷^x])\s*-?{_TERM})+\s*(?:=|is\b|equals\b|等于)")
+_LETTER = r"[^\W\u2e80-\ud7ff]"  # but no Chinese one, since its words have no spaces between them
+_INSIDE_WORD = re.compile(rf"(?<={_LETTER}){_LETTER}")
 _SENTENCE_END = re.compile(r"[.!?]\s|[。\n]")
 
 
@@ -24,12 +26,10 @@ def numbers_in(text: str) -> set[Decimal]:
     return {Decimal(number.replace(",", "")) for number in _NUMBER.findall(_plain(text))}
 
 
-def _phrase(answer: str) -> re.Pattern[str]:
-    """Whole words only, but Chinese has no spaces between its words."""
-    letter = r"[^\W\u2e80-\ud7ff]"
-    before = rf"(?<!{letter})" if re.match(letter, answer[0]) else ""
-    after = rf"(?!{letter})" if re.match(letter, answer[-1]) else ""
-    return re.compile(before + re.escape(answer) + after)
+def _has_phrase(text: str, phrase: str) -> bool:
+    """In whole words."""
+    starts = (found.start() for found in re.finditer(f"(?={re.escape(phrase)})", text))
+    return any(not _INSIDE_WORD.match(text, at) and not _INSIDE_WORD.match(text, at + len(phrase)) for at in starts)
 
 
 def stated(text: str, answers: Sequence[str], given: Set[Decimal] = frozenset()) -> list[bool]:
@@ -47,6 +47,6 @@ def stated(text: str, answers: Sequence[str], given: Set[Decimal] = frozenset())
         numbers = numbers_in(sentence)
         claimed = claimed | numbers if numbers <= harmless else set()
     return [
-        bool(_phrase(gold).search(text)) if value is None else value in claimed
+        _has_phrase(text, gold) if value is None else value in claimed
         for gold, value in zip(golds, values, strict=True)
     ]
