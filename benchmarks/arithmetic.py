@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from agentrl.episode import Episode
-from agentrl.learn.products import linear
+from agentrl.learn import products
 from agentrl.learn.tree import Tree
 
 
@@ -43,7 +43,8 @@ def needed(config: Any, episodes: Sequence[Episode], passes: str, rank: int = 0)
 def throughput(device: str = "cpu", dtype: torch.dtype = torch.float32, size: int = 2048, seconds: float = 3) -> float:
     """Operations a second of a large product, sustained: square or a layer's, by BLAS or oneDNN, the fastest."""
     rates, shapes = [], ((size, size), (size * 9 // 32, size * 3 // 4))
-    for (inner, outer), multiply in itertools.product(shapes, (F.linear, linear)):
+    libraries = (F.linear, products.onednn) if device == "cpu" and products.AVAILABLE else (F.linear,)
+    for (inner, outer), multiply in itertools.product(shapes, libraries):
         a, b = (torch.randn(rows, inner, device=device, dtype=dtype) for rows in (size, outer))
         multiply(a, b).sum().item()
         start, count = time.perf_counter(), 0

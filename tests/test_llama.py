@@ -54,7 +54,7 @@ def assert_exact(policy):
 def test_lean_layers_give_the_models_own_logprobs_and_gradients(tiny, tmp_path, kind, changes, rank):
     policy = make_policy(trained(tiny(kind), tmp_path, **changes), rank)
     assert lean(policy)
-    assert not products.X86 or not isinstance(sampling_model(policy).model.layers[0], LeanLayer)
+    assert not products.AVAILABLE or not isinstance(sampling_model(policy).model.layers[0], LeanLayer)
     assert_exact(policy)
 
 

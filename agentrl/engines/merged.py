@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from agentrl.learn import attention, llama, products
@@ -29,12 +30,6 @@ class _Packed(torch.nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return products.onednn(x, self.packed, self.bias)
 
-    def then(self, operation: str, x: Tensor, other: Tensor | None = None) -> Tensor:
-        """The product, with oneDNN's `operation` applied as it is written."""
-        if other is None:
-            return torch.ops.mkldnn._linear_pointwise.default(x, self.packed, self.bias, operation, [], "")
-        return torch.ops.mkldnn._linear_pointwise.binary(x, other, self.packed, self.bias, operation)
-
 
 class _Norm:
     """RMSNorm, as a division by the length."""
@@ -55,15 +50,15 @@ class _Layer(torch.nn.Module):
         own, mlp = layer.self_attn, layer.mlp
         self._norms = _Norm(layer.input_layernorm), _Norm(layer.post_attention_layernorm)
         self._head_norms = (_Norm(own.q_norm), _Norm(own.k_norm)) if hasattr(own, "q_norm") else ()
-        groups = (own.q_proj, own.k_proj, own.v_proj), (own.o_proj,), (mlp.gate_proj,), (mlp.up_proj,), (mlp.down_proj,)
-        self._products = [_Packed(*group) for group in groups]
+        groups = (own.q_proj, own.k_proj, own.v_proj), (own.o_proj,), (mlp.gate_proj, mlp.up_proj), (mlp.down_proj,)
+        self._products = [_Packed(*group).forward for group in groups]
         self._heads = [each.out_features // own.head_dim for each in groups[0]]
         self._width, self._scale, self._index = own.head_dim, own.scaling, own.layer_idx
         self._window = attention.window_of(own)
 
     def forward(self, x: Tensor, *, position_embeddings: Any, layout: attention.Blocks, **_: Any) -> Tensor:
-        (qkv, out, gate, up, down), (before, after), tokens = self._products, self._norms, x.shape[1]
-        heads = qkv.then("none", before(x)).view(tokens, -1, self._width)
+        (qkv, out, wide, down), (before, after), tokens = self._products, self._norms, x.shape[1]
+        heads = qkv(before(x)).view(tokens, -1, self._width)
         query, key, value = heads.split_with_sizes(self._heads, 1)
         for each, norm in zip((query, key), self._head_norms, strict=False):
             each.copy_(norm(each))
@@ -71,16 +66,16 @@ class _Layer(torch.nn.Module):
         swapped = both.roll(self._width // 2, -1)
         both.mul_(cos).addcmul_(swapped, sin)
         key, value = layout.store(self._index, key, value) if layout.store else (key, value)
-        x = out.then("add", layout.attend(query, key, value, self._window, self._scale).view(1, tokens, -1), x)
-        normed = after(x)
-        return down.then("add", up.then("mul", normed, gate.then("swish", normed)), x)
+        x = out(layout.attend(query, key, value, self._window, self._scale).view(1, tokens, -1)).add_(x)
+        gate, up = wide(after(x)).chunk(2, -1)
+        return down(F.silu(gate).mul_(up)).add_(x)
 
 
 def _replaced(module: torch.nn.Module) -> Iterator[tuple[int, torch.nn.Module]]:
     """The parts that the view has its own form of, by their `id`."""
     if type(module) in PLAIN:
         yield id(module), _Packed(module)
-    elif isinstance(module, llama.LeanLayer) and products.X86:  # elsewhere oneDNN fuses less
+    elif isinstance(module, llama.LeanLayer):
         yield id(module), _Layer(module)
     elif not hasattr(module, "base_layer"):
         for child in module.children():

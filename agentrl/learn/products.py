@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 AVAILABLE = torch.backends.mkldnn.is_available()
-X86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 ONEDNN = AVAILABLE and torch.backends.cpu.get_cpu_capability() == "AVX512"
 Gradients = tuple[Tensor | None, ...]
 
