@@ -56,7 +56,7 @@ class LeanLayer:
     post_attention_layernorm: Any
 
     def forward(self, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
-        if (layout := options.get("layout")) is None:
+        if (layout := options.get("layout")) is None or not x.is_cpu:  # FSDP may have moved it
             return super().forward(x, *arguments, **options)  # type: ignore[misc]
         own, (cos, sin), tokens = self.self_attn, turns(*options["position_embeddings"]), x.shape[1]
         projected = together(_normed(x, self.input_layernorm), own.q_proj, own.k_proj, own.v_proj)
