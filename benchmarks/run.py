@@ -9,6 +9,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from statistics import fmean
 from typing import Any
 
 from agentrl.cli.process import prepare_process
@@ -42,14 +43,18 @@ def fastest_trl(model: str) -> tuple[int, bool]:
     return micro_batch, min(done, key=lambda trial: done[trial]["seconds_sampling"])[1]
 
 
+def our_turn(model: str) -> Any:
+    """It is over in a minute, and a shared machine's speed drifts. So it runs before, between and after TRL's runs."""
+    return measure("agentrl", "ours.tool_tasks", model, TASKS, STEPS) | measure("matrix throughput", "run.rate")
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         measure("warm start", "ours.warm_start", scratch)
         model = f"{scratch}/model"
-        rates = [measure("matrix throughput", "run.rate")["rate"]]
-        ours = measure("agentrl", "ours.tool_tasks", model, TASKS, STEPS)
-        rates.append(measure("matrix throughput", "run.rate")["rate"])
+        turns = [our_turn(model)]
         setting = fastest_trl(model)
+        turns.append(our_turn(model))
         trl = measure(
             f"TRL, micro-batch {setting[0]}, continuous {setting[1]}",
             "with_trl.tool_tasks",
@@ -58,6 +63,8 @@ def main() -> None:
             STEPS,
             *setting,
         )
+        turns.append(our_turn(model))
+        ours = {key: fmean(turn[key] for turn in turns) for key in turns[0]}
         plain = measure("plain loop", "plain.tool_tasks", model, TASKS)
         prompts, length, new = UNSHARED
         alone = measure("nothing shared: agentrl", "ours.token_tasks", model, prompts, 1, length, new)
@@ -70,7 +77,7 @@ def main() -> None:
         loop = measure("rollout loop", "run.loop", model)
 
     def share(result: Any) -> float:
-        return result["operations"] / result["seconds"] / (sum(rates) / len(rates))
+        return result["operations"] / result["seconds"] / ours["rate"]
 
     unlike = [key for key, margin in LIKE.items() if abs(ours[key] / trl[key] - 1) > margin]
     summary = {
