@@ -172,7 +172,7 @@ class OwnModel(transformers.LlamaPreTrainedModel):
         self.post_init()
 
     def forward(self, **inputs):
-        return types.SimpleNamespace(logits=self.score(self.model(**inputs).last_hidden_state[:, -1]))
+        return types.SimpleNamespace(logits=self.score(self.model(**inputs).last_hidden_state)[:, -1])
 """
 
 

@@ -15,7 +15,7 @@ from launching import free_port, run_on
 from support import ROOT, SMOL, alive, make_policy, read_lines, toy_flags, wait_until
 
 from agentrl.engines.sglang.client import Client, Unreachable
-from agentrl.engines.sglang.pool import Identity
+from agentrl.engines.sglang.pool import Identity, Pool, Server
 from agentrl.engines.sglang.server import CPU_FLAGS, find_python
 from agentrl.engines.sglang.transfer import Broadcast
 from agentrl.errors import InputError
@@ -179,6 +179,23 @@ def test_a_server_that_has_forgotten_its_broadcast_group_gets_another(url, tiny,
         assert client.send("/model_info")["weight_version"] == label + "2"
 
 
+def test_a_server_that_is_still_busy_survives_being_asked_for_its_memory(url, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("SGLANG_API_KEY", KEY)
+    body = {"input_ids": [5, 6], "sampling_params": {"max_new_tokens": 500, "ignore_eos": True}, "stream": True}
+    with contextlib.closing(Client(url, SglangSettings())) as client:
+        way, server = Broadcast(tmp_path, torch.device("cpu"), 20), Server(client)
+        pool = Pool([server], Identity(make_policy(tiny())), way, 1)
+        with requests.post(
+            f"{url}/generate", json=body, headers={"Authorization": f"Bearer {KEY}"}, stream=True
+        ) as reply:
+            next(lines := reply.iter_lines())
+            pool.release_memory()
+            assert b"[DONE]" in b"".join(lines)
+        assert (server.up, server.asleep) == (True, True)
+        client.send("/resume_memory_occupation", {"tags": ["kv_cache", "weights"]}, admin=True)
+        assert client.send("/generate", {"input_ids": [5], "sampling_params": {"max_new_tokens": 1}})["output_ids"]
+
+
 def test_a_server_that_fails_to_start_shows_its_output(cli, tiny, tmp_path):
     status, _, err = cli(*toy_flags(tmp_path, tiny()), "--engine=sglang", "--sglang.args=[--no-such-flag]")
     assert (status, "--no-such-flag" in err) == (1, True), err
@@ -187,10 +204,9 @@ def test_a_server_that_fails_to_start_shows_its_output(cli, tiny, tmp_path):
 def test_two_servers_go_on_when_one_is_killed_and_it_rejoins_with_the_current_weights(tiny, tmp_path):
     flags = [*toy_flags(tmp_path, tiny(), 60), "--engine=sglang", "--sglang.servers=2", "--sglang.weights=adapter"]
     flags += ["--optim.lr=0.0005", "--eval.every=0", "--sglang.take_turns=true"]
-    dawdle = (
-        f"import os, time\n        time.sleep(0.5 * os.path.exists({str(tmp_path / 'slow')!r}))\n        return Step"
-    )
-    (env := tmp_path / "toy.py").write_text(env.read_text().replace("return Step", dawdle))
+    # At the start of an episode, since a reply that is cut off never reaches `step`.
+    dawdle = f"import os, time; time.sleep(0.25 * os.path.exists({str(tmp_path / 'slow')!r})); return Observation"
+    (env := tmp_path / "toy.py").write_text(env.read_text().replace("return Observation", dawdle))
     with subprocess.Popen([sys.executable, "-m", "agentrl", *flags], stderr=subprocess.PIPE, text=True) as run:
         try:
             assert any(line.split()[:2] == ["train", "3"] for line in run.stderr)

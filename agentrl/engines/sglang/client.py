@@ -71,7 +71,9 @@ class Client:
     def _start(self, work: Coroutine[Any, Any, Any]) -> concurrent.futures.Future[Any]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    async def _send(self, route: str, body: Any, admin: bool = False, timeout: float | None = None) -> Any:
+    async def _send(
+        self, route: str, body: Any, admin: bool = False, timeout: float | None = None, read: bool = True
+    ) -> Any:
         key, timeout = self._admin_key if admin else self._key, timeout or self._settings.timeout
         server = f"the SGLang server at {self.url}"
         if self._session is None:  # idle connections are dropped before the server would drop them, at 5 seconds
@@ -97,12 +99,12 @@ class Client:
             kind = TransientError if status >= 500 or status == 429 else RunError
             raise kind(f"{server} answered {route} with {status}: {_error_text(content)}")
         try:
-            return json.loads(content) if content else None
+            return json.loads(content) if content and read else None
         except ValueError:
             raise RunError(f"{server} answered {route} with something other than JSON") from None
 
     def send(self, route: str, body: Any = None, **options: Any) -> Any:
-        """One try: a POST of `body`, or a GET without one. The options are `admin` and `timeout`."""
+        """One try: a POST of `body`, or a GET without one. The options are those of `_send`."""
         return self._start(self._send(route, body, **options)).result()
 
     def ready(self) -> bool:

@@ -107,6 +107,8 @@ class Pool:
     def release_memory(self) -> None:
         for server in (server for server in self.servers if server.up and not server.asleep):
             try:
+                # A release kills a server that is not idle, and it may not be just after its last reply. This waits.
+                server.client.send("/flush_cache?timeout=60", admin=True, timeout=90, read=False)
                 server.client.send("/release_memory_occupation", {"tags": self._memory}, admin=True)
                 server.asleep = True
             except TransientError as error:
