@@ -1,6 +1,6 @@
 """Linear layers in fp32 on a CPU.
 
-torch sends them to MKL, which leaves AVX-512 unused on AMD's processors and then takes over twice as long as oneDNN.
+torch sends them to MKL, which leaves AVX-512 unused on AMD's processors and can then take twice as long as oneDNN.
 Without AVX-512, MKL is the faster.
 """
 
