@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from agentrl.config.settings import LocalSettings
 from agentrl.engines.engine import SamplingParams
@@ -34,3 +35,18 @@ def assert_scored_like_flat(policy, turns, temperature=0.5):
         ids = turn.prompt_ids + turn.output_ids
         expected = plain_logprobs(model, ids, range(len(turn.prompt_ids), len(ids)), temperature)
         assert turn.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+class Operations(TorchDispatchMode):
+    """Records the name and the first argument of each operation."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.calls.append((operator.__name__, args[0] if args else None))
+        return operator(*args, **(kwargs or {}))
+
+    def count(self, word):
+        return sum(word in name for name, _ in self.calls)

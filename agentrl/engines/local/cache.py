@@ -12,8 +12,9 @@ from torch import Tensor
 
 from agentrl.model import head
 from agentrl.model.device import upload
-from agentrl.model.tree.attention import Block, Blocks
+from agentrl.model.tree.attention import Block
 from agentrl.model.tree.batched import BatchedBlocks
+from agentrl.model.tree.cascade import CascadeBlocks
 
 ROOT = -1  # stands for the parent's slot of a sequence's first token
 BLOCK_TOKENS = 128  # the most queries in one attention block
@@ -177,7 +178,7 @@ class TreeCache:
             return all_keys, all_values
 
         blocks = [_attention_block(group) for group in _group_segments(segments, BLOCK_TOKENS, BLOCK_SEGMENTS)]
-        layout_class = Blocks if self._device.type == "cpu" else BatchedBlocks
+        layout_class = CascadeBlocks if self._device.type == "cpu" else BatchedBlocks
         layout = layout_class(blocks, self._device, store)
         output = self._model.base_model(
             input_ids=tokens[None], position_ids=positions[None], use_cache=False, layout=layout

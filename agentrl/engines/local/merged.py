@@ -1,11 +1,11 @@
 """Views of the policy that decode faster.
 
-On a CPU in fp32, LoRA is merged in, projections are fused and weights are packed for oneDNN. In half precision, the
-weights are cast ahead.
+On a CPU in fp32, projections are fused and weights are packed. In half precision, the weights are cast ahead.
 """
 
 import copy
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from agentrl.model import tensor_cores
-from agentrl.model.cpu import llama, onednn
+from agentrl.model.cpu import fbgemm, llama, onednn
 from agentrl.model.lora import AFFINE_TYPES, FusedLoraLinear, merged_weight
 from agentrl.model.policy import Policy
 from agentrl.model.tree import attention
@@ -21,7 +21,7 @@ from agentrl.model.tree import attention
 
 @torch.no_grad()
 def sampling_model(policy: Policy) -> Any:
-    """The policy's model with a packed copy of its linear layers, adapters merged in. All other weights are shared.
+    """The policy's model with a packed copy of its linear layers. All other weights are shared.
 
     In half precision merging would round a small adapter away, and on a GPU memory is short. There this returns
     `half_precision_model`.
@@ -67,7 +67,7 @@ def _sharing_memo(model: torch.nn.Module) -> dict[int, Any]:
 def _add_replacements(module: torch.nn.Module, memo: dict[int, Any]) -> None:
     """Puts in `memo` the faster form of each module that has one, under the `id` of the original."""
     if type(module) in AFFINE_TYPES:
-        memo[id(module)] = _FusedLinear(module)
+        memo[id(module)] = _fuse(module)
     elif isinstance(module, llama.FusedDecoderLayer):
         memo[id(module)] = _FusedDecoderLayer(module)
     elif not hasattr(module, "base_layer"):  # any other kind of adapter is left whole
@@ -75,16 +75,47 @@ def _add_replacements(module: torch.nn.Module, memo: dict[int, Any]) -> None:
             _add_replacements(child, memo)
 
 
-class _FusedLinear(torch.nn.Module):
+def _fuse(*layers: Any) -> torch.nn.Module:
     """Linear layers that take the same input, as one matrix product. Their outputs come side by side."""
+    packed = fbgemm.pack_frozen([getattr(layer, "base_layer", layer) for layer in layers])
+    return _MergedLinear(*layers) if packed is None else _FrozenLinear(packed, *layers)
+
+
+class _FrozenLinear(torch.nn.Module):
+    """Frozen weights that fp16 holds. Their adapters stay apart, since it would not hold the sum."""
+
+    def __init__(self, packed: fbgemm.PackedLinear, *layers: Any) -> None:
+        super().__init__()
+        self._packed = packed
+        self._layers = layers
+
+        # The layers' adapters as one, whose `up` has each one's on its diagonal.
+        downs = []
+        ups = []
+        for layer in layers:
+            is_adapted = isinstance(layer, FusedLoraLinear)
+            downs.append(layer.scaled_down_weight() if is_adapted else torch.empty(0, layer.in_features))
+            ups.append(layer.up_weight() if is_adapted else torch.empty(layer.out_features, 0))
+        self._down = torch.cat(downs).T.contiguous()  # [in_features, ranks]
+        self._up = torch.block_diag(*ups).T.contiguous()  # [ranks, out_features]
+
+    @property
+    def weight(self) -> Tensor:
+        return _merged_weights(self._layers)  # for the rare model that reads it
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = fbgemm.linear_kernel(inputs, self._packed)
+        if len(self._up):
+            outputs.view(-1, outputs.shape[-1]).addmm_(inputs.reshape(-1, inputs.shape[-1]) @ self._down, self._up)
+        return outputs
+
+
+class _MergedLinear(torch.nn.Module):
+    """Weights in fp32 with their adapters merged in, packed anew after every update."""
 
     def __init__(self, *layers: Any) -> None:
         super().__init__()
-        weights = []
-        for layer in layers:
-            weights.append(merged_weight(layer) if isinstance(layer, FusedLoraLinear) else layer.weight)
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0].detach()
-        self.packed = onednn.pack_weight(weight)
+        self.packed = onednn.pack_weight(_merged_weights(layers))
 
         has_bias = layers[0].bias is not None
         self.bias = torch.cat([layer.bias for layer in layers]) if has_bias else None
@@ -95,6 +126,11 @@ class _FusedLinear(torch.nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return onednn.linear_kernel(inputs, self.packed, self.bias)
+
+
+def _merged_weights(layers: Sequence[Any]) -> Tensor:
+    weights = [merged_weight(layer) if isinstance(layer, FusedLoraLinear) else layer.weight for layer in layers]
+    return torch.cat(weights) if len(weights) > 1 else weights[0].detach()
 
 
 class _InferenceRMSNorm:
@@ -130,10 +166,10 @@ class _FusedDecoderLayer(torch.nn.Module):
 
         qkv = (attn.q_proj, attn.k_proj, attn.v_proj)
         self._head_counts = [projection.out_features // attn.head_dim for projection in qkv]
-        self._qkv_proj = _FusedLinear(*qkv).forward
-        self._o_proj = _FusedLinear(attn.o_proj).forward
-        self._gate_up_proj = _FusedLinear(layer.mlp.gate_proj, layer.mlp.up_proj).forward
-        self._down_proj = _FusedLinear(layer.mlp.down_proj).forward
+        self._qkv_proj = _fuse(*qkv).forward
+        self._o_proj = _fuse(attn.o_proj).forward
+        self._gate_up_proj = _fuse(layer.mlp.gate_proj, layer.mlp.up_proj).forward
+        self._down_proj = _fuse(layer.mlp.down_proj).forward
 
         self._attention_norm = _InferenceRMSNorm(layer.input_layernorm)
         self._mlp_norm = _InferenceRMSNorm(layer.post_attention_layernorm)

@@ -1,11 +1,11 @@
-"""Tree attention for sampling on an accelerator, where a call costs more than its arithmetic.
+"""Tree attention for sampling, where a call can cost more than its arithmetic.
 
 `Blocks` makes a call for each block. Here blocks of about one size are padded to one shape, and go in a single call.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -18,18 +18,29 @@ from agentrl.model.tree.attention import Block, KeyValueStore, visible_within
 SIZE_RATIO = 4  # of the most to the fewest queries among blocks that are padded to one shape
 KEY_MULTIPLE = 16  # CUDA's memory-efficient kernel wants the mask's rows aligned
 
+# Takes a query, key and value, each [blocks, kv_heads, tokens, head_dim], and a mask. Returns tensors whose first three
+# dimensions are the query's.
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor], Sequence[Tensor]]
+
 
 class BatchedBlocks:
     """An `AttentionLayout` that takes the arguments of `Blocks`, and gives the same result."""
 
-    def __init__(self, blocks: Sequence[Block], device: torch.device, store: KeyValueStore | None = None) -> None:
+    def __init__(
+        self,
+        blocks: Sequence[Block],
+        device: torch.device,
+        store: KeyValueStore | None = None,
+        max_padded_queries: float = math.inf,
+    ) -> None:
         self.store = store
         query_counts = [len(block.query_depth) for block in blocks]
         first_queries = np.cumsum([0, *query_counts[:-1]])
 
         indices_by_size = defaultdict(list)
         for index, count in enumerate(query_counts):
-            indices_by_size[math.ceil(math.log(count, SIZE_RATIO))].append(index)
+            is_alone = count > max_padded_queries
+            indices_by_size[math.ceil(math.log(count, SIZE_RATIO)), index if is_alone else None].append(index)
 
         self._batches = []
         places = np.empty(sum(query_counts), np.int64)  # of each query, among the padded outputs of all batches
@@ -45,8 +56,16 @@ class BatchedBlocks:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float | None) -> Tensor:
         """See `AttentionLayout.attend`."""
-        outputs = [batch.attend(query, key, value, window, scale) for batch in self._batches]
-        return torch.cat(outputs).index_select(0, self._places)
+
+        def attention(*inputs: Tensor) -> list[Tensor]:
+            return [F.scaled_dot_product_attention(*inputs, scale=scale)]  # type: ignore[arg-type]
+
+        return self.apply(attention, query, key, value, window)[0]
+
+    def apply(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> list[Tensor]:
+        """Each of the kernel's results, as [queries, heads, ...]."""
+        by_batch = [batch.apply(kernel, query, key, value, window) for batch in self._batches]
+        return [torch.cat(parts).index_select(0, self._places) for parts in zip(*by_batch, strict=True)]
 
 
 class _PaddedBlocks:
@@ -66,8 +85,8 @@ class _PaddedBlocks:
         self._keys = upload(np.concatenate(keys), device)
         self._masks: dict[tuple[int | None, torch.dtype, int], Tensor] = {}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float | None) -> Tensor:
-        """Returns [blocks * max_queries, heads, head_dim]."""
+    def apply(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> list[Tensor]:
+        """Each of the kernel's results, as [blocks * max_queries, heads, ...]."""
         count = len(self._blocks)
         heads = query.shape[1]
         kv_heads = key.shape[1]
@@ -78,10 +97,11 @@ class _PaddedBlocks:
         # The heads that share a key head go as further queries, so that its keys are read once.
         stacked = gather(query, self._queries).reshape(count, kv_heads, -1, query.shape[-1])
         mask = self._mask(window, query.dtype, heads // kv_heads)
-        output = F.scaled_dot_product_attention(
-            stacked, gather(key, self._keys), gather(value, self._keys), mask, scale=scale
-        )
-        return output.reshape(count, heads, self.max_queries, -1).transpose(1, 2).flatten(0, 1)
+        results = []
+        for result in kernel(stacked, gather(key, self._keys), gather(value, self._keys), mask):
+            by_head = result.reshape(count, heads, self.max_queries, *result.shape[3:])
+            results.append(by_head.transpose(1, 2).flatten(0, 1))
+        return results
 
     def _mask(self, window: int | None, dtype: torch.dtype, group_size: int) -> Tensor:
         """The additive mask, [blocks, 1, group_size * max_queries, max_keys], made once for all layers."""

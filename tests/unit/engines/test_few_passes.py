@@ -3,35 +3,23 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from agentrl.engines.local import cache
 from agentrl.engines.local.cache import DecodeSequence, TreeCache
 from agentrl.engines.local.merged import half_precision_model
 from agentrl.engines.local.padded_cache import SequenceCache, batching_problem
+from agentrl.model.tree.attention import Blocks
 from agentrl.model.tree.batched import BatchedBlocks
+from agentrl.model.tree.cascade import CascadeBlocks
+from tests.helpers.engines import Operations
 from tests.helpers.models import VOCAB, make_policy
 
 
-class Operations(TorchDispatchMode):
-    """Records the name and the first argument of each operation."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.calls.append((operator.__name__, args[0] if args else None))
-        return operator(*args, **(kwargs or {}))
-
-    def count(self, word):
-        return sum(word in name for name, _ in self.calls)
-
-
-def groups_of_sequences(groups, group_size=8):
+def groups_of_sequences(groups, group_size=8, shared_tokens=0):
     rng = np.random.default_rng(0)
     prompts = [rng.integers(VOCAB, size=rng.integers(3, 40)).tolist() for _ in range(groups)]
-    return [DecodeSequence(list(prompt)) for prompt in prompts for _ in range(group_size)]
+    prefix = rng.integers(VOCAB, size=shared_tokens).tolist()
+    return [DecodeSequence(prefix + prompt) for prompt in prompts for _ in range(group_size)]
 
 
 @torch.no_grad()
@@ -45,15 +33,40 @@ def prefill_and_decode(kv_cache, sequences):
     return torch.cat([output.logits[np.concatenate(output.rows)] for output in (first, second)]), operations
 
 
-def test_192_streams_take_one_attention_call_for_each_layer_on_an_accelerator(tiny, monkeypatch):
-    model = make_policy(tiny("mixed_windows")).model
-    expected, by_block = prefill_and_decode(TreeCache(model, 9999, 9999), groups_of_sequences(24))
-    monkeypatch.setattr(cache, "Blocks", BatchedBlocks)
-    actual, batched = prefill_and_decode(TreeCache(model, 9999, 9999), groups_of_sequences(24))
+@pytest.mark.parametrize(
+    ("layout", "kind", "shared_tokens", "calls"),
+    [
+        (BatchedBlocks, "mixed_windows", 0, 2),
+        (BatchedBlocks, "llama", 150, 2),
+        (CascadeBlocks, "llama", 0, 2),
+        (CascadeBlocks, "llama", 150, 2 * 2),
+        (CascadeBlocks, "mixed_windows", 150, 2 + 48),  # a layer whose window cuts the prefix goes block by block
+    ],
+)
+def test_192_streams_take_few_attention_calls(tiny, monkeypatch, layout, kind, shared_tokens, calls):
+    model = make_policy(tiny(kind)).model
+
+    def run(layout):
+        monkeypatch.setattr(cache, "CascadeBlocks", layout)
+        return prefill_and_decode(TreeCache(model, 9999, 200), groups_of_sequences(24, shared_tokens=shared_tokens))
+
+    expected, by_block = run(Blocks)
+    actual, batched = run(layout)
 
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
     assert by_block.count("attention") == 2 * 48
-    assert batched.count("attention") == 2
+    assert batched.count("attention") == calls
+
+
+@torch.no_grad()
+def test_a_shared_prefix_may_lie_anywhere_in_the_cache(tiny):
+    model = make_policy(tiny()).model
+    used = TreeCache(model, 9999, 9999)
+    used.next_logits([DecodeSequence([5, 6, 7])])
+
+    expected, _ = prefill_and_decode(TreeCache(model, 9999, 9999), groups_of_sequences(3, shared_tokens=20))
+    actual, _ = prefill_and_decode(used, groups_of_sequences(3, shared_tokens=20))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("kind", ["convolution", "softcap", "alibi"])

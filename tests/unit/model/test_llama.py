@@ -7,18 +7,18 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from agentrl.config.settings import ComputeSettings, LoraSettings
 from agentrl.engines.local.merged import sampling_model
-from agentrl.model.cpu import onednn
+from agentrl.model.cpu import fbgemm, onednn
 from agentrl.model.cpu.llama import FusedDecoderLayer
 from agentrl.model.lora import Layers
 from agentrl.model.policy import Policy
-from tests.helpers.engines import PROMPTS, assert_scored_like_flat, sample
+from tests.helpers.engines import PROMPTS, Operations, assert_scored_like_flat, sample
 from tests.helpers.models import make_policy, nudge
 from tests.helpers.trees import compare_with_flat, forked_rows
 
 YARN = {"rope_type": "yarn", "rope_theta": 99, "factor": 4.0}
 
 
-def save_with_noisy_norms(source, folder, **config_changes):
+def save_with_noisy_norms(source, folder, dtype=torch.float32, **config_changes):
     """A new model's norms are all 1 and its biases 0, which would hide a layer that left them out."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.from_pretrained(source, **config_changes)
@@ -26,7 +26,7 @@ def save_with_noisy_norms(source, folder, **config_changes):
     for parameter in model.parameters():
         if parameter.dim() == 1:
             parameter.data += 0.3 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
+    model.to(dtype).save_pretrained(folder)
     return str(folder)
 
 
@@ -60,9 +60,32 @@ def test_fused_layers_give_the_models_own_logprobs_and_gradients(tiny, tmp_path,
     assert_trains_and_samples_like_the_plain_model(policy)
 
 
+def fp16_products(policy):
+    with Operations() as operations:
+        sample(policy, PROMPTS[:1])
+    return operations.count("linear_dynamic_fp16")
+
+
+@pytest.mark.skipif(not fbgemm.AVAILABLE, reason="this build of torch has no FBGEMM")
+@pytest.mark.parametrize(("kind", "changes"), [("llama", {"attention_bias": True, "mlp_bias": True}), ("moe", {})])
+def test_a_model_published_in_bf16_is_sampled_exactly_from_half_the_bytes(tiny, tmp_path, kind, changes):
+    policy = make_policy(save_with_noisy_norms(tiny(kind), tmp_path, torch.bfloat16, **changes))
+
+    assert fp16_products(policy)
+    for _ in range(2):  # the packed weights are kept, but the adapters must not be
+        assert_scored_like_flat(policy, sample(policy, PROMPTS))
+        nudge(policy)
+
+
+@pytest.mark.parametrize(("dtype", "rank"), [(torch.float32, 4), (torch.bfloat16, 0)])
+def test_weights_that_fp16_would_round_stay_in_fp32(tiny, tmp_path, dtype, rank):
+    assert not fp16_products(make_policy(save_with_noisy_norms(tiny(), tmp_path, dtype), rank))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("layers", [Layers(mlp=False), Layers(attention=False, unembed=True)])
-def test_fused_layers_serve_adapters_on_some_layers_only(tiny, tmp_path, layers):
-    folder = save_with_noisy_norms(tiny(), tmp_path)
+def test_fused_layers_serve_adapters_on_some_layers_only(tiny, tmp_path, layers, dtype):
+    folder = save_with_noisy_norms(tiny(), tmp_path, dtype)
     policy = Policy(folder, LoraSettings(rank=4), ComputeSettings(device="cpu"), layers=layers)
     nudge(policy)
 
