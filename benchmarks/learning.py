@@ -9,7 +9,7 @@ import argparse
 import itertools
 import json
 import math
-import random
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ import fixed_policies
 from objectives import run_agentrl
 
 from agentrl import Episode
-from agentrl.algorithms.imitation import imitated_episode
+from agentrl.algorithms.imitation import best_episode
 from agentrl.components.tasks import load_tasks
 from agentrl.config.config import Config
 from agentrl.config.parsing import parse_config
@@ -30,10 +30,13 @@ from agentrl.run.records import read_metrics
 
 NAMES = {"sft": "SFT on 32 demonstrations", "rejection": "Rejection sampling", "rl": "RL"}
 COLOURS = {"sft": "#999999", "rejection": "#d55e00", "rl": "#0072b2"}
-SUPERVISED = "--loss.name sft --loss.credit episode --loss.imitation 0 --warm_start.steps 0 --optim.minibatch 0"
+SUPERVISED = (
+    "--loss.name sft --loss.advantage null --loss.max_surprise null --loss.average tokens --curriculum.max_group null "
+    "--warm_start.steps 0 --optim.minibatch 0 --optim.warmup 2"
+)
+LONGER_SFT = 5 / 3  # times the warm start's steps
 REJECTION_ROUNDS = 2  # the second samples from the model of the first
-REJECTION_EPOCHS = 2
-EVALUATIONS = 4  # in each supervised run
+REJECTION_LR = 7e-4
 
 
 @dataclass(frozen=True)
@@ -59,21 +62,23 @@ class Trial:
         run_agentrl("train", *self.flags, *flags, "--out", self.folder / name, "--resume")
         return self.folder / name
 
+    def warm_start(self) -> Path:
+        return self.train("warm-start", "--steps", 0)
+
+    def go_on(self, name: str, *flags: object) -> Path:
+        """A run that resumes from a copy of the warm start, which all methods share."""
+        if not (self.folder / name).exists():
+            shutil.copytree(self.warm_start(), self.folder / name)
+        return self.train(name, *flags)
+
     def evaluate(self, name: str, model: Path, *flags: object) -> Path:
         out = self.folder / name
         if not (out / "report.json").exists():
             run_agentrl("eval", *self.flags, "--model", model, *flags, "--out", out)
         return out
 
-    def supervise(self, name: str, data: object, steps: int, model: object) -> Path:
-        """SFT, with the warm start's batch and learning rates."""
-        warm_start = self.config.warm_start
-        schedule = ["--optim.lr", warm_start.lr, "--optim.final_lr_ratio", warm_start.final_lr_ratio]
-        length = ["--steps", steps, "--batch", warm_start.batch, "--eval.every", math.ceil(steps / EVALUATIONS)]
-        return self.train(name, *SUPERVISED.split(), *schedule, *length, "--data", data, "--model", model)
-
-    def held_out_success(self, method: str, model: Path) -> float:
-        out = self.evaluate(f"{method}-heldout", model, "--data", "heldout")
+    def held_out_success(self, method: str, model: Path, limit: int) -> float:
+        out = self.evaluate(f"{method}-heldout", model, "--data", "heldout", "--eval.limit", limit)
         return json.loads((out / "report.json").read_text())["accuracy"]
 
 
@@ -81,16 +86,26 @@ def tuning_successes(run: Path) -> dict[int, float]:
     return {line["step"]: line["accuracy"] for line in read_metrics(run) if line["phase"] == "eval"}
 
 
+def rollouts_by_step(run: Path) -> list[int]:
+    """The rollouts sampled so far, from step 0 on."""
+    rollouts = [line["episodes"] for line in read_metrics(run) if line["phase"] == "train"]
+    return [0, *itertools.accumulate(rollouts)]
+
+
+def run_rl(trial: Trial) -> Outcome:
+    run = trial.go_on("rl")
+    sampled = rollouts_by_step(run)
+    return Outcome(run / "best", {sampled[step]: success for step, success in tuning_successes(run).items()})
+
+
 def run_sft(trial: Trial) -> Outcome:
-    """The better of RL's own warm start and the best point of a run twice as long."""
-    config = trial.config
-    runs = [
-        trial.train("warm-start", "--steps", 0),
-        trial.supervise("sft", "demonstrations", 2 * config.warm_start.steps, config.model),
-    ]
-    best = max(runs, key=lambda run: max(tuning_successes(run).values()))
-    success = max(tuning_successes(best).values())
-    return Outcome(best / "best", {0: success, config.steps * config.batch * config.group: success})
+    """The better of RL's own warm start and a longer one."""
+    steps = math.ceil(LONGER_SFT * trial.config.warm_start.steps)
+    runs = [trial.warm_start(), trial.go_on("sft", "--steps", 0, "--warm_start.steps", steps)]
+    best = max(runs, key=lambda run: tuning_successes(run)[0])
+    return Outcome(
+        best / "best", dict.fromkeys([0, rollouts_by_step(trial.folder / "rl")[-1]], tuning_successes(best)[0])
+    )
 
 
 def as_demonstration(episode: Episode) -> dict[str, Any]:
@@ -98,14 +113,13 @@ def as_demonstration(episode: Episode) -> dict[str, Any]:
     return task_to_row(episode.task) | {"calls": calls, "notes": [reply.content for reply in episode.replies]}
 
 
-def successes_in(sampled: Path) -> list[dict[str, Any]]:
-    """The likeliest success of each task, among those in the demonstrations' form of one call a reply."""
+def successes_in(sampled: Path, max_surprise: float | None) -> list[dict[str, Any]]:
+    """Each task's best success, chosen as RL does, among those in the demonstrations' form of one call a reply."""
     rows = []
     for group in training_groups(sampled, None):
-        well_formed = [episode for episode in group.episodes if has_one_call_a_reply(episode)]
-        chosen = imitated_episode(well_formed)
-        if chosen is not None:
-            rows.append(as_demonstration(well_formed[chosen]))
+        best = best_episode([episode for episode in group.episodes if has_one_call_a_reply(episode)], max_surprise)
+        if best:
+            rows.append(as_demonstration(best))
     return rows
 
 
@@ -120,33 +134,33 @@ def write_rows(path: Path, rows: Sequence[dict[str, Any]]) -> Path:
 
 
 def run_rejection(trial: Trial) -> Outcome:
-    """From RL's warm start, with RL's number of tasks and rollouts. Each round trains on all that was found so far."""
-    config = trial.config
-    tasks = random.Random(config.seed).sample(load_tasks("support", "train", ""), config.steps * config.batch)
-    rows = [task_to_row(task) for task in load_tasks("support", "demonstrations", "")]
+    """From RL's warm start, on RL's tasks, with its rollouts shared out evenly and rounded up.
 
-    run = trial.train("warm-start", "--steps", 0)
+    Each round takes one pass over the successes that it found and the demonstrations.
+    """
+    config = trial.config
+    tasks = [group.episodes[0].task for group in training_groups(trial.folder / "rl", None)]
+    samples = math.ceil(rollouts_by_step(trial.folder / "rl")[-1] / len(tasks))
+    demonstrations = [task_to_row(task) for task in load_tasks("support", "demonstrations", "")]
+
+    run = trial.warm_start()
     curve = {0: tuning_successes(run)[0]}
     for number in range(1, REJECTION_ROUNDS + 1):
         name = f"rejection-{number}"
         prompts = [task_to_row(task) for task in tasks[number - 1 :: REJECTION_ROUNDS]]
         sampling = ["--data", write_rows(trial.folder / f"{name}-tasks.jsonl", prompts), "--eval.limit", len(prompts)]
-        rows += successes_in(trial.evaluate(f"{name}-samples", run / "best", *sampling, "--samples", config.group))
+        sampled = trial.evaluate(f"{name}-samples", run / "best", *sampling, "--samples", samples)
+        rows = demonstrations + successes_in(sampled, config.loss.max_surprise)
 
-        steps = math.ceil(REJECTION_EPOCHS * len(rows) / config.warm_start.batch)
-        run = trial.supervise(name, write_rows(trial.folder / f"{name}.jsonl", rows), steps, run / "best")
-        curve[max(curve) + len(prompts) * config.group] = max(tuning_successes(run).values())
+        steps = math.ceil(len(rows) / config.warm_start.batch)
+        data = ["--data", write_rows(trial.folder / f"{name}.jsonl", rows), "--batch", config.warm_start.batch]
+        schedule = ["--steps", steps, "--eval.every", steps, "--optim.lr", REJECTION_LR]
+        run = trial.train(name, *SUPERVISED.split(), *data, *schedule, "--model", run / "best")
+        curve[max(curve) + len(prompts) * samples] = max(tuning_successes(run).values())
     return Outcome(run / "best", curve)
 
 
-def run_rl(trial: Trial) -> Outcome:
-    run = trial.train("rl")
-    rollouts = [line["episodes"] for line in read_metrics(run) if line["phase"] == "train"]
-    sampled = [0, *itertools.accumulate(rollouts)]
-    return Outcome(run / "best", {sampled[step]: success for step, success in tuning_successes(run).items()})
-
-
-METHODS = {"sft": run_sft, "rejection": run_rejection, "rl": run_rl}
+METHODS = {"rl": run_rl, "sft": run_sft, "rejection": run_rejection}  # RL first, since it decides the others' budget
 
 
 def save_plot(outcomes: dict[str, list[Outcome]], path: Path) -> None:
@@ -167,6 +181,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--held-out", type=int, default=200, help="the number of held-out tasks")
     args, settings = parser.parse_known_args()
 
     outcomes: dict[str, list[Outcome]] = {method: [] for method in METHODS}
@@ -176,7 +191,7 @@ def main() -> None:
         for method, run_method in METHODS.items():
             outcome = run_method(trial)
             outcomes[method].append(outcome)
-            held_out[method].append(trial.held_out_success(method, outcome.model))
+            held_out[method].append(trial.held_out_success(method, outcome.model, args.held_out))
             print(f"seed {seed}  {NAMES[method]}  {held_out[method][-1]:.3f}", flush=True)
 
     save_plot(outcomes, args.out / "learning.png")

@@ -1,8 +1,10 @@
-# A support agent, from 32 demonstrations and a checker. About 25 minutes on one CPU core.
+# A support agent, from 32 demonstrations and a checker.
 env: support
-steps: 10
+steps: 30
 batch: 16
-group: 8
+group: 2
+curriculum:
+  max_group: 64
 warm_start:
   data: demonstrations
   steps: 48
@@ -14,12 +16,16 @@ rollout:
   max_new_tokens: 64
   temperature: 1.0
 optim:
-  lr: 5.0e-4
-  final_lr_ratio: 0.15
+  lr: 3.0e-4
+  warmup: 4
+  final_lr_ratio: 0.1
   minibatch: 4
 loss:
-  imitation: 1.0
+  advantage: best
+  max_surprise: 8
+  average: groups
   ratio_min: 1.0  # no importance weight, which would weaken the pull back on a success that has become less likely
   ratio_max: 1.0
 eval:
   data: dev  # for tuning. Use heldout once, at the end.
+  every: 15

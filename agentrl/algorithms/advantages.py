@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from agentrl.algorithms.imitation import imitation_advantages
 from agentrl.config.settings import LossSettings
 from agentrl.episode import Episode, Groups
 from agentrl.errors import RunError, brief
@@ -23,13 +24,15 @@ EpisodeAdvantages = Sequence[Sequence[float | Sequence[float]]]  # [group][episo
 
 
 def estimate_advantages(groups: Groups, settings: LossSettings) -> Advantages:
-    """The advantage of each turn of each episode: relative to its group, or from the user's function."""
+    """The advantage of each turn of each episode: relative to its group, for imitation, or from the user's function."""
+    if settings.advantage == "best":
+        return _for_every_turn(groups, imitation_advantages(groups, settings.max_surprise))
     if settings.advantage not in (None, "group"):
         function = load_function(str(settings.advantage), "loss.advantage")
         return _custom_advantages(groups, function)
     if settings.credit == "turn":
         return _turn_advantages(groups, settings.scale)
-    return _episode_advantages(groups, settings.scale)
+    return _for_every_turn(groups, _advantages_at_turn(groups, 0, settings.scale))
 
 
 def group_advantages(rewards: Sequence[Sequence[float]], scale: str = "group") -> list[list[float]]:
@@ -60,10 +63,8 @@ def group_advantages(rewards: Sequence[Sequence[float]], scale: str = "group") -
     return advantages
 
 
-def _episode_advantages(groups: Groups, scale: str) -> Advantages:
-    """Every turn has the advantage of its episode's whole reward."""
-    by_episode = _advantages_at_turn(groups, 0, scale)
-
+def _for_every_turn(groups: Groups, by_episode: Sequence[Sequence[float]]) -> Advantages:
+    """Every turn has the advantage of its episode."""
     advantages = []
     for group, group_values in zip(groups, by_episode, strict=True):
         pairs = zip(group, group_values, strict=True)

@@ -1,6 +1,5 @@
 """Turns a batch of episodes into updates of the policy. Recipes differ only in the loss and in the advantages."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -26,8 +25,6 @@ from agentrl.algorithms.batch import (
 )
 from agentrl.algorithms.critic import Critic, explained_variance, token_rewards
 from agentrl.algorithms.distillation import TeacherScores
-from agentrl.algorithms.forks import cut_after_last_advantage, with_fork_advantages
-from agentrl.algorithms.imitation import imitation_advantages
 from agentrl.algorithms.learner import Learner, Objective
 from agentrl.algorithms.losses import Loss
 from agentrl.algorithms.optimizer import learning_rate
@@ -121,16 +118,11 @@ class Trainer(Learner):
         """
         branches = split_branches(groups)
         samples = make_samples(branches, branch_advantages(groups, advantages) if advantages else None)
-        if self._settings.credit == "fork":
-            samples = _with_fork_credit(samples, branches)
         metrics: Json = {}
         if self.reference:
             samples = self._with_reference_logprobs(branches, samples)
         if self.critic:
             samples, metrics = self._with_gae_advantages(self.critic, branches, samples)
-        if self._settings.imitation:
-            pairs = zip(samples, imitation_advantages(groups, self._settings.imitation), strict=True)
-            samples = [replace(sample, advantages=np.add(sample.advantages, added)) for sample, added in pairs]
         if teacher:
             samples = teacher.add_to(samples)
             metrics |= teacher.metrics
@@ -248,8 +240,10 @@ class Trainer(Learner):
             # A group with no advantage adds exactly nothing to the gradient, so it need not be computed.
             # If that is true of all, one stays, to measure the log-prob gap on.
             weighted_groups = [group for group in weighted_groups if has_advantage(group)] or weighted_groups[:1]
-            if self._settings.credit == "fork" and self._settings.name != "gspo":  # whose ratio needs whole episodes
-                weighted_groups = [cut_after_last_advantage(group) or group for group in weighted_groups]
+            if self._settings.advantage == "best":  # and the same goes for all but one episode of each group
+                weighted_groups = [
+                    [sample for sample in group if any(sample.advantages)] or group[:1] for group in weighted_groups
+                ]
 
         costs = []
         for group in weighted_groups:
@@ -281,14 +275,6 @@ class Trainer(Learner):
     def _extra_weights(self) -> dict[str, Tensor]:
         reference = {f"reference/{name}": weight for name, weight in self.reference.items()}
         return super()._extra_weights() | reference
-
-
-def _with_fork_credit(samples: Sequence[Sample], groups: Groups) -> list[Sample]:
-    remaining = iter(samples)
-    credited = []
-    for group in groups:
-        credited += with_fork_advantages(list(itertools.islice(remaining, len(group))))
-    return credited
 
 
 def _takes_ratio_against_trainer(policy: Policy, settings: LossSettings) -> bool:

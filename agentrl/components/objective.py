@@ -3,11 +3,9 @@
 import logging
 
 from agentrl.chat.loading import check_model_path, load_tokenizer
-from agentrl.components.env_classes import load_environment
 from agentrl.config.config import Config
 from agentrl.errors import InputError
 from agentrl.files.modules import load_function, names_function
-from agentrl.rollout.instance import defines
 
 log = logging.getLogger(__name__)
 
@@ -34,14 +32,8 @@ def check_objective(config: Config) -> None:
             "temperature, pass --rollout.temperature 1.",
             config.rollout.temperature,
         )
-    if loss.imitation and not config.agent.is_set and not _defines_success(config):
-        log.warning("loss.imitation will do nothing, since the environment has no method succeeded.")
     if loss.has_critic and 0 < config.steps <= config.critic.warmup:
         log.warning("Every step is within critic.warmup, so the policy will not change.")
-
-
-def _defines_success(config: Config) -> bool:
-    return any(defines(load_environment(source.env), "succeeded") for source in config.sources().values())
 
 
 def _check_critic_model(critic: str, policy: str, trust_remote_code: bool) -> None:

@@ -171,4 +171,6 @@ def _open_engine(
     else:
         from agentrl.engines.local.engine import LocalEngine
 
-        yield LocalEngine(config.local)
+        # A repeatable engine waits for every open episode, which is what partial rollouts are there to avoid.
+        repeatable = config.local.repeatable and not config.rollout.partial
+        yield LocalEngine(dataclasses.replace(config.local, repeatable=repeatable))

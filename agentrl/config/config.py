@@ -112,6 +112,7 @@ class Config:
             raise InputError("parallel.offload_parameters needs --parallel.mode fsdp")
         if self.eval.patience and not self.eval.every:
             raise InputError("eval.patience counts evaluations, so it needs an eval.every above 0")
+        _check_sampling(self)
         _check_servers(self)
         _check_lora(self)
 
@@ -276,12 +277,22 @@ def _check_loss(loss: settings.LossSettings, curriculum: settings.CurriculumSett
         raise InputError("DPO needs a loss.beta above 0, such as 0.1, and takes no loss.entropy")
     if loss.offline and (loss.advantage or curriculum != settings.CurriculumSettings()):
         raise InputError(f"{loss.name} has no rewards, so it takes no loss.advantage and no curriculum setting")
-    if loss.credit == "fork" and (loss.offline or loss.has_critic):
-        raise InputError("loss.credit fork compares the rollouts of a group, so it can't go with a critic, SFT or DPO")
-    if loss.imitation and loss.offline:
-        raise InputError(f"{loss.name} samples nothing, so it takes no loss.imitation")
+    if loss.max_surprise and loss.advantage != "best":
+        raise InputError("loss.max_surprise is for --loss.advantage best")
     if loss.kl == "reward" and not loss.has_critic:
         raise InputError("loss.kl: a KL in the reward needs a critic. Add --loss.advantage gae.")
+
+
+def _check_sampling(config: Config) -> None:
+    max_group = config.curriculum.max_group
+    if max_group and max_group < config.group:
+        raise InputError(f"curriculum.max_group must be at least group, which is {config.group}")
+    if max_group and config.judge.mode == "rank":
+        raise InputError("curriculum.max_group scores a group in parts, so it can't go with --judge.mode rank")
+    if config.rollout.partial and not config.rollout.staleness:
+        raise InputError("rollout.partial leaves groups for later steps, so it needs a rollout.staleness, such as 4")
+    if config.rollout.partial and config.curriculum.refill:
+        raise InputError("curriculum.refill waits for every group, so it can't go with rollout.partial")
 
 
 def _check_lora(config: Config) -> None:

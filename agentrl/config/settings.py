@@ -11,7 +11,7 @@ from agentrl.errors import InputError
 
 CHECKERS = ("auto", "math", "choice", "text", "exact")
 LOSSES = ("cispo", "grpo", "gspo", "ppo", "sft", "dpo")
-ADVANTAGES = ("group", "gae")
+ADVANTAGES = ("group", "gae", "best")
 AGENT_TERM = "agent"  # the name of the reward that an agent returns
 SECONDS_PER_DAY = 86400
 
@@ -118,6 +118,9 @@ class RolloutSettings:
     timeout: float = bounded(600.0, above=0, most=SECONDS_PER_DAY)
     """Time limit, in seconds, of one call of an environment's method or of a reward function, and of an agent's
     silence. After it, the episode is dropped."""
+    partial: float = bounded(0.0, least=0, most=0.9)
+    """Partial rollouts: a step goes on without up to this fraction of its groups, the slowest. They join a later step,
+    at most rollout.staleness steps on. 0 waits for all."""
 
 
 @dataclass(frozen=True)
@@ -134,8 +137,12 @@ class CurriculumSettings:
     """Stop sampling a task for good once this fraction of a group's rollouts has solved it. ScaleRL uses 0.9. If
     unset, no task is retired."""
     solved_reward: float | None = bounded(None)
-    """For curriculum.retire, the lowest reward at which an episode has solved its task. If unset, the environment's
-    succeeded decides. Without that, the episode must state the task's answers or, if it has none, make its calls."""
+    """For curriculum.max_group and curriculum.retire, the lowest reward at which an episode has solved its task. If
+    unset, the environment's succeeded decides. Without that, the episode must state the task's answers or, if it has
+    none, make its calls."""
+    max_group: int | None = bounded(None, least=2)
+    """While no rollout of a group has solved its task, sample more, up to this many in all. If unset, no group
+    grows."""
 
 
 @dataclass(frozen=True)
@@ -200,8 +207,9 @@ class LossSettings:
     """The loss. For RL: cispo, grpo, gspo, ppo, or your own function as FILE.py:NAME. sft and dpo train on replies
     that are recorded in the data."""
     advantage: str | None = None
-    """The advantage estimator: group (the reward minus its group's mean), gae (with a critic), or your own function as
-    FILE.py:NAME. If unset, gae for ppo and group for the other losses."""
+    """The advantage estimator: group (the reward minus its group's mean), gae (with a critic), best (imitate each
+    group's best success), or your own function as FILE.py:NAME. If unset, gae for ppo and group for the other
+    losses."""
     ratio_min: float = bounded(0.0, least=0, most=1)
     """For CISPO, the lower clip of the importance ratio. It is the bound itself, not a distance from 1."""
     ratio_max: float = bounded(5.0, least=1)
@@ -223,19 +231,18 @@ class LossSettings:
     """Where the KL penalty is applied: as a term of the loss, or in each token's reward, which needs a critic."""
     entropy: float = bounded(0.0, least=0)
     """Coefficient of the entropy bonus, which encourages exploration."""
-    imitation: float = bounded(0.0, least=0)
-    """Weight of a supervised term on the likeliest success of each group, which keeps RL from unlearning what works.
-    The environment must define success."""
     scale: Literal["group", "batch", "none"] = "group"
     """Divide the advantages by the standard deviation of the group's rewards, by that of the batch's, or by nothing."""
-    credit: Literal["episode", "turn", "fork"] = "episode"
+    credit: Literal["episode", "turn"] = "episode"
     """Credit assignment. With episode, all replies of an episode share one advantage. With turn, a reply gets no
-    credit for the rewards of earlier turns. With fork, only the tokens at which a group's rollouts part ways get any,
-    by how the rollouts on each side fared."""
+    credit for the rewards of earlier turns."""
     average: Literal["tokens", "episodes", "groups"] = "tokens"
     """Loss aggregation: whether each token, each episode or each group has the same weight in the mean loss."""
     moe_aux: float | None = bounded(None, least=0)
     """Coefficient of the load-balancing loss of a mixture-of-experts model. If unset, the model's own."""
+    max_surprise: float | None = bounded(None, above=0)
+    """For the advantage best: a success is taken for luck if its log-probability is this far below that of its group's
+    likeliest rollout. It is not imitated, and does not stop a group from growing. If unset, every success counts."""
 
     @property
     def offline(self) -> bool:

@@ -50,6 +50,9 @@ class Engine(Protocol):
     async def update_weights(self, policy: "Policy", version: int) -> None:
         """Makes later replies come from the policy's current weights. Repeating a version costs nothing."""
 
+    async def pause(self) -> None:
+        """Called before an update during which episodes stay open. Their replies may wait until `update_weights`."""
+
     def prime_speculation(self, turns: Sequence[Turn]) -> None:
         """Hints that later replies will resemble these. It may speed up sampling, but never changes the tokens."""
 

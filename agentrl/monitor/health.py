@@ -21,6 +21,7 @@ MAX_MEAN_GAP = 0.05  # in half precision, where single tokens differ by far more
 MAX_GAP_GROWTH = 5  # times the mean gap at the start
 
 MAX_EQUAL_REWARD_SHARE = 0.75
+MAX_UNSOLVED_SHARE = 0.5
 MIN_ENTROPY_RATIO = 0.25  # to the entropy at the start
 MAX_ENTROPY_RATIO = 3  # an explosion is over this, and also over the next
 MAX_ENTROPY_RISE = 1.0  # in nats
@@ -167,7 +168,18 @@ def _cause_of_equal_rewards(history: MetricHistory, share: float) -> str:
     reward = history.recent("reward")[0]
     return (
         f"at a mean reward of {reward:+.2f}, each task is either solved or out of reach, or the reward can't tell "
-        "its rollouts apart. Read some with agentrl replay. A larger --group finds rarer successes."
+        "its rollouts apart. Read some with agentrl replay. --curriculum.max_group finds rarer successes."
+    )
+
+
+def unsolved_groups(history: MetricHistory) -> str | None:
+    """Most groups grow to their limit without a success, which costs the most and teaches nothing."""
+    shares = history.recent("unsolved_groups")
+    if len(shares) < WINDOW or fmean(shares) <= MAX_UNSOLVED_SHARE or entropy_explosion(history):
+        return None
+    return (
+        f"{fmean(shares):.0%} of the groups find no success within --curriculum.max_group. Likely cause: the tasks are "
+        "out of reach and need more demonstrations, or --loss.max_surprise is so low that it passes over real ones."
     )
 
 
@@ -289,6 +301,7 @@ CHECKS = [
     HealthCheck(skipped_updates, after=_is_any_line),
     HealthCheck(growing_logprob_gap, after=_is_rl_step, only_at_onset=True),
     HealthCheck(equal_rewards, after=_is_rl_step, only_at_onset=True),
+    HealthCheck(unsolved_groups, after=_is_rl_step, only_at_onset=True),
     HealthCheck(entropy_collapse, after=_is_rl_step, only_at_onset=True),
     HealthCheck(entropy_explosion, after=_is_rl_step, only_at_onset=True),
     HealthCheck(unfinished_episodes, after=_is_rl_step, only_at_onset=True),

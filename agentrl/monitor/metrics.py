@@ -40,14 +40,21 @@ def success_metrics(episodes: Sequence[Episode]) -> Json:
     return {"success": fmean(known)} if known else {}
 
 
-def episode_metrics(groups: Sequence[Sequence[Episode]], started: int) -> Json:
-    """The metrics of sampled groups. `started` counts their episodes with those that a failure dropped."""
-    episodes = _flatten(groups)
+def reward_metrics(episodes: Sequence[Episode]) -> Json:
+    """How well the episodes did: in all, by reward term and by environment."""
     return {
         "reward": fmean(episode.reward for episode in episodes),
         **success_metrics(episodes),
         **term_means(episodes),
         **_metrics_by_env(episodes),
+    }
+
+
+def episode_metrics(groups: Sequence[Sequence[Episode]], started: int) -> Json:
+    """The metrics of sampled groups. `started` counts their episodes with those that a failure dropped."""
+    episodes = _flatten(groups)
+    return {
+        **reward_metrics(episodes),
         "episodes": len(episodes),
         "dropped": started - len(episodes),
         "tool_error_rate": tool_error_rate(episodes),

@@ -80,15 +80,24 @@ class RolloutRunner:
 
         An episode whose machinery fails is tried again, then left out of its group. It never scores 0.
         """
-        played = await self.play_groups(engine, dict(enumerate(tasks)), group_size, seed, greedy)
+        played = await self.play_groups(engine, dict(enumerate(tasks)), range(group_size), seed, greedy)
         return self.without_failures(played)
 
     async def play_groups(
-        self, engine: Engine, tasks: Mapping[int, Task], group_size: int, seed: str, greedy: bool
+        self,
+        engine: Engine,
+        tasks: Mapping[int, Task],
+        members: range,
+        seed: str,
+        greedy: bool,
+        keep_cache: bool = False,
     ) -> PlayedGroups:
-        """Plays and scores some slots of a batch. A slot's episodes don't depend on which other slots are played."""
-        members = [(slot, member) for slot in tasks for member in range(group_size)]
-        unplayed = iter(members)
+        """Plays and scores some `members` of some slots of a batch. None depends on which others are played.
+
+        With `keep_cache`, more members may follow, and the caller tells the engine when it is idle.
+        """
+        places = [(slot, member) for slot in tasks for member in members]
+        unplayed = iter(places)
         played: dict[tuple[int, int], Episode | Failure] = {}
 
         async def play_in_turn() -> None:
@@ -99,13 +108,14 @@ class RolloutRunner:
                     play = partial(self._sample_episode, engine, tasks[slot], seed, slot, member, greedy)
                     played[slot, member] = await with_retry(tasks[slot], play)
 
-        side_by_side = min(len(members), self.settings.concurrency or len(members))
+        side_by_side = min(len(places), self.settings.concurrency or len(places))
         await asyncio.gather(*(play_in_turn() for _ in range(side_by_side)))
-        engine.idle()
+        if not keep_cache:
+            engine.idle()
 
-        scored = await score(self.env_specs, [played[key] for key in members])
+        scored = await score(self.env_specs, [played[key] for key in places])
         groups: PlayedGroups = {slot: [] for slot in tasks}
-        for (slot, _), outcome in zip(members, scored, strict=True):
+        for (slot, _), outcome in zip(places, scored, strict=True):
             groups[slot].append(outcome)
         return groups
 

@@ -84,6 +84,8 @@ class Checkpoints:
                 "retired": sorted(sampler_state.retired),
                 "files": {str(file.relative_to(partial)): file_digest(file) for file in files},
             }
+            if sampler_state.carried:
+                state["carried"] = sampler_state.carried
             state["own"] = _state_digest(state)
             write_lines(trainer_folder / "state.json", [state])
 
@@ -122,7 +124,8 @@ def read_sampler_state(checkpoint: Path, batch: int) -> SamplerState:
     state = _read_state_json(checkpoint)
     drawn = state.get("drawn", state["step"] * batch)  # in version 1, every step took one batch
     retired = frozenset((env, task_id) for env, task_id in state.get("retired", ()))
-    return SamplerState(drawn, retired)
+    carried = tuple((env, task_id) for env, task_id in state.get("carried", ()))
+    return SamplerState(drawn, retired, carried)
 
 
 def _read_state_json(checkpoint: Path) -> Json:
@@ -130,7 +133,8 @@ def _read_state_json(checkpoint: Path) -> Json:
 
 
 def _state_digest(state: Json) -> str:
-    return hashlib.sha256(json.dumps([state["step"], state["drawn"], state["retired"]]).encode()).hexdigest()
+    values = [state["step"], state["drawn"], state["retired"], *state.get("carried", ())]
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
 
 
 def _find_damage(checkpoint: Path) -> str | None:

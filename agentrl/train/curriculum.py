@@ -120,11 +120,16 @@ def is_solved(group: Sequence[Episode], settings: CurriculumSettings) -> bool:
     """Whether enough of the group succeeded for its task to be retired, as in ScaleRL's no-positive-resampling."""
     if settings.retire is None:
         return False
-    if settings.solved_reward is None:
-        successes = [bool(solves(episode)) for episode in group]
-    else:
-        successes = [episode.reward >= settings.solved_reward for episode in group]
-    return fmean(successes) >= settings.retire
+    return fmean(bool(_has_solved(episode, settings)) for episode in group) >= settings.retire
+
+
+def is_unsolved(group: Sequence[Episode], settings: CurriculumSettings) -> bool:
+    """Whether every rollout is known to have failed. A task without a criterion is never unsolved."""
+    return {_has_solved(episode, settings) for episode in group} == {False}
+
+
+def _has_solved(episode: Episode, settings: CurriculumSettings) -> bool | None:
+    return solves(episode) if settings.solved_reward is None else episode.reward >= settings.solved_reward
 
 
 def _flatten(task_lists: Iterable[list[Task]]) -> list[Task]:

@@ -3,14 +3,19 @@
 import asyncio
 import dataclasses
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
 
 from agentrl.config.config import Config
 from agentrl.data.sampler import SamplerState, TaskSampler
-from agentrl.episode import Episode, Json
+from agentrl.episode import Episode, Groups, Json
 from agentrl.model.policy import Policy
-from agentrl.monitor.metrics import episode_metrics, has_signal, staleness_metrics
+from agentrl.monitor.metrics import episode_metrics, has_signal, reward_metrics, staleness_metrics
 from agentrl.train.curriculum import is_solved
+from agentrl.train.groups import PlayedGroup, lacks_success, sample_groups
+from agentrl.train.partial_rollouts import PartialRollouts
 from agentrl.train.rollout_workers import RolloutWorkers
 
 
@@ -34,6 +39,7 @@ class RolloutQueue:
         self._task_sampler = task_sampler
         self._sampler_state = sampler_state  # after the last batch that was sampled
         self._pending: dict[int, asyncio.Task[RolloutBatch]] = {}  # by step
+        self._partial = PartialRollouts(config, workers)
 
     async def next_batch(self, policy: Policy, step: int) -> RolloutBatch:
         """Gives the engine the policy's weights, starts the batches that may use them, and returns the step's own."""
@@ -42,7 +48,8 @@ class RolloutQueue:
         return dataclasses.replace(batch, metrics=batch.metrics | staleness_metrics(batch.groups, step))
 
     def close(self) -> None:
-        for task in self._pending.values():
+        tasks: list[asyncio.Task[Any]] = [*self._pending.values(), *self._partial.samplings()]
+        for task in tasks:
             if not task.done():
                 task.cancel()
             elif not task.cancelled():
@@ -55,7 +62,9 @@ class RolloutQueue:
         await engine.update_weights(policy, version=step - 1)
 
         # A batch starts no sooner than `staleness` steps before its own, which bounds the age of its weights.
-        last_step = min(step + self._config.rollout.staleness, self._config.steps)
+        # Partial rollouts spend that allowance on the slow groups instead.
+        rollout = self._config.rollout
+        last_step = min(step + (0 if rollout.partial else rollout.staleness), self._config.steps)
         for ahead in range(step, last_step + 1):
             if ahead not in self._pending:
                 previous = self._pending.get(ahead - 1)
@@ -71,17 +80,12 @@ class RolloutQueue:
         config = self._config
         began = time.perf_counter()
 
-        sampled = await self._sample_with_refills(step)
-        groups = [group for group in sampled if group]
+        played = await self._sample_with_refills(step)
+        groups = [group.episodes() for group in played if group.episodes()]
         solved_tasks = [group[0].task for group in groups if is_solved(group, config.curriculum)]
-        self._sampler_state = self._sampler_state.retiring(solved_tasks)
+        self._sampler_state = self._sampler_state.retiring(solved_tasks).carrying(self._partial.carried_tasks)
 
-        metrics = episode_metrics(groups, len(sampled) * config.group)
-        metrics["retired"] = len(self._sampler_state.retired)
-        metrics["seconds_sampling"] = time.perf_counter() - began
-        if config.loss.has_critic or config.teacher.model:
-            del metrics["equal_reward_groups"]  # with a critic or a teacher, those are learned from too
-
+        metrics = self._metrics(played, groups) | {"seconds_sampling": time.perf_counter() - began}
         if config.curriculum.refill or config.curriculum.drop_equal:
             groups = [group for group in groups if has_signal(group)] or groups
         self._workers.engine.prime_speculation(
@@ -89,15 +93,34 @@ class RolloutQueue:
         )
         return RolloutBatch(groups, self._sampler_state, metrics)
 
-    async def _sample_with_refills(self, step: int) -> list[list[Episode]]:
+    async def _sample_with_refills(self, step: int) -> list[PlayedGroup]:
         """DAPO's dynamic sampling: each refill draws new tasks in place of the groups whose rewards are all equal."""
         config = self._config
-        groups: list[list[Episode]] = []
+        groups: list[PlayedGroup] = []
         for refill in range(1 + config.curriculum.refill):
-            missing = config.batch - sum(has_signal(group) for group in groups)
-            if missing == 0:
+            missing = config.batch - sum(has_signal(group.episodes()) for group in groups)
+            if missing <= 0:
                 break
             tasks, self._sampler_state = self._task_sampler.draw(missing, self._sampler_state)
             seed = f"{config.seed}/{step}" + "+" * refill
-            groups += await self._workers.sample(tasks, config.group, seed)
+            if config.rollout.partial:
+                played = await self._partial.sample(tasks, seed, step)
+            else:
+                played = await sample_groups(config, self._workers, dict(enumerate(tasks)), seed)
+            self._workers.without_failures({slot: group.outcomes for slot, group in enumerate(played)})
+            groups += played
         return groups
+
+    def _metrics(self, played: Sequence[PlayedGroup], groups: Groups) -> Json:
+        config = self._config
+        metrics = episode_metrics(groups, started=sum(len(group.outcomes) for group in played))
+        if config.curriculum.max_group:
+            # Hard tasks get more rollouts, so only the first of each group say how well the policy does.
+            metrics |= reward_metrics([episode for group in played for episode in group.episodes(config.group)])
+            metrics["unsolved_groups"] = fmean(lacks_success(config, group) for group in groups)
+        if config.rollout.partial:
+            metrics["carried_groups"] = len(self._sampler_state.carried)
+        metrics["retired"] = len(self._sampler_state.retired)
+        if config.loss.has_critic or config.teacher.model or config.loss.advantage == "best":
+            del metrics["equal_reward_groups"]  # those are learned from too
+        return metrics

@@ -4,7 +4,7 @@ With the local engine, every rank plays its share of the tasks. With servers, th
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -30,7 +30,7 @@ class RolloutWorkers:
         self._ranks = ranks
         self._lead_samples_alone = config.engine != "local"
         self._servers_share_the_device = bool(config.servers and config.servers.take_turns)
-        self._samples_during_updates = config.rollout.staleness > 0 and engine.remote
+        self._plays_during_updates = config.rollout.partial > 0 or (config.rollout.staleness > 0 and engine.remote)
 
     async def run(self, sampling: Callable[[], Awaitable[T]]) -> T:
         """Runs code that uses the engine, on the ranks that sample. Every rank gets its result."""
@@ -43,16 +43,25 @@ class RolloutWorkers:
         self, tasks: Sequence[Task], group_size: int, seed: str, greedy: bool = False
     ) -> list[list[Episode]]:
         """A scored group of episodes for each task. Call it within `run`."""
+        return self.without_failures(await self.play(dict(enumerate(tasks)), range(group_size), seed, greedy))
+
+    async def play(
+        self, tasks: Mapping[int, Task], members: range, seed: str, greedy: bool = False, keep_cache: bool = False
+    ) -> PlayedGroups:
+        """The outcomes for some slots of a batch, and some members of each group. Call it within `run`."""
+
+        def play_slots(slots: Sequence[int]) -> Awaitable[PlayedGroups]:
+            own_tasks = {slot: tasks[slot] for slot in slots}
+            return self._runner.play_groups(self.engine, own_tasks, members, seed, greedy, keep_cache)
+
+        slots = list(tasks)
         if self._lead_samples_alone:
-            return await self._runner.sample(self.engine, tasks, group_size, seed, greedy)
-        slots = range(self._ranks.rank, len(tasks), self._ranks.world_size)
-        own_tasks = {slot: tasks[slot] for slot in slots}
-        parts = await self._ranks.run_on_all(
-            lambda: self._runner.play_groups(self.engine, own_tasks, group_size, seed, greedy)
-        )
-        played: PlayedGroups = {}
-        for part in parts:
-            played |= part
+            return await play_slots(slots)
+        parts = await self._ranks.run_on_all(lambda: play_slots(slots[self._ranks.rank :: self._ranks.world_size]))
+        return {slot: outcomes for part in parts for slot, outcomes in part.items()}
+
+    def without_failures(self, played: PlayedGroups) -> list[list[Episode]]:
+        """The groups in their slots' order. Warns of what went wrong, and raises if most episodes were dropped."""
         return self._runner.without_failures(played)
 
     async def demonstrate(self, task_groups: Sequence[Sequence[Task]], history: bool = True) -> Groups:
@@ -60,7 +69,7 @@ class RolloutWorkers:
         return await self._ranks.run_on_lead(lambda: self._runner.demonstrate_groups(task_groups, history))
 
     async def share_device(self, update: Callable[[], T]) -> T:
-        """Runs the trainer's update: in the GPU memory that the servers give up for it, or while they sample ahead."""
+        """Runs the trainer's update: in the GPU memory that the servers give up for it, or while episodes go on."""
 
         def run() -> T:
             # Each thread has its own current device.
@@ -73,6 +82,6 @@ class RolloutWorkers:
         if self._servers_share_the_device:
             self.engine.release_memory()
             self._ranks.barrier()
-        if self._samples_during_updates:
+        if self._plays_during_updates:
             return await asyncio.to_thread(run)
         return run()

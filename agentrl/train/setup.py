@@ -78,6 +78,8 @@ async def set_up_and_train(
 ) -> None:
     """Only the lead rank has the `folder`."""
     check_objective(config)
+    if config.rollout.partial and config.engine == "local" and ranks.world_size > 1:
+        raise InputError("rollout.partial: with several ranks it needs servers. Pass --engine sglang or vllm.")
     if config.teacher.is_wanted:
         ranks.call_on_lead(lambda: check_teacher(config))
     warm_steps = config.warm_start.steps if pools.demonstrations else 0

@@ -53,6 +53,7 @@ class LocalEngine:
         self._running: list[DecodeRequest] = []
         self._running_at_last_admission = 0
         self._open_episodes = 0
+        self._is_paused = False
         self._decode_task: asyncio.Task[None] | None = None
 
         self._drafter = NgramDrafter()
@@ -62,8 +63,7 @@ class LocalEngine:
         """Queues a request and waits for its reply."""
         request = DecodeRequest(ids, sampling)
         self._waiting.append(request)
-        if self._decode_task is None or self._decode_task.done():
-            self._decode_task = asyncio.create_task(self._decode_loop())
+        self._start_decoding()
         return await request.result
 
     @contextlib.contextmanager
@@ -77,12 +77,19 @@ class LocalEngine:
 
     async def update_weights(self, policy: Policy, version: int) -> None:
         """Finishes the replies under way, and drops the KV cache of the old weights."""
-        if version == self._version:
-            return
-        if self._decode_task and not self._decode_task.done():
-            await self._decode_task
-        self._policy = policy
-        self._version = version
+        if version != self._version:
+            await self._finish_decoding()
+            self._policy = policy
+            self._version = version
+            self.cache = None
+        self._is_paused = False
+        if self._waiting:
+            self._start_decoding()
+
+    async def pause(self) -> None:
+        """Finishes the replies under way, and starts no other until `update_weights`."""
+        self._is_paused = True
+        await self._finish_decoding()
         self.cache = None
 
     def prime_speculation(self, turns: Sequence[Turn]) -> None:
@@ -90,22 +97,30 @@ class LocalEngine:
         self._example_turns = turns
 
     def idle(self) -> None:
-        """Frees the KV cache and the merged weights that it holds, unless a reply is under way."""
-        if all(request.result.done() for request in self._running + self._waiting):
+        """Frees the KV cache and the merged weights that it holds, unless an episode or a reply is under way."""
+        if not self._open_episodes and all(request.result.done() for request in self._running + self._waiting):
             self.cache = None
 
     def release_memory(self) -> None:
         """Does nothing: `idle` has freed all that the trainer doesn't need."""
+
+    def _start_decoding(self) -> None:
+        if self._decode_task is None or self._decode_task.done():
+            self._decode_task = asyncio.create_task(self._decode_loop())
+
+    async def _finish_decoding(self) -> None:
+        if self._decode_task and not self._decode_task.done():
+            await self._decode_task
 
     async def _decode_loop(self) -> None:
         while True:
             await asyncio.sleep(STEP_PAUSE_SECONDS)
             self._running = _unresolved(self._running)
             self._waiting = _unresolved(self._waiting)
-            if not self._running and not self._waiting:
+            if not self._running and (self._is_paused or not self._waiting):
                 return
 
-            if self._is_time_to_admit():
+            if not self._is_paused and self._is_time_to_admit():
                 if self._must_wait_for_episodes():
                     continue
                 self._admit_waiting()

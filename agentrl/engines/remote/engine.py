@@ -105,6 +105,9 @@ class RemoteEngine:
             self._send_weights(policy, str(version))
             self._version = version
 
+    async def pause(self) -> None:
+        """Does nothing: servers go on with their own copy of the weights."""
+
     def prime_speculation(self, turns: Sequence[Turn]) -> None:
         """Does nothing: servers have their own speculative decoding."""
 

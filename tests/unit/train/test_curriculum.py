@@ -1,7 +1,11 @@
-"""Refilling a batch, and retiring tasks."""
+"""Refilling a batch, growing a group, and retiring tasks."""
+
+from collections import defaultdict
 
 import pytest
 
+from agentrl.config.parsing import parse_config
+from agentrl.errors import InputError
 from agentrl.run.episodes import read_episodes
 from tests.helpers.files import read_lines
 from tests.helpers.runs import TOY_ENV, toy_flags
@@ -53,3 +57,39 @@ def test_a_run_that_has_solved_everything_stops_with_a_checkpoint(train):
     assert "every task is solved" in err
     assert "checkpoints/000002" in err
     assert len(lines) == 2
+
+
+def test_a_group_grows_until_it_has_a_success(train, tmp_path):
+    flags = ["--curriculum.solved_reward=1.5", "--steps=2", "--optim.lr=0"]
+    _, _, _, plain_lines = train("plain", *flags)
+    status, _, _, lines = train("grown", *flags, "--curriculum.max_group=20")
+    assert status == 0
+
+    groups = defaultdict(list)
+    for file in (tmp_path / "grown").glob("episodes/*"):
+        for episode in read_episodes(file):
+            groups[episode.task.id].append(episode.ids)
+    assert {task: len(set(group)) for task, group in groups.items()} == {"1": 4, "2": 20, "3": 20, "4": 20}
+    assert sum(line["episodes"] for line in lines) == 64
+    assert sum(line["unsolved_groups"] for line in lines) == 3 / 2
+    assert [line["reward"] for line in lines] == [line["reward"] for line in plain_lines]
+
+
+def test_a_run_warns_when_most_groups_grow_in_vain(train):
+    flags = ["--curriculum.max_group=5", "--steps=3"]
+    assert "find no success" in train("hard", *flags, "--curriculum.solved_reward=9")[1]
+    assert "find no success" not in train("easy", *flags, "--curriculum.solved_reward=-9")[1]
+
+
+def test_a_task_without_a_criterion_never_grows(train):
+    status, _, _, lines = train("run", "--curriculum.max_group=20", "--steps=1")
+    assert (status, lines[0]["episodes"]) == (0, 8)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--group=32"], "at least group"), (["--judge.model=m", "--judge.rubric=r", "--judge.mode=rank"], "in parts")],
+)
+def test_a_max_group_that_cant_work_is_refused(flags, message):
+    with pytest.raises(InputError, match=message):
+        parse_config(["--curriculum.max_group=16", *flags])
