@@ -10,9 +10,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from arithmetic import needed_flops
-from workload import GROUP, SETTINGS, alternating_advantages, one_turn_episode, print_result, random_prompts
+from workload import (
+    GROUP,
+    SETTINGS,
+    WORKLOAD_FLAGS,
+    alternating_advantages,
+    one_turn_episode,
+    print_result,
+    random_prompts,
+)
 
 from agentrl import cli
 from agentrl.algorithms.losses import make_loss
@@ -29,22 +38,26 @@ TEMPERATURE = SETTINGS.rollout.temperature
 SCHEDULE_STEPS = 9  # the length of the learning rate's schedule, which does not affect the time
 
 
-def warm_start(out: str) -> None:
-    """Runs the default warm start, and merges it into a plain model in OUT/model, which all contenders load."""
-    _train("--steps=0", f"--out={out}/warm")
+def warm_start(workload: str, out: str) -> None:
+    """Runs the warm start, and merges it into a plain model in OUT/model, which all contenders load.
+
+    It is stored in bf16, as models are published. All compute in fp32.
+    """
+    _train(*WORKLOAD_FLAGS[workload], "--steps=0", f"--out={out}/warm")
     adapter = f"{out}/warm/model"
     merged = Path(out, "model")
-    Policy(adapter, SETTINGS.lora, SETTINGS.compute).save_merged(merged)
+    Policy(adapter, SETTINGS.lora, SETTINGS.compute).save_merged(merged, torch.bfloat16)
     transformers.AutoTokenizer.from_pretrained(adapter).save_pretrained(merged)
     print("{}")  # a result without figures
 
 
-def tool_tasks(model: str, batch: int, steps: int) -> None:
+def tool_tasks(workload: str, model: str, batch: int, steps: int) -> None:
     """Times RL steps of `batch` tasks each, with one optimizer step each at a constant learning rate."""
     model_config = transformers.AutoConfig.from_pretrained(model)
     with tempfile.TemporaryDirectory() as scratch:
         run = Path(scratch)
         _train(
+            *WORKLOAD_FLAGS[workload],
             f"--model={model}",
             f"--batch={batch}",
             f"--group={GROUP}",
@@ -113,6 +126,7 @@ def _step_figures(run: Path, metrics: Json, model_config: Any) -> Json:
         "seconds_sampling": metrics["seconds_sampling"],
         "tokens_sampled": metrics["tokens_sampled"],
         "reward": metrics["reward"],
+        "turns": metrics["turns"],
         "calls": sum(len(episode.calls) for episode in episodes),
         "prompt_tokens": sum(len(episode.turns[0].prompt_ids) for episode in episodes),
         "tokens_distinct": _distinct_tokens(episodes),

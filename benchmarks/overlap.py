@@ -77,17 +77,22 @@ def stand_in_server(model: str) -> Iterator[str]:
 
 
 def train(model: str, url: str, *, tool_seconds: float, staleness: int, steps: int) -> list[Json]:
-    """Runs `agentrl train`, and returns the metrics of each step."""
+    """Runs `agentrl train` with tools that all take as long, and returns the metrics of each step."""
+    environment = ENVIRONMENT.format(seconds=tool_seconds)
+    return train_on(environment, model, url, f"--rollout.staleness={staleness}", f"--steps={steps}")
+
+
+def train_on(environment: str, model: str, url: str, *flags: str) -> list[Json]:
+    """Runs `agentrl train` on the environment with this source code, and returns the metrics of each step."""
     with tempfile.TemporaryDirectory() as folder:
         env = Path(folder, "slow.py")
-        env.write_text(ENVIRONMENT.format(seconds=tool_seconds))
+        env.write_text(environment)
         tasks = Path(folder, "tasks.jsonl")
         rows = [json.dumps({"prompt": f"Task {number}"}) for number in range(NUM_TASKS)]
         tasks.write_text("\n".join(rows))
         run = Path(folder, "run")
 
-        command = [sys.executable, "-m", "agentrl", "train", *TRAIN_FLAGS.split()]
-        command += ["--rollout.staleness", str(staleness), "--steps", str(steps)]
+        command = [sys.executable, "-m", "agentrl", "train", *TRAIN_FLAGS.split(), *flags]
         command += ["--model", model, "--sglang.url", url, "--env", str(env), "--data", str(tasks), "--out", str(run)]
         result = subprocess.run(command, capture_output=True, text=True)
         if result.returncode:

@@ -26,12 +26,21 @@ class TrlSetting(NamedTuple):
         return f"micro-batch {self.micro_batch}, continuous {self.continuous_batching}"
 
 
-TASKS = 6  # in a step
-STEPS = 3
+class Contest(NamedTuple):
+    """A workload, and how much of it each contender gets."""
 
-TRL_TRIALS = (TrlSetting(1, False), TrlSetting(4, True), TrlSetting(8, False))
-TRIAL_TASKS = 2
-TRIAL_STEPS = 1
+    workload: str
+    tasks: int  # in a step
+    steps: int
+    trials: tuple[TrlSetting, ...]
+    trial_tasks: int  # in a trial's one step
+    trial_group: int
+
+
+GROUP = 8
+TOOLS = Contest("tools", 6, 3, (TrlSetting(1, False), TrlSetting(4, True), TrlSetting(8, False)), 2, GROUP)
+AGENT = Contest("agent", 2, 1, (TrlSetting(1, False), TrlSetting(2, True)), 1, 4)
+MIN_AGENT_TURNS = 4
 
 # The workload in which no two episodes share a prefix.
 UNSHARED_PROMPTS = 48
@@ -70,16 +79,17 @@ def measure(label: str, function: str, *arguments: object) -> Figures:
     return report_figures(label, process.stdout)
 
 
-def fastest_trl_setting(model: str) -> TrlSetting:
+def fastest_trl_setting(contest: Contest, model: str) -> TrlSetting:
     """Tries each setting on a short run. One that fails is passed over.
 
     Sampling and the update have a setting each, so each is chosen by the time of its own phase.
     """
     sampling_seconds = {}
     update_seconds = {}
-    for setting in TRL_TRIALS:
+    for setting in contest.trials:
         label = f"TRL trial, {setting}"
-        process = run_process("with_trl.tool_tasks", model, TRIAL_TASKS, TRIAL_STEPS, *setting)
+        size = (contest.trial_tasks, contest.trial_group, 1)
+        process = run_process("with_trl.tool_tasks", contest.workload, model, *size, *setting)
         if process.returncode != 0:
             print_row(label, f"failed: {process.stderr.strip()[-TRIAL_ERROR_CHARS:]}")
             continue
@@ -92,36 +102,53 @@ def fastest_trl_setting(model: str) -> TrlSetting:
     return TrlSetting(fastest_update.micro_batch, fastest_sampling.continuous_batching)
 
 
-def measure_agentrl(model: str) -> Figures:
-    """agentrl on the tool tasks, and the machine's matrix throughput just afterwards."""
-    figures = measure("agentrl", "ours.tool_tasks", model, TASKS, STEPS)
+def measure_agentrl(contest: Contest, model: str) -> Figures:
+    """agentrl on the workload, and the machine's matrix throughput just afterwards."""
+    figures = measure("agentrl", "ours.tool_tasks", contest.workload, model, contest.tasks, contest.steps)
     return figures | measure("matrix throughput", "run.matrix_throughput")
 
 
-def measure_agentrl_and_trl(model: str) -> tuple[Figures, Figures]:
-    """agentrl is over in a minute, and a shared machine's speed drifts. So it runs before, between and after TRL."""
-    before = measure_agentrl(model)
-    setting = fastest_trl_setting(model)
-    between = measure_agentrl(model)
-    trl = measure(f"TRL, {setting}", "with_trl.tool_tasks", model, TASKS, STEPS, *setting)
-    after = measure_agentrl(model)
+def measure_agentrl_and_trl(contest: Contest, model: str) -> tuple[Figures, Figures]:
+    """agentrl is over in a minute, and a shared machine's speed drifts. So it runs before and after TRL."""
+    before = measure_agentrl(contest, model)
+    setting = fastest_trl_setting(contest, model)
+    size = (contest.tasks, GROUP, contest.steps)
+    trl = measure(f"TRL, {setting}", "with_trl.tool_tasks", contest.workload, model, *size, *setting)
+    after = measure_agentrl(contest, model)
+    return {name: fmean([before[name], after[name]]) for name in before}, trl
 
-    ours = {name: fmean([before[name], between[name], after[name]]) for name in before}
-    return ours, trl
+
+def warm_start(contest: Contest, scratch: str) -> str:
+    """Returns the folder of a model that can play the workload."""
+    measure(f"warm start: {contest.workload}", "ours.warm_start", contest.workload, f"{scratch}/{contest.workload}")
+    return f"{scratch}/{contest.workload}/model"
+
+
+def speedups(key: str, ours: Figures, baseline: Figures, rate: float) -> Figures:
+    """The speedup, and its bound: that of a step which does only the needed arithmetic, at the machine's `rate`."""
+    least_seconds = ours["operations"] / rate
+    return {key: baseline["seconds"] / ours["seconds"], f"{key}_bound": baseline["seconds"] / least_seconds}
+
+
+def differences(ours: Figures, trl: Figures) -> list[str]:
+    """The measures of work in which the two are too far apart for their times to be compared."""
+    return [name for name, tolerance in WORK_TOLERANCES.items() if abs(ours[name] / trl[name] - 1) > tolerance]
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        measure("warm start", "ours.warm_start", scratch)
-        model = f"{scratch}/model"
-        ours, trl = measure_agentrl_and_trl(model)
-        plain = measure("plain loop", "plain.tool_tasks", model, TASKS)
+        agent, trl_agent = measure_agentrl_and_trl(AGENT, warm_start(AGENT, scratch))
+
+        model = warm_start(TOOLS, scratch)
+        ours, trl = measure_agentrl_and_trl(TOOLS, model)
+        plain = measure("plain loop", "plain.tool_tasks", model, TOOLS.tasks)
+        operations = measure("operations of a sampling pass", "operations.main", model)
 
         lengths = (UNSHARED_PROMPT_TOKENS, UNSHARED_REPLY_TOKENS)
         ours_unshared = measure("nothing shared: agentrl", "ours.token_tasks", model, UNSHARED_PROMPTS, 1, *lengths)
         plain_unshared = measure("nothing shared: padded", "plain.token_tasks", model, UNSHARED_PROMPTS, *lengths)
 
-        large_batch = measure("10 times the batch", "ours.tool_tasks", model, 10 * TASKS, 1)
+        large_batch = measure("10 times the batch", "ours.tool_tasks", TOOLS.workload, model, 10 * TOOLS.tasks, 1)
         # One prompt with 4 replies. The last two numbers are the tokens of the prompt and of a reply.
         short_episodes = measure("episodes of 320 tokens", "ours.token_tasks", model, 1, 4, 260, 60)
         long_episodes = measure("episodes of 3,200 tokens", "ours.token_tasks", model, 1, 4, 2600, 600)
@@ -132,23 +159,29 @@ def main() -> None:
         return figures["operations"] / figures["seconds"] / ours["rate"]
 
     ratios = {
-        "speedup": trl["seconds"] / ours["seconds"],
-        "speedup_unshared": plain_unshared["seconds"] / ours_unshared["seconds"],
-        "matmul_share": matmul_share(ours),
-        "speedup_plain": plain["seconds"] / ours["seconds"],
+        **speedups("speedup", ours, trl, ours["rate"]),
+        **speedups("speedup_agent", agent, trl_agent, ours["rate"]),
+        **speedups("speedup_unshared", ours_unshared, plain_unshared, ours["rate"]),
+        **speedups("speedup_plain", ours, plain, ours["rate"]),
         "memory_ratio": ours["peak_gb"] / trl["peak_gb"],
+        "memory_ratio_agent": agent["peak_gb"] / trl_agent["peak_gb"],
+        "matmul_share": matmul_share(ours),
+        "matmul_share_agent": matmul_share(agent),
         "matmul_share_batch": matmul_share(large_batch),
         "matmul_share_short": matmul_share(short_episodes),
         "matmul_share_long": matmul_share(long_episodes),
         "cpu_ms_per_turn": loop["cpu_ms_per_turn"],
     }
-    differing = [name for name, tolerance in WORK_TOLERANCES.items() if abs(ours[name] / trl[name] - 1) > tolerance]
+    ratios |= {name: value for name, value in operations.items() if name.startswith("ops_per_pass")}
+    differing = differences(ours, trl) + [f"the agent's {name}" for name in differences(agent, trl_agent)]
 
     summary = {name: round(value, 3) for name, value in ratios.items()}
     summary["like_work"] = not differing
     print(json.dumps(summary))
     if differing:
         sys.exit(f"agentrl and TRL did not do like work: they differ in {', '.join(differing)}")
+    if agent["turns"] < MIN_AGENT_TURNS:
+        sys.exit(f"the agent's episodes had {agent['turns']:.1f} turns, and its workload needs {MIN_AGENT_TURNS}")
 
 
 def matrix_throughput() -> None:

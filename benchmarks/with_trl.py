@@ -1,30 +1,57 @@
-"""TRL's GRPOTrainer on the tool tasks, with agentrl's template, tools and reward terms."""
+"""TRL's GRPOTrainer on a workload, with agentrl's template, tools and reward terms."""
 
 import json
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import help_desk
 import jsonschema
 import peft
 import torch
 import transformers
 import trl
 import trl.chat_template_utils
-from workload import GROUP, SETTINGS, first_tasks, print_result
+from workload import SETTINGS, first_tasks, print_result, settings_of
 
 import datasets
 from agentrl.chat.syntaxes import call_from_json
 from agentrl.components.env_classes import load_environment
+from agentrl.components.environments import open_env_tools
+from agentrl.config.config import Config
+from agentrl.config.settings import RolloutSettings
 from agentrl.episode import Episode, Json, Message, Reply, StopReason, Task
 from agentrl.files.modules import load_module
 from agentrl.files.reading import builtin_folder
 from agentrl.rewards.terms import TERMS
-from agentrl.tooling.schemas import read_schema
 
-TOOL_FOLDER = builtin_folder("tools")
-SCHEMAS = [read_schema(json.loads(path.read_text())) for path in sorted(TOOL_FOLDER.glob("*.json"))]
+
+@dataclass(frozen=True)
+class Workload:
+    """What TRL needs of an environment."""
+
+    config: Config
+    schemas: Sequence[Json]
+    handlers: Mapping[str, Callable[..., Any]]
+    terms: Sequence[Callable[[Episode], float | None]]
+
+    @classmethod
+    def named(cls, name: str) -> "Workload":
+        config = settings_of(name)
+        with open_env_tools(config) as tools:
+            schemas = [tool.schema() for tool in tools]
+            names = [tool.name for tool in tools]
+        if name == "agent":
+            return cls(config, schemas, {name: getattr(help_desk, name) for name in names}, [help_desk.progress])
+        handlers = {name: getattr(load_module(builtin_folder("tools") / f"{name}.py"), name) for name in names}
+        return cls(config, schemas, handlers, [TERMS[str(term)] for term in load_environment("tools").rewards])
+
+    def reward(self, episode: Episode) -> float:
+        """The clipped sum of the terms. One that does not apply gives None."""
+        total = sum(term(episode) or 0.0 for term in self.terms)
+        return max(-self.config.reward.clip, min(self.config.reward.clip, total))
 
 
 class StepTimer(transformers.TrainerCallback):
@@ -68,11 +95,14 @@ class TimedGRPOTrainer(trl.GRPOTrainer):
         return batch
 
 
-def tool_tasks(model: str, batch: int, steps: int, micro_batch: int, continuous_batching: bool) -> None:
+def tool_tasks(
+    workload_name: str, model: str, batch: int, group: int, steps: int, micro_batch: int, continuous_batching: bool
+) -> None:
     """Times RL steps of `batch` tasks each."""
-    tasks = first_tasks(batch * steps)
+    workload = Workload.named(workload_name)
+    tasks = first_tasks(batch * steps, workload.config)
     rows = [{"prompt": list(task.messages), "index": index} for index, task in enumerate(tasks)]
-    tokenizer = _load_tokenizer(model)
+    tokenizer = _load_tokenizer(model, workload.schemas)
 
     def reward(
         completions: list[list[Message]], completion_ids: list[list[int]], index: list[int], **unused: Any
@@ -81,12 +111,12 @@ def tool_tasks(model: str, batch: int, steps: int, micro_batch: int, continuous_
         rewards = []
         for task_index, completion, ids in zip(index, completions, completion_ids, strict=True):
             finished = ids[-1] == tokenizer.eos_token_id
-            rewards.append(_reward(_to_episode(tasks[task_index], completion, finished)))
+            rewards.append(workload.reward(_to_episode(tasks[task_index], completion, finished, workload.schemas)))
         return rewards
 
     timer = StepTimer()
     with tempfile.TemporaryDirectory() as scratch:
-        config = _grpo_config(scratch, batch, steps, micro_batch, continuous_batching)
+        config = _grpo_config(scratch, workload.config.rollout, batch, group, steps, micro_batch, continuous_batching)
         lora = peft.LoraConfig(r=SETTINGS.lora.rank, lora_alpha=SETTINGS.lora.alpha, target_modules="all-linear")
         trainer = TimedGRPOTrainer(
             transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
@@ -95,26 +125,26 @@ def tool_tasks(model: str, batch: int, steps: int, micro_batch: int, continuous_
             datasets.Dataset.from_list(rows),
             processing_class=tokenizer,
             peft_config=lora,
-            tools=[_make_tool(schema["function"]) for schema in SCHEMAS],
+            tools=[_make_tool(schema["function"], workload.handlers) for schema in workload.schemas],
             timer=timer,
         )
         trainer.train()
     print_result(timer.steps)
 
 
-def _load_tokenizer(model: str) -> Any:
+def _load_tokenizer(model: str, schemas: Sequence[Json]) -> Any:
     """Its template shows agentrl's schemas in place of TRL's, so that both have the same prompts."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="left")
-    schemas = json.dumps([{"type": "function", "function": schema["function"]} for schema in SCHEMAS])
-    replace_tools = "{%- set tools = " + schemas + " if tools else none -%}"
+    replace_tools = "{%- set tools = " + json.dumps(schemas) + " if tools else none -%}"
     tokenizer.chat_template = replace_tools + tokenizer.chat_template
     tokenizer.response_template = trl.chat_template_utils.qwen3_template
     return tokenizer
 
 
-def _grpo_config(out: str, batch: int, steps: int, micro_batch: int, continuous_batching: bool) -> Any:
+def _grpo_config(
+    out: str, limits: RolloutSettings, batch: int, group: int, steps: int, micro_batch: int, continuous_batching: bool
+) -> Any:
     """agentrl's default objective and limits, in TRL's words."""
-    limits = SETTINGS.rollout
     batching_config = {"num_blocks": 128, "max_batch_tokens": 512} if continuous_batching else None
     return trl.GRPOConfig(
         out,
@@ -125,9 +155,9 @@ def _grpo_config(out: str, batch: int, steps: int, micro_batch: int, continuous_
         epsilon_high=SETTINGS.loss.ratio_max,
         beta=0.0,
         temperature=limits.temperature,
-        num_generations=GROUP,
+        num_generations=group,
         per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=batch * GROUP // micro_batch,
+        gradient_accumulation_steps=batch * group // micro_batch,
         max_steps=steps,
         max_completion_length=limits.max_tokens,
         generation_kwargs={"max_new_tokens": limits.max_new_tokens},  # limits each reply, as ours does
@@ -145,10 +175,10 @@ def _grpo_config(out: str, batch: int, steps: int, micro_batch: int, continuous_
     )
 
 
-def _make_tool(schema: Json) -> Callable[..., str]:
-    """A built-in tool as a function that TRL can call. As in agentrl, an error becomes its result."""
+def _make_tool(schema: Json, handlers: Mapping[str, Callable[..., Any]]) -> Callable[..., str]:
+    """A tool as a function that TRL can call. As in agentrl, an error becomes its result."""
     name = schema["name"]
-    handler = getattr(load_module(TOOL_FOLDER / f"{name}.py"), name)
+    handler = handlers[name]
 
     def stub() -> None:
         """TRL reads a tool's schema from its function. The template is given ours instead."""
@@ -169,7 +199,7 @@ def _make_tool(schema: Json) -> Callable[..., str]:
     return run
 
 
-def _to_episode(task: Task, completion: Sequence[Message], finished: bool) -> Episode:
+def _to_episode(task: Task, completion: Sequence[Message], finished: bool, schemas: Sequence[Json]) -> Episode:
     """TRL's messages as an episode without tokens, which is all that the reward terms read."""
     replies = []
     for message in completion:
@@ -182,12 +212,4 @@ def _to_episode(task: Task, completion: Sequence[Message], finished: bool) -> Ep
         messages.append(message | {"content": message.get("content") or ""})
 
     stop = StopReason.DONE if finished and not replies[-1].calls else StopReason.LENGTH
-    return Episode(task, tuple(messages), (), stop, replies=tuple(replies), tools=tuple(SCHEMAS))
-
-
-def _reward(episode: Episode) -> float:
-    """The clipped sum of the `tools` environment's terms. One that does not apply gives None."""
-    terms = [TERMS[str(name)] for name in load_environment("tools").rewards]
-    total = sum(term(episode) or 0.0 for term in terms)
-    clip = SETTINGS.reward.clip
-    return max(-clip, min(clip, total))
+    return Episode(task, tuple(messages), (), stop, replies=tuple(replies), tools=tuple(schemas))

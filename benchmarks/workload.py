@@ -5,22 +5,40 @@ import json
 import random
 import resource
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean
 
-from agentrl.components.tasks import load_tasks
+from agentrl.components.tasks import load_split
 from agentrl.config.config import Config
+from agentrl.config.parsing import parse_config
 from agentrl.data.tasks import shuffled
 from agentrl.episode import Episode, Json, StopReason, Task, Turn
 
 GROUP = 8
 SETTINGS = Config()  # for the temperature, the limits, LoRA and the learning rate
+# What each workload adds to those settings.
+WORKLOAD_FLAGS = {
+    "tools": [],
+    "agent": [
+        f"--env={Path(__file__).with_name('help_desk.py')}",
+        "--rollout.turns=5",
+        "--rollout.max_tokens=4096",
+        "--warm_start.steps=20",
+        "--warm_start.batch=3",
+        "--warm_start.final_lr_ratio=0.1",
+    ],
+}
 FIRST_ORDINARY_TOKEN = 100  # the special tokens have lower ids
 
 
-def first_tasks(count: int) -> list[Task]:
-    """The first tool tasks that `agentrl train` would take, in its order."""
-    stream = shuffled(load_tasks("tools", "train", "data"), "0/train")
-    return list(itertools.islice(stream, count))
+def settings_of(workload: str) -> Config:
+    return parse_config(WORKLOAD_FLAGS[workload])
+
+
+def first_tasks(count: int, config: Config = SETTINGS) -> list[Task]:
+    """The first tasks that `agentrl train` would take, in its order."""
+    tasks = load_split(config, config.sources()[""], "train", "data")
+    return list(itertools.islice(shuffled(tasks, "0/train"), count))
 
 
 def random_prompts(count: int, length: int, vocab_size: int) -> list[tuple[int, ...]]:

@@ -59,9 +59,9 @@ def test_the_rollout_loop_holds_1024_episodes_at_once(tiny):
 
 
 def test_the_learning_benchmark_gives_rejection_sampling_as_many_rollouts_as_rl(tiny, tmp_path):
-    sizes = "--steps 2 --batch 2 --group 2 --warm_start.steps 1 --warm_start.batch 32 --eval.limit 2"
+    sizes = "--steps 2 --batch 2 --curriculum.max_group 3 --warm_start.steps 1 --warm_start.batch 32 --eval.limit 2"
     limits = "--rollout.max_new_tokens 200 --rollout.max_tokens 4000"
-    command = [sys.executable, "learning.py", "--seeds", "0", "--out", tmp_path, "--model", tiny()]
+    command = [sys.executable, "learning.py", "--seeds", "0", "--held-out", "2", "--out", tmp_path, "--model", tiny()]
     command += [*sizes.split(), *limits.split()]
     process = subprocess.run(command, cwd=BENCHMARKS, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
@@ -70,4 +70,19 @@ def test_the_learning_benchmark_gives_rejection_sampling_as_many_rollouts_as_rl(
     assert [summary[method] for method in ("sft", "rejection", "rl")] == [0, 0, 0]  # a random model solves nothing
     sampled = [read_episodes(path) for path in tmp_path.glob("seed-0/rejection-*-samples/episodes*")]
     trained = [read_episodes(path) for path in tmp_path.glob("seed-0/rl/episodes/train-*")]
-    assert sum(len(list(episodes)) for episodes in sampled) == sum(len(list(episodes)) for episodes in trained) == 8
+    assert sum(len(list(episodes)) for episodes in sampled) == sum(len(list(episodes)) for episodes in trained) == 12
+
+
+def measure(*call):
+    """One measurement of run.py."""
+    function, *arguments = call
+    command = [sys.executable, "run.py", function, json.dumps(arguments)]
+    process = subprocess.run(command, cwd=BENCHMARKS, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    return json.loads(process.stdout.splitlines()[-1])
+
+
+def test_the_operations_of_a_sampling_pass_do_not_grow_with_its_streams(tiny):
+    counts = measure("operations.main", tiny())
+    assert 0 < counts["ops_per_pass_256"] <= 1.2 * counts["ops_per_pass_8"]
+    assert 0 < counts["ops_per_pass_cpu_256"] <= 1.2 * counts["ops_per_pass_cpu_8"]
