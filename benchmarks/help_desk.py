@@ -34,6 +34,18 @@ Rules on deliveries
 - A parcel counts as lost when the carrier has not scanned it for ten working days. Open a claim and send a new one.
 - Large furniture is delivered by appointment. Offer the earliest free slot, and book it only when the customer agrees.
 
+Rules on returns
+- Goods may be returned within thirty days if they are unused. Furniture that was made to measure can't be returned.
+- Assembled furniture need not be taken apart. Our drivers collect it, at no cost if it was faulty or not as described.
+- Ask for a photograph of any damage, but do not make the return depend on it.
+- A customer who returns a part of an order gets back the price of that part, and not the cost of the delivery.
+
+Rules on the warranty
+- Everything has a warranty of two years from its delivery, and sofas and mattresses have one of five years.
+- The warranty covers faults of material and of workmanship. It does not cover wear, stains, or damage by pets.
+- Offer a spare part before a replacement, and a replacement before a refund.
+- If the same item fails for a second time, let the customer choose between a replacement and a refund.
+
 Rules on privacy
 - Speak of an order only with the customer who placed it.
 - Internal notes are for colleagues. Do not quote them to the customer.
