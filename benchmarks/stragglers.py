@@ -11,7 +11,7 @@ from overlap import stand_in_server, train_on
 from agentrl.config.config import Config
 from agentrl.episode import Json
 
-STEPS = 24
+STEPS = 20
 TOOL_SECONDS = 2.0
 FLAGS = ["--group=8", "--rollout.staleness=6"]
 PARTIAL = "--rollout.partial=0.75"

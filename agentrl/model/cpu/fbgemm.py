@@ -15,8 +15,10 @@ from torch import Tensor
 PackedLinear = Any  # a torch.ScriptObject
 FP16_UNDERFLOW = 2.0**-25  # half of fp16's smallest step, and about what fp32 itself rounds off a weight of 0.5
 
-# By the first layer of each product. Frozen weights never change, so they are packed once for a whole run.
-_PACKED: "weakref.WeakKeyDictionary[torch.nn.Module, PackedLinear | None]" = weakref.WeakKeyDictionary()
+# Frozen weights never change, so they are packed once for all steps, and for all adapters on the same model.
+# The keys are the first weight's memory, and then the addresses of all.
+_PACKED: "weakref.WeakKeyDictionary[torch.UntypedStorage, dict[tuple[int, ...], PackedLinear | None]]"
+_PACKED = weakref.WeakKeyDictionary()
 
 
 def linear_kernel(x: Tensor, packed: PackedLinear) -> Tensor:
@@ -43,9 +45,11 @@ def pack_frozen(layers: Sequence[Any]) -> PackedLinear | None:
     """Linear layers that take the same input, as one. None if any is trained, or if fp16 would round a weight."""
     if not AVAILABLE or any(parameter.requires_grad for layer in layers for parameter in layer.parameters()):
         return None
-    if layers[0] not in _PACKED:
-        _PACKED[layers[0]] = _pack(layers)
-    return _PACKED[layers[0]]
+    by_addresses = _PACKED.setdefault(layers[0].weight.untyped_storage(), {})
+    addresses = tuple(layer.weight.data_ptr() for layer in layers)
+    if addresses not in by_addresses:
+        by_addresses[addresses] = _pack(layers)
+    return by_addresses[addresses]
 
 
 def _pack(layers: Sequence[Any]) -> PackedLinear | None:

@@ -1,5 +1,7 @@
 """The fused decoder layers of the trainer and of the sampler, against transformers' own."""
 
+import gc
+
 import pytest
 import torch
 import transformers
@@ -75,6 +77,24 @@ def test_a_model_published_in_bf16_is_sampled_exactly_from_half_the_bytes(tiny, 
     for _ in range(2):  # the packed weights are kept, but the adapters must not be
         assert_scored_like_flat(policy, sample(policy, PROMPTS))
         nudge(policy)
+
+
+@pytest.mark.skipif(not fbgemm.AVAILABLE, reason="this build of torch has no FBGEMM")
+def test_adapters_on_one_model_share_its_packed_weights_for_as_long_as_it_lives(tiny, tmp_path):
+    folder = save_with_noisy_norms(tiny(), tmp_path, torch.bfloat16)
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    gc.collect()
+    entries_before = len(fbgemm._PACKED)
+
+    def packings(base):
+        with Operations() as operations:
+            sampling_model(Policy(folder, LoraSettings(rank=4), ComputeSettings(device="cpu"), base))
+        return operations.count("prepack_fp16")
+
+    assert [packings(base), packings(base)] == [2 * 4 + 1, 0]
+    del base
+    gc.collect()
+    assert len(fbgemm._PACKED) == entries_before
 
 
 @pytest.mark.parametrize(("dtype", "rank"), [(torch.float32, 4), (torch.bfloat16, 0)])
