@@ -41,6 +41,7 @@ GROUP = 8
 TOOLS = Contest("tools", 6, 3, (TrlSetting(1, False), TrlSetting(4, True), TrlSetting(8, False)), 2, GROUP)
 AGENT = Contest("agent", 2, 1, (TrlSetting(1, False), TrlSetting(2, True)), 1, 4)
 MIN_AGENT_TURNS = 4
+MIN_AGENT_PROMPT_TOKENS = 1500
 
 # The workload in which no two episodes share a prefix.
 UNSHARED_PROMPTS = 48
@@ -182,6 +183,8 @@ def main() -> None:
         sys.exit(f"agentrl and TRL did not do like work: they differ in {', '.join(differing)}")
     if agent["turns"] < MIN_AGENT_TURNS:
         sys.exit(f"the agent's episodes had {agent['turns']:.1f} turns, and its workload needs {MIN_AGENT_TURNS}")
+    if agent["prompt_tokens"] < MIN_AGENT_PROMPT_TOKENS * AGENT.tasks * GROUP:
+        sys.exit(f"the agent's prompts had under {MIN_AGENT_PROMPT_TOKENS} tokens")
 
 
 def matrix_throughput() -> None:

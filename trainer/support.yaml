@@ -1,10 +1,10 @@
-# A support agent, from 32 demonstrations and a checker.
+# A support agent, from 32 demonstrations and a checker. About 50 minutes on one CPU core.
 env: support
 steps: 30
 batch: 16
 group: 2
 curriculum:
-  max_group: 64
+  max_group: 64  # the rarest right call is sampled about once in so many rollouts at first
 warm_start:
   data: demonstrations
   steps: 48

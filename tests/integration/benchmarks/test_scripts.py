@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from agentrl.run.episodes import read_episodes
@@ -86,3 +87,14 @@ def test_the_operations_of_a_sampling_pass_do_not_grow_with_its_streams(tiny):
     counts = measure("operations.main", tiny())
     assert 0 < counts["ops_per_pass_256"] <= 1.2 * counts["ops_per_pass_8"]
     assert 0 < counts["ops_per_pass_cpu_256"] <= 1.2 * counts["ops_per_pass_cpu_8"]
+
+
+def test_with_partial_rollouts_slow_episodes_keep_their_share(tiny):
+    script = f"import json, stragglers; print(json.dumps(stragglers.measure({tiny()!r}, steps=4, tool_seconds=0.05)))"
+    process = subprocess.run([sys.executable, "-c", script], cwd=BENCHMARKS, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+
+    results = json.loads(process.stdout)
+    assert results["partial"]["episodes"] == results["whole"]["episodes"] == 128
+    assert results["partial"]["slow_share"] == pytest.approx(results["whole"]["slow_share"])
+    assert results["whole"]["slow_share"] > 0
