@@ -10,7 +10,6 @@ from statistics import fmean
 
 from agentrl.components.tasks import load_split
 from agentrl.config.config import Config
-from agentrl.config.parsing import parse_config
 from agentrl.data.tasks import shuffled
 from agentrl.episode import Episode, Json, StopReason, Task, Turn
 
@@ -32,6 +31,8 @@ FIRST_ORDINARY_TOKEN = 100  # the special tokens have lower ids
 
 
 def settings_of(workload: str) -> Config:
+    from agentrl.config.parsing import parse_config  # late, since `make gpu` runs on hosts without its parser
+
     return parse_config(WORKLOAD_FLAGS[workload])
 
 

@@ -289,10 +289,10 @@ def _check_sampling(config: Config) -> None:
         raise InputError(f"curriculum.max_group must be at least group, which is {config.group}")
     if max_group and config.judge.mode == "rank":
         raise InputError("curriculum.max_group scores a group in parts, so it can't go with --judge.mode rank")
-    if config.rollout.partial and not config.rollout.staleness:
-        raise InputError("rollout.partial leaves groups for later steps, so it needs a rollout.staleness, such as 4")
     if config.rollout.partial and config.curriculum.refill:
         raise InputError("curriculum.refill waits for every group, so it can't go with rollout.partial")
+    if config.rollout.partial and not config.rollout.staleness:
+        raise InputError("rollout.partial leaves groups for later steps, so it needs a rollout.staleness, such as 4")
 
 
 def _check_lora(config: Config) -> None:

@@ -120,7 +120,7 @@ class RolloutSettings:
     silence. After it, the episode is dropped."""
     partial: float = bounded(0.0, least=0, most=0.9)
     """Partial rollouts: a step goes on without up to this fraction of its groups, the slowest. They join a later step,
-    at most rollout.staleness steps on. 0 waits for all."""
+    at most rollout.staleness steps on, which must be above 0. It can't go with curriculum.refill. 0 waits for all."""
 
 
 @dataclass(frozen=True)

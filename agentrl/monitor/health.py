@@ -158,11 +158,13 @@ def _cause_of_equal_rewards(history: MetricHistory, share: float) -> str:
 
     if success is not None and success <= OUT_OF_REACH_SUCCESS:
         first_success = next(_training_values(history.lines, "success"))
-        if first_success > 2 * OUT_OF_REACH_SUCCESS:
+        first_episodes = next(_training_values(history.lines, "episodes"), math.inf)
+        standard_error = math.sqrt(first_success * (1 - first_success) / first_episodes)
+        if first_success - 2 * standard_error > 2 * OUT_OF_REACH_SUCCESS:  # a small batch may just have been lucky
             return f"the updates have broken the policy, whose success began at {first_success:.0%}. Lower --optim.lr."
         return (
             f"the rollouts differ, but {1 - success:.0%} fail, so the tasks are out of reach. Add demonstrations for "
-            "the warm start, easier tasks, or a reward for partial progress."
+            "the warm start, easier tasks, a reward for partial progress, or --curriculum.max_group."
         )
 
     reward = history.recent("reward")[0]

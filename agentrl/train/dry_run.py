@@ -124,6 +124,8 @@ def dry_run(config: Config) -> str:
     lines += [*_time_estimate(config, trial), _memory_estimate(trial, memory.peak)]
     if config.servers and config.servers.url:
         lines.append("These are for the local engine, since a trial would replace the weights on your servers.")
+    if config.rollout.partial or config.rollout.staleness:
+        lines.append("The trial's one step waits for all of its episodes, so the run's steps may be much faster.")
     return "\n".join([*lines, "The run can start. Nothing was written."])
 
 

@@ -75,6 +75,14 @@ def test_equal_rewards_are_put_down_to_their_own_cause(first_success, metrics, c
     assert ("temperature" in warning) == ("too certain" in cause)
 
 
+@pytest.mark.parametrize(("episodes", "cause"), [(8, "out of reach"), (200, "broken the policy")])
+def test_a_lucky_first_batch_is_no_sign_that_the_updates_broke_the_policy(episodes, cause):
+    lines = [train_line(1, success=0.375, episodes=episodes)]
+    lines += [train_line(step, equal_reward_groups=0.9, success=0.05) for step in range(2, 8)]
+    [warning] = all_warnings(lines, half_precision=False)
+    assert cause in warning
+
+
 @pytest.mark.parametrize(("bonus", "flag"), [(0.025, "--loss.entropy"), (None, "--optim.lr")])
 def test_exploding_entropy_is_named_and_what_follows_from_it_is_not(bonus, flag):
     lines = []

@@ -34,6 +34,11 @@ def test_it_refuses_what_the_run_would_come_to_only_later(cli, tiny, tmp_path):
     assert "already exists" in cli(*flags, "--dry_run", f"--out={tmp_path}")[2]
 
 
+def test_it_says_that_it_cant_time_steps_which_overlap(cli, tiny, tmp_path):
+    flags = [*toy_flags(tmp_path, tiny()), "--dry_run", "--rollout.partial=0.5", "--rollout.staleness=2"]
+    assert "may be much faster" in cli(*flags)[1]
+
+
 def test_it_takes_supervised_runs_too(cli, tiny, tmp_path):
     conversation = [{"role": "user", "content": "Well?"}, {"role": "assistant", "content": "Yes."}]
     data = write_rows(tmp_path / "rows.jsonl", [{"messages": conversation}])
