@@ -57,8 +57,8 @@ class BatchedBlocks:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float | None) -> Tensor:
         """See `AttentionLayout.attend`."""
 
-        def attention(*inputs: Tensor) -> list[Tensor]:
-            return [F.scaled_dot_product_attention(*inputs, scale=scale)]  # type: ignore[arg-type]
+        def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> list[Tensor]:
+            return [F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)]
 
         return self.apply(attention, query, key, value, window)[0]
 

@@ -63,7 +63,8 @@ class CascadeBlocks:
         # The heads that share a key head go as further queries, so that its keys are read once.
         queries, heads, head_dim = query.shape
         stacked = query.transpose(0, 1).reshape(1, key.shape[1], -1, head_dim)
-        shared, logsumexp = attention(stacked, *(x[self._shared].transpose(0, 1)[None] for x in (key, value)), None)
+        shared_key, shared_value = (tensor[self._shared].transpose(0, 1)[None] for tensor in (key, value))
+        shared, logsumexp = attention(stacked, shared_key, shared_value, None)
         shared = shared.reshape(heads, queries, head_dim).transpose(0, 1)
 
         weight = torch.sigmoid(logsumexp.reshape(heads, queries).T - own_logsumexp)
