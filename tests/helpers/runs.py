@@ -1,5 +1,6 @@
 """Training runs of a few seconds."""
 
+from agentrl.run.episodes import read_episodes
 from tests.helpers.files import read_lines, write_rows
 
 # Rewards vary even for a random model, so every step changes the weights.
@@ -54,6 +55,10 @@ class Slow(Environment):
     def demonstrate(self, task):
         return [Reply(task.id), Reply("ok")]
 """
+
+
+def episodes_by_step(run):
+    return [list(read_episodes(path)) for path in sorted(run.glob("episodes/train-*"))]
 
 
 def record(run):

@@ -36,14 +36,16 @@ class CascadeBlocks:
         self._device = device
         self._max_depth = max(block.query_depth.max() for block in blocks)
 
-        is_shared = _shared_keys(blocks)
-        shared = np.flatnonzero(is_shared)
+        self._is_shared = _shared_keys(blocks)
+        shared = np.flatnonzero(self._is_shared)
         self._has_shared = len(shared) > 0
         is_first_rows = self._has_shared and shared[-1] == len(shared) - 1  # as a rule, and then nothing is copied
         self._shared = slice(len(shared)) if is_first_rows else torch.from_numpy(shared)
 
-        own = [_with_keys(block, ~is_shared[block.keys]) for block in blocks]
-        self._own = BatchedBlocks(own, device, max_padded_queries=MAX_PADDED_QUERIES)
+    @functools.cached_property
+    def _own(self) -> BatchedBlocks:
+        own = [_with_keys(block, ~self._is_shared[block.keys]) for block in self._blocks]
+        return BatchedBlocks(own, self._device, max_padded_queries=MAX_PADDED_QUERIES)
 
     @functools.cached_property
     def _whole(self) -> Blocks:

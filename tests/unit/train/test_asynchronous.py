@@ -4,11 +4,10 @@ import pytest
 
 from agentrl.algorithms.trainer import Trainer
 from agentrl.engines.remote.identity import ModelIdentity
-from agentrl.run.episodes import read_episodes
 from tests.helpers.files import read_lines, write_rows
 from tests.helpers.models import make_policy
 from tests.helpers.processes import wait_until
-from tests.helpers.runs import record, stop_after, toy_flags
+from tests.helpers.runs import episodes_by_step, record, stop_after, toy_flags
 from tests.helpers.sglang_stand_in import running_stand_in, skip_backoff
 
 STEPS = 6
@@ -19,10 +18,6 @@ EQUAL_REWARDS = """
 def equal(episodes):
     return [index * (int(episode.task.id) % 3) / 99 for index, episode in enumerate(episodes)]
 """
-
-
-def episodes_by_step(run):
-    return [list(read_episodes(path)) for path in sorted(run.glob("episodes/train-*"))]
 
 
 def task_ids_by_step(run):

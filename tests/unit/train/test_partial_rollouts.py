@@ -7,9 +7,8 @@ import pytest
 
 from agentrl.config.parsing import parse_config
 from agentrl.errors import InputError
-from agentrl.run.episodes import read_episodes
 from tests.helpers.files import read_lines, write_rows
-from tests.helpers.runs import TOY_ENV, stop_after, toy_flags
+from tests.helpers.runs import TOY_ENV, episodes_by_step, stop_after, toy_flags
 
 STEPS = 5
 PARTIAL = ("--rollout.partial=0.34", "--rollout.staleness=2")
@@ -40,10 +39,6 @@ class Straggling(Toy):
         Straggling.now_open -= 1
 """
 )
-
-
-def episodes_by_step(run):
-    return [list(read_episodes(path)) for path in sorted(run.glob("episodes/train-*"))]
 
 
 def task_counts(run):
