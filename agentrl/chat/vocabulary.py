@@ -14,8 +14,8 @@ def vocab_size(tokenizer: Any) -> int:
     return max(tokenizer.get_vocab().values()) + 1
 
 
-def tokenizer_difference(ours: Any, theirs: Any) -> str | None:
-    """How another tokenizer differs from the policy's, or None. Chat templates are not compared."""
+def vocabulary_difference(ours: Any, theirs: Any) -> str | None:
+    """How another tokenizer's tokens and their ids differ from the policy's, or None."""
     our_tokens = {index: token for token, index in ours.get_vocab().items()}
     their_tokens = {index: token for token, index in theirs.get_vocab().items()}
     if our_tokens.keys() != their_tokens.keys():
@@ -23,7 +23,14 @@ def tokenizer_difference(ours: Any, theirs: Any) -> str | None:
     for index, token in sorted(our_tokens.items()):
         if their_tokens[index] != token:
             return _describe(index, token, their_tokens[index])
+    return None
 
+
+def tokenizer_difference(ours: Any, theirs: Any) -> str | None:
+    """The same, or else whether it splits text differently. Chat templates are not compared."""
+    difference = vocabulary_difference(ours, theirs)
+    if difference:
+        return difference
     if ours.encode(SAMPLE_TEXT, add_special_tokens=False) != theirs.encode(SAMPLE_TEXT, add_special_tokens=False):
         return "it has the same tokens, but splits text into them differently"
     return None

@@ -3,6 +3,7 @@
 import logging
 
 from agentrl.chat.loading import check_model_path, load_tokenizer
+from agentrl.chat.vocabulary import vocabulary_difference
 from agentrl.config.config import Config
 from agentrl.errors import InputError
 from agentrl.files.modules import load_function, names_function
@@ -39,8 +40,11 @@ def check_objective(config: Config) -> None:
 def _check_critic_model(critic: str, policy: str, trust_remote_code: bool) -> None:
     try:
         check_model_path(critic)
-        vocabulary = load_tokenizer(critic, trust_remote_code).get_vocab()
+        theirs = load_tokenizer(critic, trust_remote_code)
     except InputError as error:
         raise InputError(f"critic.{error}") from None
-    if vocabulary != load_tokenizer(policy, trust_remote_code).get_vocab():
-        raise InputError(f"critic.model: {critic} reads the policy's tokens, so it must have the same tokenizer")
+    difference = vocabulary_difference(load_tokenizer(policy, trust_remote_code), theirs)
+    if difference:
+        raise InputError(
+            f"critic.model: {critic} reads the policy's tokens, so it must have the same tokenizer, but {difference}"
+        )
