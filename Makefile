@@ -56,8 +56,9 @@ lint: install
 	$(BIN)/python -m pip install -q --no-deps trl==1.20.0 bfcl-eval==2026.3.23  # for the tests and the benchmark
 	touch $@
 
+# pip would list as errors the dependencies of bfcl-eval, which are left out on purpose.
 .venv/.extra-%: .venv/.installed
-	$(BIN)/python -m pip install -q -c constraints.txt -e ".[$*]"
+	$(BIN)/python -m pip install -q --no-warn-conflicts -c constraints.txt -e ".[$*]"
 	touch $@
 
 # SGLang pins another transformers than ours, so it gets an environment of its own, where agentrl looks for it.

@@ -5,6 +5,7 @@ The openenv package needs another mcp than agentrl, so this file speaks the serv
 
 import contextlib
 import json
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,6 +42,15 @@ def as_text(observation: Json) -> str:
     if len(values) == 1 and isinstance(values[0], str):
         return values[0]
     return json.dumps(fields, ensure_ascii=False)
+
+
+def reset_arguments(task: Task) -> Json:
+    """The task's own, with a seed if it has none. Without one, a group's rollouts would each get another puzzle."""
+    arguments = task.extra.get("reset")
+    if not isinstance(arguments, dict):
+        raise ValueError('a task needs "reset", an object with the arguments of the server\'s reset')
+    row = json.dumps([task.id, task.messages, arguments], sort_keys=True)
+    return {"seed": zlib.crc32(row.encode()) % 2**31} | arguments
 
 
 class Session:
@@ -126,8 +136,7 @@ class OpenEnv(Environment):
             yield {"id": f"seed-{seed}", "prompt": f"Seed {seed}", "reset": {"seed": seed}}
 
     async def reset(self, task: Task) -> Observation:
-        if not isinstance(task.extra.get("reset"), dict):
-            raise ValueError('a task needs "reset", an object with the arguments of the server\'s reset')
+        arguments = reset_arguments(task)
         self.session = Session(self.url)
         schema = await self.session.open()
         self.text_field = only_text_field(schema)
@@ -135,7 +144,7 @@ class OpenEnv(Environment):
         if not self.text_field:
             self.tools = [Tool(TOOL, "Take an action in the environment.", schema, self._act)]
 
-        result = await self.session.ask("reset", task.extra["reset"])
+        result = await self.session.ask("reset", arguments)
         messages = [{"role": "user", "content": as_text(result["observation"])}]
         if self.system_prompt:
             messages.insert(0, {"role": "system", "content": self.system_prompt})
@@ -145,10 +154,12 @@ class OpenEnv(Environment):
         if self.text_field:
             text, reward, done = await self._act({self.text_field: reply.content})
             return Step([{"role": "user", "content": text}], done, {"server": reward})
+        if not reply.calls:  # only the server ends an episode, or never acting would pay better than losing
+            return Step([{"role": "user", "content": f"Call {TOOL} to take an action."}], rewards={"server": 0.0})
 
         messages = []
         rewards = {"server": 0.0}
-        done = not reply.calls
+        done = False
         for call in reply.calls:
             if done:
                 text = json.dumps({"error": "the episode is over"})

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import difflib
 import functools
 import json
 import re
@@ -74,7 +75,9 @@ def make_dataset(generator: str, config: Json, seed: int, size: int) -> Any:
         return create_dataset(generator, seed=seed, size=size, **config)
     except (TypeError, AssertionError) as error:
         fields = [name for name in DATASETS[generator][1].__dataclass_fields__ if name not in ("seed", "size")]
-        raise ValueError(f"the config does not fit {generator}: {error}. It takes: {', '.join(fields)}") from None
+        unknown = [name for name in config if name not in fields]
+        reason = f"it has no {unknown[0]} (--env_args.config replaces a recipe's)" if unknown else error
+        raise ValueError(f"the config does not fit {generator}: {reason}. It takes: {', '.join(fields)}") from None
 
 
 @functools.cache
@@ -113,7 +116,10 @@ class Reasoning(Environment):
     ) -> None:
         super().__init__(tools)
         if generator not in DATASETS:
-            raise ValueError(f"reasoning-gym has no generator {generator}. reasoning_gym.factory.DATASETS lists them.")
+            closest = ", ".join(difflib.get_close_matches(generator, DATASETS, cutoff=0))
+            raise ValueError(f"reasoning-gym has no generator {generator}. The closest are: {closest}")
+        if len(system_prompt.split()) == 1 and system_prompt not in SYSTEM_PROMPTS:
+            raise ValueError(f"system_prompt is a sentence, or one of {', '.join(SYSTEM_PROMPTS)}: not {system_prompt}")
         if min(train_tasks, heldout_tasks) < 1:
             raise ValueError("train_tasks and heldout_tasks must be at least 1")
         self.generator = generator

@@ -1,6 +1,9 @@
 """One of TextArena's games for a single player. Only a win is paid."""
 
 import contextlib
+import difflib
+import inspect
+import pkgutil
 import random
 import sys
 from collections.abc import Iterator
@@ -27,6 +30,25 @@ def forfeit(episode: Episode) -> float:
     return -0.5 if episode.state.get("invalid_move") else 0.0
 
 
+def check_game(game: str, config: Json) -> None:
+    """Raises ValueError unless TextArena has the game, and its constructor takes the config."""
+    games = [name.removesuffix("-raw") for name in ENV_REGISTRY if name.endswith("-raw")]
+    if game not in games:
+        closest = ", ".join(difflib.get_close_matches(game, games, cutoff=0))
+        raise ValueError(f"TextArena has no game {game}. The closest are: {closest}")
+    if not config:
+        return
+
+    signature = inspect.signature(pkgutil.resolve_name(ENV_REGISTRY[f"{game}-raw"].entry_point))
+    try:
+        signature.bind_partial(**config)
+    except TypeError as error:
+        raise ValueError(
+            f"the config does not fit {game}: it {error} (--env_args.config replaces a recipe's). "
+            f"It takes: {', '.join(signature.parameters)}"
+        ) from None
+
+
 class TextGame(Environment):
     """A task is a `seed`. The methods are async so that no two games run at once: all draw on the global `random`."""
 
@@ -41,8 +63,7 @@ class TextGame(Environment):
         train_tasks: int = 1000,
         heldout_tasks: int = 100,
     ) -> None:
-        if f"{game}-raw" not in ENV_REGISTRY:
-            raise ValueError(f"TextArena has no game {game}. Give an id such as Sudoku-v0, without -raw or -train.")
+        check_game(game, config or {})
         self.winning_score = WINNING_SCORES.get(game.partition("-")[0], 1)
         if self.winning_score is None:
             raise ValueError(f"{game} can't be won, since it only counts points")

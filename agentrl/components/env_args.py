@@ -111,13 +111,17 @@ def _converted(name: str, value: Any, parameter: inspect.Parameter) -> Any:
         raise InputError(f"env_args.{name}: a setting can't have the type {_type_name(annotation)}") from error
 
     # A flag gives text. Where the type takes no text, it may be YAML, such as a list or null.
-    reasons = []
+    problems = []
     for candidate in _readings(value):
         try:
             return _with_full_paths(adapter.validate_python(candidate))
         except pydantic.ValidationError as error:
-            reasons.append(error.errors()[0]["msg"])
-    raise InputError(f"env_args.{name} must be {_type_name(annotation)}, not {value!r}. {reasons[-1]}.")
+            problems.append(error.errors()[0])
+
+    problem = problems[-1]
+    if problem["type"] == "literal_error" and not problem["loc"]:
+        raise InputError(f"env_args.{name} must be {problem['ctx']['expected']}, not {value!r}.")
+    raise InputError(f"env_args.{name} must be {_type_name(annotation)}, not {value!r}. {problem['msg']}.")
 
 
 def _readings(value: Any) -> list[Any]:

@@ -4,6 +4,7 @@ verifiers' runtime and endpoint default to a hosted service, so both are set her
 """
 
 import argparse
+import asyncio
 import functools
 import json
 import os
@@ -38,8 +39,9 @@ def load_tasks(taskset: str, limit: int) -> list[vf.Task]:
 
 async def run(task: Any, llm: Any) -> float:
     row = task.extra
-    env = make_env(row["taskset"])
-    verifiers_task = load_tasks(row["taskset"], row["limit"])[row["index"]]
+    # In threads, since imports and downloads would hold up the other episodes.
+    env = await asyncio.to_thread(make_env, row["taskset"])
+    tasks = await asyncio.to_thread(load_tasks, row["taskset"], row["limit"])
 
     # verifiers reads the key from a variable, and each of the concurrent episodes has its own.
     key_variable = f"EPISODE_API_KEY_{uuid.uuid4().hex}"
@@ -47,7 +49,7 @@ async def run(task: Any, llm: Any) -> float:
     client = vf.EvalClientConfig(base_url=llm.base_url, api_key_var=key_variable)
     try:
         async with env.serving():
-            episode = await env.run_episode(verifiers_task, vf.ModelContext(llm.model, client))
+            episode = await env.run_episode(tasks[row["index"]], vf.ModelContext(llm.model, client))
     finally:
         del os.environ[key_variable]
 
@@ -59,9 +61,13 @@ async def run(task: Any, llm: Any) -> float:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("taskset", help="an installed taskset, or a module beside this file")
+    parser.add_argument("taskset", help="an installed taskset, or a module on PYTHONPATH or beside this file")
     parser.add_argument("--limit", type=int, default=1000, help="the most tasks to take")
     options = parser.parse_args()
-    for index, task in enumerate(load_tasks(options.taskset, options.limit)):
+    try:
+        tasks = load_tasks(options.taskset, options.limit)
+    except ModuleNotFoundError as error:
+        parser.error(f"{error} For a file of your own, put its folder on PYTHONPATH.")
+    for index, task in enumerate(tasks):
         prompt = task.data.prompt_text or f"Task {index}"
         print(json.dumps({"prompt": prompt, "taskset": options.taskset, "limit": options.limit, "index": index}))

@@ -6,6 +6,7 @@ import os
 import random
 import socket
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -83,6 +84,27 @@ def test_other_actions_are_tool_calls_and_an_invalid_one_is_told(counter):
     assert invalid["error"].startswith("amount: ")
     assert results == [{"count": 2, "target": 5}, {"count": 5, "target": 5}, {"error": "the episode is over"}]
     assert (episode.success, episode.reward) == (True, 1)
+
+
+def test_a_reply_without_an_action_neither_ends_the_episode_nor_succeeds(counter):
+    late = play_one("openenv", COUNT_TO_FIVE, ["No.", act(5)], url=counter, success_reward=1.0)
+    assert late.messages[2] == {"role": "user", "content": "Call act to take an action."}
+    assert (late.success, late.reward) == (True, 1)
+
+    never = play_one("openenv", COUNT_TO_FIVE, ["No."] * 100, url=counter, success_reward=0.0)
+    lost = play_one("openenv", COUNT_TO_FIVE, [act(6)], url=counter)
+    assert never.success is False
+    assert never.reward < lost.reward
+
+
+def test_a_row_without_a_seed_gives_all_its_rollouts_one_puzzle(example):
+    def questions(task):
+        episodes = play_together("openenv", [(task, ["0"] * 3)] * 4, url=example)
+        return {tuple(message["content"] for message in episode.messages) for episode in episodes}
+
+    first, second = (questions(replace(ask(extra={"reset": {"level": 3}}), id=name)) for name in "ab")
+    assert len(first) == len(second) == 1
+    assert first != second
 
 
 def test_a_failure_of_the_server_is_not_scored(counter):

@@ -84,7 +84,9 @@ def test_an_answer_that_takes_for_ever_scores_zero(tools):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--env_args.generator sums", "reasoning-gym has no generator sums"),
+        ("--env_args.generator leg_count", "has no generator leg_count. The closest are: leg_counting"),
+        ("--env_args.system_prompt defualt", "system_prompt is a sentence, or one of"),
+        ("--config reasoning --env_args.generator gcd", "it has no min_terms (--env_args.config replaces a recipe's)"),
         ("--env_args.config {terms:2}", "It takes: min_terms, max_terms"),
         ('--env_args.config {"seed":2}', "the splits set the config's seed and size"),
         ("--data test", "the splits are train and heldout, not test"),

@@ -58,7 +58,8 @@ def test_the_splits_have_different_seeds():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--env_args.game Guess", "TextArena has no game Guess"),
+        ("--env_args.game TowerOfHanoy", "has no game TowerOfHanoy. The closest are: TowerOfHanoi-v0"),
+        ("--config text_game --env_args.game TowerOfHanoi-v0", "replaces a recipe's). It takes: num_disks"),
         ("--env_args.game TicTacToe-v0", "TicTacToe-v0 does not start with one player"),
         ("--env_args.game Set-v0", "can't be won"),
         ('--env_args.config {"top":3}', "unexpected keyword argument 'top'"),

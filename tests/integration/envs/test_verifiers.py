@@ -11,6 +11,14 @@ from tests.helpers.processes import require
 PYTHON = ROOT / ".venv-verifiers/bin/python"
 
 
+def test_a_missing_taskset_is_told_without_a_traceback():
+    require(PYTHON.exists(), "needs the verifiers package: run make others")
+    result = subprocess.run([PYTHON, ROOT / "examples/verifiers/agent.py", "capitols"], capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "put its folder on PYTHONPATH" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
 def test_the_example_trains_on_the_tasksets_rewards(cli, terse, tmp_path, monkeypatch):
     require(PYTHON.exists(), "needs the verifiers package: run make others")
     monkeypatch.chdir(ROOT)

@@ -82,7 +82,7 @@ def test_settings_get_the_types_of_their_parameters(quiz, tmp_path):
         ("--env quiz.py", "Quiz needs a value for --env_args.folder"),
         ("--env quiz.py --env_args.foldr x", "Did you mean folder?"),
         ("--env quiz.py --env_args.folder x --env_args.limit many", "env_args.limit must be int, not 'many'"),
-        ("--env quiz.py --env_args.folder x --env_args.mode hrd", "'easy' or 'hard'"),
+        ("--env quiz.py --env_args.folder x --env_args.mode hrd", "mode must be 'easy' or 'hard', not 'hrd'."),
         ("--env tools --env_args.folder x", "has no settings"),
         ("--env quiz.py:Quizz", "Did you mean Quiz?"),
         ("--env quiz.py:Path", "must be a subclass"),
