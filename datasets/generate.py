@@ -216,7 +216,9 @@ def extended_multi_step_rows(cases_by_kind: dict[str, list[Case]], rng: random.R
     for _ in range(EXTENDED_PARALLEL_TASKS):
         yield parallel_row(cases_by_kind, rng.choice(phrasings["parallel"]), rng)
 
-    weather_questions = list(itertools.product(cases_by_kind["weather"], phrasings["weather"]))
+    pairs = itertools.product(phrasings["weather"], PHRASINGS["plain"]["weather"])
+    in_fahrenheit = [wrapper.format(question=question) for wrapper, question in pairs]
+    weather_questions = list(itertools.product(cases_by_kind["weather"], in_fahrenheit))
     for case, phrasing in rng.sample(weather_questions, EXTENDED_CHAINED_TASKS):
         yield chained_weather_row(case, phrasing) | {"sequential": True}
     for case in rng.choices(cases_by_kind["rate"], k=EXTENDED_CHAINED_TASKS):

@@ -75,13 +75,13 @@ multi_step:  # only in the hard set
 
 extended:  # only in the extended training set
   parallel: ["{a} {b}", "{a} And: {b}", "{a} Next: {b}", "{a} One more thing: {b}", "Two questions. {a} {b}", "{a} Plus: {b}"]
+  # Each wraps a plain question. In wordings of their own, the model would convert by the wording, and not by the unit.
   weather:
-    - "How warm is it in {city}? I only understand Fahrenheit."
-    - "Give me {city}'s temperature in degrees Fahrenheit."
-    - "Check the weather in {city} and convert it to Fahrenheit."
-    - "How many degrees Fahrenheit is it in {city} today?"
-    - "I am flying to {city}. How cold is it there, in Fahrenheit?"
-    - "In Fahrenheit, how hot is {city}?"
+    - "{question} I only understand Fahrenheit."
+    - "{question} Answer in Fahrenheit."
+    - "{question} Convert it to Fahrenheit."
+    - "{question} Use degrees Fahrenheit."
+    - "In Fahrenheit, please. {question}"
   rate:
     - "How many {b} do I get for {amount} {a}?"
     - "Find the rate from {a} to {b} and multiply it by {amount}."

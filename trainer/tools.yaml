@@ -1,9 +1,9 @@
 # The demo: what `agentrl train --env tools` does when it is given neither --config nor --data.
 env: tools
 data: extended  # the tasks of `train`, and others with parallel or chained calls
-steps: 8
+steps: 4
 warm_start:
-  steps: 40
+  steps: 48
   batch: 8
   final_lr_ratio: 0.1
 rollout:
