@@ -210,19 +210,25 @@ def hard_multi_step_rows(cases_by_kind: dict[str, list[Case]], rng: random.Rando
         yield chained_rate_row(case, phrasings["rate"], rng)
 
 
+def around_plain_questions(wrappers: list[str], topic: str) -> list[str]:
+    """Each wrapper with each of the topic's plain phrasings as its {question}."""
+    return [wrapper.replace("{question}", question) for wrapper in wrappers for question in PHRASINGS["plain"][topic]]
+
+
 def extended_multi_step_rows(cases_by_kind: dict[str, list[Case]], rng: random.Random) -> Iterator[Row]:
     """`sequential` makes a demonstration wait for each call's result before it makes the next."""
     phrasings = PHRASINGS["extended"]
     for _ in range(EXTENDED_PARALLEL_TASKS):
         yield parallel_row(cases_by_kind, rng.choice(phrasings["parallel"]), rng)
 
-    pairs = itertools.product(phrasings["weather"], PHRASINGS["plain"]["weather"])
-    in_fahrenheit = [wrapper.format(question=question) for wrapper, question in pairs]
+    in_fahrenheit = around_plain_questions(phrasings["weather"], "weather")
     weather_questions = list(itertools.product(cases_by_kind["weather"], in_fahrenheit))
     for case, phrasing in rng.sample(weather_questions, EXTENDED_CHAINED_TASKS):
         yield chained_weather_row(case, phrasing) | {"sequential": True}
+
+    rate_styles = [phrasings["rate"], around_plain_questions(phrasings["rate_follow_up"], "rate")]
     for case in rng.choices(cases_by_kind["rate"], k=EXTENDED_CHAINED_TASKS):
-        yield chained_rate_row(case, rng.choice(phrasings["rate"]), rng) | {"sequential": True}
+        yield chained_rate_row(case, rng.choice(rng.choice(rate_styles)), rng) | {"sequential": True}
 
 
 def without_calls_of(rows: Iterable[Row], others: list[Row]) -> list[Row]:

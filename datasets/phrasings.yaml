@@ -89,6 +89,10 @@ extended:  # only in the extended training set
     - "At today's {a} to {b} rate, what are {amount} {a} worth?"
     - "Get the {a} to {b} rate and use it to convert {amount} {a}."
     - "What do {amount} {a} come to in {b}?"
+  rate_follow_up:  # after a plain question, like the second half of a parallel task, but it needs the first's result
+    - "{question} Next, tell me what I get for {amount} {a}."
+    - "{question} And what would {amount} {a} make?"
+    - "{question} Apply that to {amount} {a}."
 
 chat:  # open-ended, with a reply for the warm start
   "Hello!": "Hello! How can I help?"

@@ -3,7 +3,7 @@ env: tools
 data: extended  # the tasks of `train`, and others with parallel or chained calls
 steps: 4
 warm_start:
-  steps: 48
+  steps: 64
   batch: 8
   final_lr_ratio: 0.1
 rollout:
