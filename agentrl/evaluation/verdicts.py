@@ -13,6 +13,7 @@ from agentrl.episode import Call, Episode, Json, StopReason, Task
 from agentrl.rewards.terms import answers_stated
 
 FINGERPRINT_DIGITS = 12
+MAX_FAILURE_CHARS = 100
 
 # The mistake that explains a missing or wrong answer, by how the episode ended.
 _ANSWER_MISTAKES = {
@@ -101,12 +102,22 @@ def verdict(episode: Episode, scored: bool = True, has_text: bool = True) -> Ver
         judgement["correct"] = episode.success
         judgement["success"] = episode.success
         if not episode.success and not mistakes:
-            mistakes.append("did not succeed" if episode.stop is StopReason.DONE else _ANSWER_MISTAKES[episode.stop])
+            mistakes.append(_cause_of_failure(episode))
     if episode.reasons:
         judgement["reasons"] = dict(episode.reasons)
     if episode.state:
         judgement["state"] = episode.state
     return judgement
+
+
+def _cause_of_failure(episode: Episode) -> str:
+    """The limit that ended the episode, or else the environment's own word for what went wrong."""
+    if episode.stop is not StopReason.DONE:
+        return _ANSWER_MISTAKES[episode.stop]
+    failure = episode.state.get("failure")
+    if isinstance(failure, str) and failure.strip():
+        return " ".join(failure.split())[:MAX_FAILURE_CHARS]
+    return "did not succeed"
 
 
 def judge_groups(groups: Sequence[Sequence[Episode]]) -> list[TaskResult]:

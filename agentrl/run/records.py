@@ -47,6 +47,8 @@ def read_info(run: Path) -> Json:
     path = run / "run.json"
     if not path.is_file():
         hint = f". For the runs in it, write {run}/*" if any(run.glob("*/run.json")) else ""
+        if (run / "results.jsonl").is_file():
+            hint = ". It holds an evaluation, whose replies and mistakes are in results.jsonl"
         raise InputError(f"{run} is not a run folder: it has no run.json{hint}")
 
     try:

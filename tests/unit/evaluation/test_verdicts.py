@@ -1,6 +1,11 @@
 """Verdicts on episodes that went through the rollout loop."""
 
+import dataclasses
+
+import pytest
+
 from agentrl import Call
+from agentrl.episode import StopReason
 from agentrl.evaluation.report import mean_metrics
 from agentrl.evaluation.verdicts import judge_groups, verdict
 from tests.helpers.episodes import ask, call, make_runner, play
@@ -19,6 +24,22 @@ def test_accuracy_counts_only_what_a_row_states(builtin_tools):
     assert metrics["call_accuracy"] == 0.5
     assert metrics["accuracy"] == 0.5
     assert mean_metrics(judge_groups([[small_talk]]))["answer_accuracy"] is None
+
+
+@pytest.mark.parametrize(
+    ("state", "stop", "mistake"),
+    [
+        ({"failure": "wrong\norder"}, StopReason.DONE, "wrong order"),
+        ({"failure": "x" * 1000}, StopReason.DONE, "x" * 100),
+        ({"failure": {"code": 3}}, StopReason.DONE, "did not succeed"),
+        ({}, StopReason.DONE, "did not succeed"),
+        ({"failure": "wrong order"}, StopReason.TURNS, "ran out of turns"),
+    ],
+)
+def test_an_environment_can_name_why_an_episode_failed(state, stop, mistake):
+    episode = dataclasses.replace(play(make_runner(), ["Done."]), state=state, stop=stop)
+    assert verdict(dataclasses.replace(episode, success=False))["mistakes"] == [mistake]
+    assert verdict(dataclasses.replace(episode, success=True))["mistakes"] == []
 
 
 def test_bfcl_loose_strings_pass_but_are_never_rewarded():

@@ -69,6 +69,12 @@ def test_a_folder_that_is_no_run_is_refused(cli, run):
     assert "no run.json" in err
 
 
+def test_an_evaluation_is_refused_with_where_its_replies_are(cli, tmp_path):
+    (tmp_path / "results.jsonl").touch()
+    _, _, err = cli("replay", tmp_path)
+    assert "holds an evaluation" in err
+
+
 def test_a_damaged_episode_is_named_by_file_and_line(cli, run):
     file = run / "episodes/train-000001.jsonl"
     file.write_bytes(file.read_bytes()[:-40])
