@@ -22,10 +22,10 @@ from agentrl.files.atomic import write_lines
 from agentrl.rollout.failures import name_tasks
 from agentrl.run.episodes import encode
 from agentrl.run.folder import require_unused
+from agentrl.run.records import RESULTS_FILE
 
 log = logging.getLogger(__name__)
 
-RESULTS_FILE = "results.jsonl"
 REPORT_FILE = "report.json"
 EPISODES_FILE = "episodes.jsonl"
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 VERSION = 2  # of run.json
+RESULTS_FILE = "results.jsonl"  # in the folder of an `agentrl eval`
 
 Decode = Callable[[Sequence[int]], str]  # token ids to text, special tokens included
 
@@ -47,8 +48,8 @@ def read_info(run: Path) -> Json:
     path = run / "run.json"
     if not path.is_file():
         hint = f". For the runs in it, write {run}/*" if any(run.glob("*/run.json")) else ""
-        if (run / "results.jsonl").is_file():
-            hint = ". It holds an evaluation, whose replies and mistakes are in results.jsonl"
+        if (run / RESULTS_FILE).is_file():
+            hint = f". It holds an evaluation, whose replies and mistakes are in {RESULTS_FILE}"
         raise InputError(f"{run} is not a run folder: it has no run.json{hint}")
 
     try:
