@@ -1,7 +1,7 @@
 # On-policy distillation. Pass a teacher with the student's tokenizer: --teacher.model runs/large/best
 env: tools
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-group: 2  # the teacher scores every token, so new tasks teach more than further rollouts of one
+group: 2  # the teacher scores every token, so a rollout needs no others to be compared with
 rollout:
   temperature: 1.0  # as the teacher's log-probs are
 teacher:
