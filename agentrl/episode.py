@@ -87,7 +87,7 @@ class Episode:
     turns: tuple[Turn, ...]
     stop: StopReason
     rewards: dict[str, float] = field(default_factory=dict)  # by term, weighted
-    reward: float = 0.0  # their clipped sum
+    reward: float = 0.0  # their sum
     replies: tuple[Reply, ...] = ()  # one per turn
     tools: tuple[Json, ...] = ()  # the schemas that were offered
     state: Json = field(default_factory=dict)  # the tools' state at the end
@@ -96,6 +96,13 @@ class Episode:
     reasons: Mapping[str, str] = field(default_factory=dict)  # by term, why a judge gave its score
     earlier_branches: tuple["Episode", ...] = ()  # each with its own turns, and without rewards
     final_answer: str | None = None  # what an agent handed in, in place of the model's last message
+    hint: str | None = None  # help that the sampler saw. It is in neither the messages nor the ids, only the log-probs.
+    searched: bool = False  # whether a search sampled it, at other temperatures than the run's
+
+    @property
+    def is_aided(self) -> bool:
+        """Whether it had a hint or a search. Its log-probs are then not the policy's, and no score counts it."""
+        return bool(self.hint) or self.searched
 
     @property
     def branches(self) -> tuple["Episode", ...]:

@@ -129,7 +129,7 @@ def tree_update(folder: str, device: str) -> Update:
         return -inputs.advantages * inputs.logprobs, {}
 
     policy = Policy(folder, LoraSettings(rank=0), ComputeSettings(device=device, micro_batch_tokens=BUDGET))
-    trainer = Trainer(policy, loss, LossSettings(), OptimSettings(lr=0.0, minibatch=0), 9, TEMPERATURE)
+    trainer = Trainer(policy, loss, LossSettings(), OptimSettings(lr=0.0, target_kl=None, minibatch=0), 9, TEMPERATURE)
 
     def update(episodes: Sequence[Episode], advantages: Sequence[float]) -> float:
         return trainer.update([episodes], [advantages], 1).metrics["grad_norm"]

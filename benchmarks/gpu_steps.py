@@ -88,7 +88,7 @@ def run_config(folder: Path, tiny: bool) -> Config:
         rollout=settings.RolloutSettings(max_new_tokens=128, thinking=0),
         tool=settings.ToolSettings(builtin=False),
         reward=settings.RewardSettings(model=str(folder / "reward")),
-        loss=settings.LossSettings(beta=0.01),
+        loss=settings.LossSettings(advantage="group", beta=0.01),
         optim=settings.OptimSettings(lr=1e-6, minibatch=0),
         lora=settings.LoraSettings(rank=0),
         compute=settings.ComputeSettings(micro_batch_tokens=8192),

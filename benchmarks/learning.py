@@ -20,11 +20,12 @@ import fixed_policies
 from objectives import run_agentrl
 
 from agentrl import Episode
-from agentrl.algorithms.imitation import best_episode
+from agentrl.algorithms.imitation import Ranking
 from agentrl.components.tasks import load_tasks
 from agentrl.config.config import Config
 from agentrl.config.parsing import parse_config
 from agentrl.data.native import call_to_json, task_to_row
+from agentrl.evaluation.verdicts import solves
 from agentrl.replay.export_data import training_groups
 from agentrl.run.records import read_metrics
 
@@ -100,7 +101,7 @@ def run_rl(trial: Trial) -> Outcome:
 
 def run_sft(trial: Trial) -> Outcome:
     """The better of RL's own warm start and a longer one."""
-    steps = math.ceil(LONGER_SFT * trial.config.warm_start.steps)
+    steps = math.ceil(LONGER_SFT * trial.config.warm_start.num_steps)
     runs = [trial.warm_start(), trial.go_on("sft", "--steps", 0, "--warm_start.steps", steps)]
     best = max(runs, key=lambda run: tuning_successes(run)[0])
     return Outcome(
@@ -117,9 +118,10 @@ def successes_in(sampled: Path, max_surprise: float | None) -> list[dict[str, An
     """Each task's best success, chosen as RL does, among those in the demonstrations' form of one call a reply."""
     rows = []
     for group in training_groups(sampled, None):
-        best = best_episode([episode for episode in group.episodes if has_one_call_a_reply(episode)], max_surprise)
-        if best:
-            rows.append(as_demonstration(best))
+        episodes = [episode for episode in group.episodes if has_one_call_a_reply(episode)]
+        ranking = Ranking([episodes], solves, max_surprise)
+        if episodes and not ranking.lacks_success(episodes):
+            rows.append(as_demonstration(ranking.best(episodes)))
     return rows
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from agentrl.run.records import read_metrics
 
-RECIPES = {"CISPO": "default", "GRPO": "grpo", "PPO": "ppo"}
+RECIPES = {"CISPO": "cispo", "GRPO": "grpo", "PPO": "ppo"}
 COLOURS = {"CISPO": "#0072b2", "GRPO": "#d55e00", "PPO": "#009e73"}
 BUDGET = "--steps 8 --batch 12 --group 8 --optim.minibatch 4 --loss.beta 0 --warm_start.steps 0 --eval.every 0"
 
@@ -113,7 +113,7 @@ def main() -> None:
 
     start_model = args.out / "start"
     if not start_model.exists():
-        warm_start = ["--config", "default", "--steps", 0, "--eval.every", 0]
+        warm_start = ["--config", "smollm2", "--steps", 0, "--eval.every", 0]
         run_agentrl("train", *warm_start, "--out", args.out / "warm", "--resume")
         run_agentrl("export", args.out / "warm", "--model", start_model)
 

@@ -15,6 +15,7 @@ import transformers
 from arithmetic import needed_flops
 from workload import (
     GROUP,
+    RECIPE,
     SETTINGS,
     WORKLOAD_FLAGS,
     alternating_advantages,
@@ -108,7 +109,7 @@ def token_tasks(model: str, prompt_count: int, group_size: int, prompt_tokens: i
 
 def _train(*flags: str) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # stdout is for the result
-        fixed = ["--config=default", "--eval.every=0", "--checkpoint.every=0", "--compute.device=cpu"]
+        fixed = [RECIPE, "--eval.every=0", "--checkpoint.every=0", "--compute.device=cpu"]
         status = cli.main(["train", *fixed, *flags])
     assert status == 0
 

@@ -16,8 +16,8 @@ from pathlib import Path
 from statistics import fmean
 
 from aiohttp import web
+from workload import SETTINGS
 
-from agentrl.config.config import Config
 from agentrl.engines.remote.identity import ModelIdentity
 from agentrl.episode import Json
 from agentrl.model.policy import Policy
@@ -27,7 +27,7 @@ STEPS = 9
 NUM_TASKS = 64
 REPLY_TOKENS = 24
 TRAIN_FLAGS = (
-    "--engine sglang --sglang.weights adapter --batch 4 --group 4 "
+    "--config smollm2 --engine sglang --sglang.weights adapter --batch 4 --group 4 "
     "--warm_start.steps 0 --eval.every 0 --checkpoint.every 0"
 )
 ENVIRONMENT = """
@@ -64,7 +64,7 @@ def serve(listener: socket.socket, probe_logprobs: list[float], stop_id: int) ->
 @contextlib.contextmanager
 def stand_in_server(model: str) -> Iterator[str]:
     """Runs `serve` in another process, and gives its URL."""
-    config = Config()
+    config = SETTINGS
     policy = Policy(model, config.lora, config.compute)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         arguments = (listener, ModelIdentity(policy).probe_logprobs, policy.config.eos_token_id)
@@ -123,5 +123,5 @@ def measure(model: str, steps: int = STEPS) -> Json:
 
 
 if __name__ == "__main__":
-    results = measure(Config().model)
+    results = measure(SETTINGS.model)
     print(json.dumps({name: round(value, 2) for name, value in results.items()}))

@@ -12,12 +12,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from aiohttp import web
+from workload import SETTINGS
 
 from agentrl.chat.loading import load_tokenizer
 from agentrl.chat.template import Chat
 from agentrl.components.env_classes import load_environment
 from agentrl.components.tasks import load_tasks
-from agentrl.config.config import Config
 from agentrl.engines.remote.opening import build_engine
 from agentrl.engines.remote.server import RemoteServer
 from agentrl.engines.sglang.backend import SglangBackend
@@ -97,7 +97,7 @@ def stand_in_server(chat: Chat, episodes: int) -> Iterator[str]:
 
 async def measure(model: str, episodes: int = EPISODES, tool_seconds: float = TOOL_SECONDS) -> Json:
     """Plays one batch of two-turn episodes, and returns its wall time and this process's CPU time a turn."""
-    config = Config()
+    config = SETTINGS
     chat = Chat(load_tokenizer(model))
     env_class = load_environment("tools")
     slow_tool = SlowTool(tool_seconds)
@@ -138,4 +138,4 @@ async def measure(model: str, episodes: int = EPISODES, tool_seconds: float = TO
 
 
 if __name__ == "__main__":
-    print(json.dumps(asyncio.run(measure(Config().model))))
+    print(json.dumps(asyncio.run(measure(SETTINGS.model))))

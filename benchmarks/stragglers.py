@@ -7,8 +7,8 @@ import json
 from statistics import fmean
 
 from overlap import stand_in_server, train_on
+from workload import SETTINGS
 
-from agentrl.config.config import Config
 from agentrl.episode import Json
 
 STEPS = 20
@@ -53,4 +53,4 @@ def measure(model: str, steps: int = STEPS, tool_seconds: float = TOOL_SECONDS) 
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(Config().model)))
+    print(json.dumps(measure(SETTINGS.model)))

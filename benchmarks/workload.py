@@ -10,16 +10,27 @@ from statistics import fmean
 
 from agentrl.components.tasks import load_split
 from agentrl.config.config import Config
+from agentrl.config.settings import LossSettings, OptimSettings, RewardSettings, RolloutSettings
+from agentrl.config.upgrade import MINIMIND_TERMS
 from agentrl.data.tasks import shuffled
 from agentrl.episode import Episode, Json, StopReason, Task, Turn
 
 GROUP = 8
-SETTINGS = Config()  # for the temperature, the limits, LoRA and the learning rate
+RECIPE = "--config=smollm2"
+# Those settings of that recipe which the contenders read. `make gpu` runs on hosts that lack the recipes' parser.
+SETTINGS = Config(
+    model="HuggingFaceTB/SmolLM2-135M-Instruct",
+    rollout=RolloutSettings(turns=3, temperature=0.8, max_new_tokens=96, max_tokens=2048),
+    reward=RewardSettings(terms=MINIMIND_TERMS, clip=3.0),
+    loss=LossSettings(advantage="group"),
+    optim=OptimSettings(lr=2.5e-4, target_kl=None, final_lr_ratio=0.2, minibatch=6),
+)
 # What each workload adds to those settings.
 WORKLOAD_FLAGS = {
     "tools": [],
     "agent": [
         f"--env={Path(__file__).with_name('help_desk.py')}",
+        "--reward.terms=null",
         "--rollout.turns=5",
         "--rollout.max_tokens=4096",
         "--warm_start.steps=20",
@@ -33,7 +44,7 @@ FIRST_ORDINARY_TOKEN = 100  # the special tokens have lower ids
 def settings_of(workload: str) -> Config:
     from agentrl.config.parsing import parse_config  # late, since `make gpu` runs on hosts without its parser
 
-    return parse_config(WORKLOAD_FLAGS[workload])
+    return parse_config([RECIPE, *WORKLOAD_FLAGS[workload]])
 
 
 def first_tasks(count: int, config: Config = SETTINGS) -> list[Task]:

@@ -6,7 +6,7 @@ from agentrl import Environment, Episode, Observation, Reply, Step, Task, is_cor
 class ToolsEnvironment(Environment):
     """A task may state the right `calls` and `answers`, and offer its own `tools`."""
 
-    rewards = ("format", "repetition", "unfinished", "calls", "match", "answer", "length", "thinking")
+    rewards = ("success", "progress", "unfinished", "malformed")
 
     async def reset(self, task: Task) -> Observation:
         runnable = {tool.name for tool in self.tools}

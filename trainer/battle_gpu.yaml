@@ -5,8 +5,6 @@ engine: sglang
 steps: 100
 batch: 16
 group: 8
-warm_start:
-  steps: 0
 battle:
   attempts: 2
   shaping: 0.2  # a signal before the first win
@@ -21,7 +19,6 @@ lora:
 loss:
   name: grpo
 optim:
-  lr: 2.0e-5
   minibatch: 8
 compute:
   device: cuda

@@ -1,16 +1,7 @@
-# GSM8K with the calculator. The default model is too small to solve much of it: pass a larger one as --model.
+# GSM8K with the calculator.
 env: gsm8k
 data: hf:openai/gsm8k:main@train
 steps: 100
-batch: 16
-rollout:
-  turns: 10
-  max_new_tokens: 192
-warm_start:
-  steps: 20
-  lr: 5.0e-4
-optim:
-  lr: 1.0e-4
 eval:
   data: hf:openai/gsm8k:main@test
   limit: 300

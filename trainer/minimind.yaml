@@ -3,8 +3,6 @@
 steps: 1000
 batch: 2
 group: 4
-warm_start:
-  steps: 0
 rollout:
   turns: 3
   temperature: 0.8
@@ -20,12 +18,15 @@ optim:
   beta2: 0.999
 loss:
   name: cispo
+  advantage: group
   beta: 0.1
   scale: group
   average: episodes
 compute:
   micro_batch_tokens: 4096
 reward:
+  terms: [format, repetition, unfinished, calls, match, answer, length, thinking]
+  clip: 3.0
   model: internlm/internlm2-1_8b-reward
   offload: true
 eval:

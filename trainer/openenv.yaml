@@ -3,6 +3,4 @@ env: openenv
 env_args: {url: "http://127.0.0.1:8000", success_reward: 1.0}
 steps: 10
 batch: 8
-group: 8
-rollout: {turns: 3, max_new_tokens: 48, concurrency: 64}
-warm_start: {steps: 0}
+rollout: {turns: 3, concurrency: 64}

@@ -5,4 +5,4 @@ loss:
 critic:
   warmup: 1
   lam: 1.0  # a call decides a reward that comes dozens of tokens later, which a young critic can't carry back
-  clip: 1.0  # rewards span -3 to 3
+  clip: 1.0  # as large as a success

@@ -3,17 +3,12 @@ model: Qwen/Qwen3-0.6B
 engine: sglang
 steps: 200
 batch: 16
-group: 8
-warm_start:
-  steps: 0  # it can call tools already
 rollout:
   max_new_tokens: 1024
   max_tokens: 4096
 lora:
   rank: 0
 optim:
-  lr: 2.0e-6
-  warmup: 10
   final_lr_ratio: 0.1
   minibatch: 0
 loss:

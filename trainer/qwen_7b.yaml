@@ -6,8 +6,6 @@ engine: sglang
 steps: 200
 batch: 32
 group: 5
-warm_start:
-  steps: 0
 rollout:
   temperature: 1.0
   max_new_tokens: 4096

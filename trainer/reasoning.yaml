@@ -5,7 +5,5 @@ env_args:
   config: {min_terms: 2, max_terms: 2, min_digits: 1, max_digits: 2}
   system_prompt: direct
 steps: 10
-batch: 16
-group: 8
 rollout: {max_new_tokens: 32}
 warm_start: {steps: 4}

@@ -1,11 +1,10 @@
 # Single-turn PPO on open prompts. As it stands, it teaches cheerful replies: pass your own --data and --reward.model.
 env: chat
+model: HuggingFaceTB/SmolLM2-135M-Instruct
 steps: 16
 batch: 16
 group: 2
 show_sample: true
-warm_start:
-  steps: 0
 rollout:
   turns: 1
   temperature: 0.8
@@ -15,7 +14,6 @@ reward:
   model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
   offload: true
   skip_unfinished: true  # so a reply that never ends gets just -1
-  clip: 1000.0  # the model's score is clipped before its weight, and the sum is not
 loss:
   name: ppo
   advantage: gae
@@ -28,6 +26,7 @@ critic:
   bootstrap: false  # the -1 is final
 optim:
   lr: 3.0e-4
+  final_lr_ratio: 0.2
   minibatch: 8
 eval:
   split: 0.1

@@ -1,10 +1,12 @@
-# A support agent, from 32 demonstrations and a checker. About 50 minutes on one CPU core.
+# SmolLM2 as a support agent, from 32 demonstrations and a checker. About 50 minutes on one CPU core.
 env: support
+model: HuggingFaceTB/SmolLM2-135M-Instruct
 steps: 30
 batch: 16
 group: 2
 curriculum:
   max_group: 64  # the rarest right call is sampled about once in so many rollouts at first
+  search: 0
 warm_start:
   data: demonstrations
   steps: 48
@@ -23,7 +25,6 @@ optim:
 loss:
   advantage: best
   max_surprise: 8
-  average: groups
   ratio_min: 1.0  # no importance weight, which would weaken the pull back on a success that has become less likely
   ratio_max: 1.0
 eval:

@@ -5,6 +5,4 @@ env_args:
   config: {min_number: 1, max_number: 7, max_turns: 3}
 steps: 10
 batch: 8
-group: 8
-rollout: {turns: 6, max_new_tokens: 48}  # each of the three guesses may follow an invalid move
-warm_start: {steps: 0}
+rollout: {turns: 6}  # each of the three guesses may follow an invalid move

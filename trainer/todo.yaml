@@ -1,14 +1,6 @@
-# The stateful example. Two requests take four replies.
+# The stateful example, with credit for each turn.
 env: todo
 steps: 10
 batch: 8
-warm_start:
-  steps: 6
-  batch: 4
-rollout:
-  turns: 5
-  max_new_tokens: 48
-optim:
-  minibatch: 4
 loss:
   credit: turn

@@ -6,19 +6,19 @@ import hashlib
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 
 from agentrl.agents.branches import Exchange, continued_prompt, find_parent, first_difference
 from agentrl.chat.template import Chat
 from agentrl.config.settings import RolloutSettings
-from agentrl.endpoint.completion import build_prompt, read_answer
+from agentrl.endpoint.completion import build_prompt, read_answer, shown_tools
 from agentrl.endpoint.requests import ApiError, ChatRequest, Completion, ContextFull
-from agentrl.episode import StopReason, Turn
+from agentrl.episode import Json, Message, StopReason, Turn
 
-# Samples a turn from a prompt's ids, the most tokens that it may have, and a seed.
-SampleTurn = Callable[[tuple[int, ...], int, int], Awaitable[Turn]]
+# Samples a turn from a prompt's ids, the most tokens that it may have, a seed, and the prompt's messages and tools.
+SampleTurn = Callable[[tuple[int, ...], int, int, Sequence[Message], Sequence[Json]], Awaitable[Turn]]
 
 
 @dataclass
@@ -133,8 +133,9 @@ class PolicySession(AgentSession):
             raise
 
         digest = self._digest(prompt.ids)
+        turn_seed = int.from_bytes(digest[:4]) >> 1
         try:
-            turn = await self._sample(prompt.ids, room, int.from_bytes(digest[:4]) >> 1)
+            turn = await self._sample(prompt.ids, room, turn_seed, request.messages, shown_tools(request))
         except Exception as error:
             self.engine_error = error
             raise ApiError(str(error), HTTPStatus.INTERNAL_SERVER_ERROR) from error

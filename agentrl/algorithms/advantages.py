@@ -5,12 +5,13 @@ Both are fixed before a batch is split into micro-batches or over devices, so no
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from statistics import fmean, stdev
 from typing import Any
 
 import numpy as np
 
-from agentrl.algorithms.imitation import imitation_advantages
+from agentrl.algorithms.imitation import Ranking, Solved
 from agentrl.config.settings import LossSettings
 from agentrl.episode import Episode, Groups
 from agentrl.errors import RunError, brief
@@ -23,10 +24,11 @@ Advantages = Sequence[Sequence[Sequence[float]]]  # [group][episode][turn]
 EpisodeAdvantages = Sequence[Sequence[float | Sequence[float]]]  # [group][episode]: one number, or one for each turn
 
 
-def estimate_advantages(groups: Groups, settings: LossSettings) -> Advantages:
+def estimate_advantages(groups: Groups, settings: LossSettings, solved: Solved = attrgetter("success")) -> Advantages:
     """The advantage of each turn of each episode: relative to its group, for imitation, or from the user's function."""
     if settings.advantage == "best":
-        return _for_every_turn(groups, imitation_advantages(groups, settings.max_surprise))
+        ranking = Ranking(groups, solved, settings.max_surprise)
+        return _for_every_turn(groups, [ranking.advantages(group) for group in groups])
     if settings.advantage not in (None, "group"):
         function = load_function(str(settings.advantage), "loss.advantage")
         return _custom_advantages(groups, function)

@@ -9,6 +9,7 @@ import numpy as np
 
 from agentrl.algorithms.advantages import Advantages, EpisodeAdvantages, token_weights
 from agentrl.algorithms.critic import ValueEstimate
+from agentrl.algorithms.imitation import SUCCESS_ADVANTAGE
 from agentrl.episode import Episode, Groups, Json
 from agentrl.model.policy import Row
 
@@ -27,7 +28,9 @@ class Sample:
     trainer_logprobs: Floats | None = None  # before the step's updates. Left out if there is only one.
     value_estimate: ValueEstimate | None = None  # the critic's, before the step's updates
     row_weight: float = 0.0  # for a loss that has one value for each row: an MoE model's load balancing
-    policy_version: int = 0  # of the oldest weights that sampled it
+    policy_version: int | None = 0  # of the oldest weights that sampled it. None for an aided episode.
+    is_find: bool = False  # whether it is a success that took a search
+    is_probe: bool = False  # whether it is scored again after the step, to tell how far that moved the policy
 
 
 @dataclass(frozen=True)
@@ -38,15 +41,20 @@ class Batch:
     minibatches: list[list[Sample]]  # one for each update, with the samples that this process learns from
     advantages: Advantages  # for the record. Where they differ from token to token, a turn has their mean.
     metrics: Json  # what was measured in preparing it
+    probe_interval: int = 1  # the probe is worth its cost at every so many steps
 
 
 def split_branches(groups: Groups) -> Groups:
-    """The groups with each branch in the place of an episode, since each is one row. It has its episode's reward."""
+    """The groups with each branch in the place of an episode, since each is one row. It has its episode's reward
+    and aid."""
     split = []
     for group in groups:
         rows = []
         for episode in group:
-            rows += [replace(branch, reward=episode.reward) for branch in episode.earlier_branches]
+            rows += [
+                replace(branch, reward=episode.reward, hint=episode.hint, searched=episode.searched)
+                for branch in episode.earlier_branches
+            ]
             rows.append(episode)
         split.append(rows)
     return split
@@ -73,12 +81,14 @@ def make_samples(groups: Groups, advantages: EpisodeAdvantages | None) -> list[S
 
     samples = []
     for episode, advantage in zip(episodes, episode_advantages, strict=True):
+        advantages_by_token = _token_advantages(episode, advantage)
         sample = Sample(
             row=Row(episode.ids, episode.positions),
             weights=(),
+            is_find=episode.searched and SUCCESS_ADVANTAGE in advantages_by_token,
             sampler_logprobs=episode.logprobs,
-            advantages=_token_advantages(episode, advantage),
-            policy_version=episode.turns[0].policy_version,
+            advantages=advantages_by_token,
+            policy_version=None if episode.is_aided else episode.turns[0].policy_version,
         )
         samples.append(sample)
     return samples

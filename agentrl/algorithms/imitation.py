@@ -1,47 +1,87 @@
 """`loss.advantage best`: the policy imitates the best rollout of each group, as in RAFT (Dong et al. 2023).
 
-Group-relative advantages only compare rollouts. Nothing in them holds up what a whole group does right, and a rare
-success counts for little. Here every task that was solved, however rarely, pulls as hard as a demonstration would.
+Group-relative advantages follow the gradient of a task's chance of success, which vanishes as that chance does. So a
+policy that has settled on one action stays there. A success has, on average, the gradient of the chance's logarithm:
+every task that was solved, however rarely, pulls as hard as a demonstration would.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from statistics import fmean
 
 from agentrl.episode import Episode, Groups
+
+Solved = Callable[[Episode], bool | None]  # whether an episode solved its task. None if that can't be told.
+
+SUCCESS_ADVANTAGE = 1.0
+
+# Where success is unknown, as shares of the range of the batch's rewards:
+NEAR_TOP = 0.1  # a reward this near the highest counts as a success
+CLEAR_LEAD = 0.25  # a rollout that leads its group by this much is worth learning from
 
 
 def _logprob(episode: Episode) -> float:
     return sum(sum(turn.logprobs) for turn in episode.all_turns)
 
 
-def without_flukes(group: Sequence[Episode], max_surprise: float | None) -> list[Episode]:
-    """The episodes within `max_surprise` nats of the likeliest one.
+class Ranking:
+    """Finds each group's best rollout, and how much there is to learn from it, against the rest of the batch."""
 
-    A far less likely success has mostly stumbled on the answer, and would have the largest gradient of all.
-    """
-    if max_surprise is None or not group:
-        return list(group)
-    least = max(map(_logprob, group)) - max_surprise
-    return [episode for episode in group if _logprob(episode) >= least]
+    def __init__(self, groups: Groups, solved: Solved, max_surprise: float | None = None) -> None:
+        self._solved = solved
+        self._max_surprise = max_surprise
+        rewards = defaultdict(list)
+        for group in groups:
+            for episode in group:
+                rewards[self._scale_of(episode)].append(episode.reward)
+        self._ranges = {scale: (min(values), max(values)) for scale, values in rewards.items()}
 
+    def best(self, group: Sequence[Episode]) -> Episode:
+        """The rollout with the highest reward. Of equals a success, then one without an aid, then the likeliest."""
+        return max(
+            self._without_flukes(group),
+            key=lambda episode: (episode.reward, self._is_success(episode), not episode.is_aided, _logprob(episode)),
+        )
 
-def best_episode(group: Sequence[Episode], max_surprise: float | None = None) -> Episode | None:
-    """The success with the highest reward, and of equals the likeliest.
+    def advantages(self, group: Sequence[Episode]) -> list[float]:
+        """0, but for the best rollout. That has 1 if it is a success, and otherwise its lead."""
+        best = self.best(group)
+        advantage = SUCCESS_ADVANTAGE if self._is_success(best) else self._lead(best, group)
+        return [advantage if episode is best else 0.0 for episode in group]
 
-    Where success is unknown, an episode counts as one if another has a lower reward.
-    """
+    def lacks_success(self, group: Sequence[Episode]) -> bool:
+        """Whether every rollout has failed. Where success is unknown, whether none stands out."""
+        if not group or any(self._is_success(episode) for episode in self._without_flukes(group)):
+            return False
+        best = self.best(group)
+        if self._solved(best) is not None:
+            return True
+        # An open-ended task among others that have a criterion has no success to find.
+        return (best.task.env, True) not in self._ranges and self._lead(best, group) < CLEAR_LEAD
 
-    def is_success(episode: Episode) -> bool:
-        return episode.reward > lowest if episode.success is None else episode.success
+    def _scale_of(self, episode: Episode) -> tuple[str, bool]:
+        """Each environment of a mix has its own scale of rewards, and so have its tasks without a criterion."""
+        return episode.task.env, self._solved(episode) is not None
 
-    lowest = min((episode.reward for episode in group), default=0.0)
-    successes = filter(is_success, without_flukes(group, max_surprise))
-    return max(successes, key=lambda episode: (episode.reward, _logprob(episode)), default=None)
+    def _is_success(self, episode: Episode) -> bool:
+        solved = self._solved(episode)
+        if solved is not None:
+            return solved
+        lowest, highest = self._ranges[self._scale_of(episode)]
+        return episode.reward > highest - NEAR_TOP * (highest - lowest)
 
+    def _lead(self, best: Episode, group: Sequence[Episode]) -> float:
+        """Over the mean reward of the group's others, as a share of the batch's range."""
+        gaps = [best.reward - episode.reward for episode in group if episode is not best]
+        lowest, highest = self._ranges[self._scale_of(best)]
+        return min(max(fmean(gaps), 0.0) / (highest - lowest), 1.0) if gaps and highest > lowest else 0.0
 
-def imitation_advantages(groups: Groups, max_surprise: float | None) -> list[list[float]]:
-    """0, but for each group's best episode. That has the group's size, so that it stands for the whole group."""
-    advantages = []
-    for group in groups:
-        best = best_episode(group, max_surprise)
-        advantages.append([float(len(group)) if episode is best else 0.0 for episode in group])
-    return advantages
+    def _without_flukes(self, group: Sequence[Episode]) -> Sequence[Episode]:
+        """The episodes within `max_surprise` nats of the likeliest one.
+
+        A far less likely success has mostly stumbled on the answer, and would have the largest gradient of all.
+        """
+        if self._max_surprise is None:
+            return group
+        least = max(map(_logprob, group)) - self._max_surprise
+        return [episode for episode in group if _logprob(episode) >= least]

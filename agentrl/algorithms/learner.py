@@ -39,6 +39,7 @@ class PassResult(NamedTuple):
 
     metrics: dict[str, float]  # weighted sums over the tokens, but for `entropy` and `tokens_computed`: plain sums
     logprobs: list[Tensor]  # for each sample, [scored tokens]
+    entropy: list[Tensor]  # likewise
 
 
 class Learner:
@@ -69,6 +70,7 @@ class Learner:
         """
         sums: MetricSums = defaultdict(float, loss=0.0, kl=0.0, entropy=0.0)
         logprobs_by_index: dict[int, Tensor] = {}
+        entropy_by_index: dict[int, Tensor] = {}
         rows = [sample.row for sample in samples]
         tokens_before = self.policy.tokens_computed
 
@@ -84,8 +86,9 @@ class Learner:
                     if loss.requires_grad:
                         self.optimizer.backward(loss)
 
-                logprobs = scores.logprobs.detach().split(_token_counts(micro_batch))
-                logprobs_by_index.update(zip(indices, logprobs, strict=True))
+                counts = _token_counts(micro_batch)
+                logprobs_by_index.update(zip(indices, scores.logprobs.detach().split(counts), strict=True))
+                entropy_by_index.update(zip(indices, scores.entropy.detach().split(counts), strict=True))
                 sums["entropy"] += scores.entropy.detach().sum()
 
         if self.critic and self.critic.separate:
@@ -95,6 +98,7 @@ class Learner:
         return PassResult(
             metrics={name: float(value) for name, value in sums.items()},
             logprobs=[logprobs_by_index[index] for index in range(len(samples))],
+            entropy=[entropy_by_index[index] for index in range(len(samples))],
         )
 
     def optim_step(self, *learning_rates: float) -> float | None:

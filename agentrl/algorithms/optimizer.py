@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from agentrl.config.settings import OptimSettings
+from agentrl.config.settings import AUTO, OptimSettings
 from agentrl.distributed.data_parallel import DataParallel
 from agentrl.model.device import local_part
 from agentrl.model.policy import Policy
@@ -15,15 +15,18 @@ ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 ADAM_STATE = ("step", *ADAM_MOMENTS)
 
 
-def learning_rate(step: int, steps: int, settings: OptimSettings) -> float:
-    """A linear warm-up to the peak rate, then a cosine decay to the floor at the last step. Steps count from 1."""
-    warmup = max(settings.warmup, 1)
+def schedule(step: int, steps: int, settings: OptimSettings) -> float:
+    """The share of the peak rate: a linear warm-up, then a cosine decay to the floor at the last step.
+
+    Steps count from 1. A rate of auto needs no warm-up, since its first step is measured.
+    """
+    warmup = 1 if settings.lr == AUTO else max(settings.warmup, 1)
     if step <= warmup:
-        return settings.lr * step / warmup
+        return step / warmup
 
     cosine = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
     floor = settings.final_lr_ratio
-    return settings.lr * (floor + (1 - floor) * cosine)
+    return floor + (1 - floor) * cosine
 
 
 class Optimizer:
@@ -92,6 +95,10 @@ class Optimizer:
         self._scaler.update()
         self._adam.zero_grad()
         return norms[0] if finite else None
+
+    def forget(self) -> None:
+        """Adam starts afresh."""
+        self._adam.state.clear()
 
     def _clip_gradients(self, group: Mapping[str, Tensor]) -> float:
         """Returns their norm before clipping."""

@@ -1,8 +1,11 @@
 """Turns a batch of episodes into updates of the policy. Recipes differ only in the loss and in the advantages."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from operator import attrgetter
 from statistics import fmean
 from typing import NamedTuple
 
@@ -25,10 +28,12 @@ from agentrl.algorithms.batch import (
 )
 from agentrl.algorithms.critic import Critic, explained_variance, token_rewards
 from agentrl.algorithms.distillation import TeacherScores
+from agentrl.algorithms.imitation import Solved
 from agentrl.algorithms.learner import Learner, Objective
 from agentrl.algorithms.losses import Loss
-from agentrl.algorithms.optimizer import learning_rate
-from agentrl.config.settings import LossSettings, OptimSettings, ParallelSettings
+from agentrl.algorithms.optimizer import schedule
+from agentrl.algorithms.step_size import SETTLING_STEPS, Fit, StepSize, episode_kl, per_episode
+from agentrl.config.settings import AUTO, LossSettings, OptimSettings, ParallelSettings
 from agentrl.distributed.data_parallel import DataParallel
 from agentrl.episode import Episode, Groups, Json
 from agentrl.model.device import download
@@ -36,6 +41,12 @@ from agentrl.model.policy import Policy, Row
 from agentrl.model.tree.trie import count_distinct_tokens
 
 HELD_OUT_METRICS = ("loss", "margin", "accuracy", "likelier")
+MAX_PROBE_ROWS = 8  # that are scored again after a step
+GROUPS_PER_PROBE_ROW = 4  # in RL, so that a small batch has a small probe
+MAX_PROBE_SHARE = 0.1  # of a step's work, once the rate has settled. A dearer probe skips some steps.
+# Demonstrations are known to be right, so a policy that is far from them may move further than in RL: by this share of
+# their negative log-likelihood.
+SFT_TARGET_SHARE = 0.5
 
 
 class Update(NamedTuple):
@@ -45,11 +56,20 @@ class Update(NamedTuple):
     advantages: Advantages  # those that were learned from, which with a critic only the step itself finds
 
 
+class ProbeRow(NamedTuple):
+    """A row that is scored again after a step, with what the policy said of its tokens before."""
+
+    row: Row
+    logprobs: np.ndarray
+    entropy: np.ndarray
+
+
 class MinibatchResult(NamedTuple):
     """What a pass over one minibatch measured."""
 
     metrics: dict[str, float]
     logprob_gaps: np.ndarray  # |log π − log π_old| of the tokens that the step's first weights sampled: ideally 0
+    probe: list[ProbeRow]  # this process's rows of it
 
 
 class Trainer(Learner):
@@ -73,12 +93,15 @@ class Trainer(Learner):
         temperature: float,
         critic: Critic | None = None,
         parallel: DataParallel | None = None,
+        solved: Solved = attrgetter("success"),
     ) -> None:
         """`steps` is the length of the learning-rate schedule, and `temperature` that of the sampling."""
         super().__init__(policy, optim, critic, parallel)
         self._settings = settings
         self._optim = optim
         self._steps = steps
+        self._solved = solved
+        self.step_size = StepSize() if optim.lr == AUTO else None
 
         self.reference = policy.snapshot() if settings.beta else {}
         self.paired = settings.name == "dpo"  # each group is then a chosen and a rejected episode
@@ -103,7 +126,7 @@ class Trainer(Learner):
         if self.critic:
             return None
         # Only once, since a user's function may fail or draw random numbers.
-        return self.parallel.call_on_lead(lambda: estimate_advantages(groups, self._settings))
+        return self.parallel.call_on_lead(lambda: estimate_advantages(groups, self._settings, self._solved))
 
     def prepare(
         self,
@@ -119,6 +142,7 @@ class Trainer(Learner):
         branches = split_branches(groups)
         samples = make_samples(branches, branch_advantages(groups, advantages) if advantages else None)
         metrics: Json = {}
+        samples = self._with_own_logprobs(branches, samples, every_one=bool(self.critic or teacher))
         if self.reference:
             samples = self._with_reference_logprobs(branches, samples)
         if self.critic:
@@ -128,30 +152,39 @@ class Trainer(Learner):
             metrics |= teacher.metrics
 
         sample_groups = group_samples(samples, groups)
+        learned = _imitated(sample_groups) if self._settings.advantage == "best" else sample_groups
         if whole:
             num_minibatches = 1
         else:
-            groups_per_minibatch = self._optim.minibatch or len(groups)
-            num_minibatches = math.ceil(len(groups) / groups_per_minibatch)
-        minibatches = [self._make_minibatch(sample_groups[first::num_minibatches]) for first in range(num_minibatches)]
+            groups_per_minibatch = self._optim.minibatch or len(learned)
+            num_minibatches = math.ceil(len(learned) / groups_per_minibatch)
+
+        weighted = [self._weigh(share) for share in _deal(learned, num_minibatches)]
+        probe_interval = self._choose_probe(weighted, branches)
+        minibatches = [self._shard(minibatch) for minibatch in weighted]
 
         has_later_updates = num_minibatches * self._optim.epochs > 1 and not whole
         if self._objective.trainer_ratio and has_later_updates:
             minibatches = [self._with_trainer_logprobs(minibatch) for minibatch in minibatches]
 
-        return Batch(groups, minibatches, mean_turn_advantages(groups, sample_groups), metrics)
+        return Batch(groups, minibatches, mean_turn_advantages(groups, sample_groups), metrics, probe_interval)
 
     def learn(self, batch: Batch, step: int) -> Json:
         """Runs all updates of one step, and returns their metrics. Steps count from 1."""
         # While a critic warms up, the policy is frozen, and its schedule has not begun.
         critic_warmup = self.critic.settings.warmup if self.critic else 0
         frozen = step <= critic_warmup
-        lr = 0.0 if frozen else learning_rate(step - critic_warmup, self._steps - critic_warmup, self._optim)
+        share = 0.0 if frozen else schedule(step - critic_warmup, self._steps - critic_warmup, self._optim)
+        if self.step_size:
+            share *= self.step_size.caution
+        peak_lr = self.step_size.rate if self.step_size else float(self._optim.lr)
 
-        learning_rates = [lr]
+        learning_rates = [share * peak_lr]
         if self.critic:
-            learning_rates += [self._optim.lr, self.critic.settings.lr]  # of its layers, and of its head
+            learning_rates += [peak_lr, self.critic.settings.lr]  # of its layers, and of its head
 
+        is_probed = not frozen and self._is_probe_due(step, batch.probe_interval)
+        start = self.snapshot() if self.step_size and is_probed else {}
         results = []
         grad_norms = []
         for _ in range(self._optim.epochs):
@@ -159,8 +192,14 @@ class Trainer(Learner):
                 results.append(self._run_minibatch(minibatch, frozen, policy_version=step - 1))
                 grad_norms.append(self.optim_step(*learning_rates))
 
+        lr = learning_rates[0]
+        update_kl = None
+        if is_probed:
+            update_kl, scale = self._size_step(results[0].probe, start, share, has_gradient=any(grad_norms))
+            lr *= scale
+
         tokens_flat = self._optim.epochs * _count_flat_tokens(batch.groups)
-        return _step_metrics(results, grad_norms, tokens_flat, lr) | batch.metrics
+        return _step_metrics(results, grad_norms, tokens_flat) | {"update_kl": update_kl, "lr": lr} | batch.metrics
 
     def update(
         self, groups: Groups, advantages: EpisodeAdvantages | None, step: int, teacher: TeacherScores | None = None
@@ -182,13 +221,46 @@ class Trainer(Learner):
             for weight in self.reference.values():
                 self.parallel.move(weight, "cpu")
 
+    def snapshot(self, values: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """A copy of the trained weights, or of stored `values` for them. A whole model's is kept on the CPU."""
+        snapshot = {}
+        for name, parameter in self.policy.parameters.items():
+            value = self.parallel.shard_like(values[name], parameter) if values else parameter
+            snapshot[name] = value.detach().clone()
+            if not self.policy.lora.rank:
+                self.parallel.move(snapshot[name], "cpu")
+        return snapshot
+
+    def scale_change(self, snapshot: Mapping[str, Tensor], factor: float) -> None:
+        """Multiplies the change of the policy's weights since the snapshot."""
+        self.policy.scale_change(snapshot, factor)
+        self.policy.mark_updated()
+
     # Preparing a batch
+
+    def _with_own_logprobs(self, groups: Groups, samples: Sequence[Sample], every_one: bool) -> list[Sample]:
+        """An aided episode is learned as if the policy had sampled it by itself, and so with a ratio of 1."""
+        episodes = [episode for group in groups for episode in group]
+        places = [
+            place
+            for place, (episode, sample) in enumerate(zip(episodes, samples, strict=True))
+            if episode.is_aided and (every_one or any(sample.advantages))
+        ]
+        rescored = list(samples)
+        if places:
+            logprobs = self._score_episodes([[episodes[place]] for place in places], self._logprobs)
+            for place, own in zip(places, logprobs, strict=True):
+                rescored[place] = replace(samples[place], sampler_logprobs=own)
+        return rescored
+
+    def _logprobs(self, episodes: Sequence[Episode]) -> list[Tensor]:
+        rows = [Row(episode.ids, episode.positions) for episode in episodes]
+        return self.forward(rows, self._objective.temperature, self._objective.bundle_size)
 
     def _with_reference_logprobs(self, groups: Groups, samples: Sequence[Sample]) -> list[Sample]:
         def score(episodes: Sequence[Episode]) -> list[Tensor]:
-            rows = [Row(episode.ids, episode.positions) for episode in episodes]
             with self.policy.swap_weights(self.reference):
-                return self.forward(rows, self._objective.temperature, self._objective.bundle_size)
+                return self._logprobs(episodes)
 
         pairs = zip(samples, self._score_episodes(groups, score), strict=True)
         return [replace(sample, reference_logprobs=logprobs) for sample, logprobs in pairs]
@@ -231,8 +303,8 @@ class Trainer(Learner):
             costs.append(count_distinct_tokens([episode.ids for episode in group]))
         return self.parallel.map_groups(groups, costs, lambda episodes: download(score(episodes)))
 
-    def _make_minibatch(self, sample_groups: Sequence[Sequence[EpisodeSamples]]) -> list[Sample]:
-        """The samples of one update, weighted so that the sum of their losses is the mean over these groups."""
+    def _weigh(self, sample_groups: Sequence[Sequence[EpisodeSamples]]) -> list[list[Sample]]:
+        """The groups of one update, weighted so that the sum of their samples' losses is the mean over them."""
         average = "groups" if self.paired else self._settings.average
         weighted_groups = with_token_weights(sample_groups, average)
 
@@ -240,14 +312,27 @@ class Trainer(Learner):
             # A group with no advantage adds exactly nothing to the gradient, so it need not be computed.
             # If that is true of all, one stays, to measure the log-prob gap on.
             weighted_groups = [group for group in weighted_groups if has_advantage(group)] or weighted_groups[:1]
-            if self._settings.advantage == "best":  # and the same goes for all but one episode of each group
-                weighted_groups = [
-                    [sample for sample in group if any(sample.advantages)] or group[:1] for group in weighted_groups
-                ]
 
-        costs = []
-        for group in weighted_groups:
-            costs.append(count_distinct_tokens([sample.row.ids for sample in group]))
+        return weighted_groups
+
+    def _choose_probe(self, minibatches: Sequence[list[list[Sample]]], branches: Groups) -> int:
+        """Marks a few rows of the first update as the probe. Returns every how many steps it is worth its cost."""
+        count = MAX_PROBE_ROWS
+        if not self._settings.offline:
+            count = min(count, max(2, len(branches) // GROUPS_PER_PROBE_ROW))
+        probed = [group for group in minibatches[0] if group][:count]
+        for group in probed:
+            group[0] = replace(group[0], is_probe=True)
+
+        # In tokens of a forward pass. A backward pass costs as much again, and so does sampling them one by one.
+        work = 2 * self._optim.epochs * sum(_count_distinct(itertools.chain(*groups)) for groups in minibatches)
+        if not self._settings.offline:
+            work += 2 * count_distinct_tokens([branch.ids for group in branches for branch in group])
+        return math.ceil(_count_distinct(group[0] for group in probed) / max(MAX_PROBE_SHARE * work, 1)) or 1
+
+    def _shard(self, weighted_groups: Sequence[Sequence[Sample]]) -> list[Sample]:
+        """This process's samples of one update."""
+        costs = [_count_distinct(group) for group in weighted_groups]
         samples = self.parallel.shard_groups(weighted_groups, costs)
 
         num_rows = sum(len(group) for group in weighted_groups)
@@ -268,13 +353,79 @@ class Trainer(Learner):
             if sample.policy_version == policy_version:
                 sampler_logprobs = np.array(sample.sampler_logprobs, np.float32)
                 gaps.append(np.abs(logprobs - sampler_logprobs))
-        return MinibatchResult(metrics, self.parallel.concatenate(np.concatenate(gaps)))
+
+        probe = [
+            ProbeRow(sample.row, *download([logprobs, entropy]))
+            for sample, logprobs, entropy in zip(samples, result.logprobs, result.entropy, strict=True)
+            if sample.is_probe
+        ]
+        return MinibatchResult(metrics, self.parallel.concatenate(np.concatenate(gaps)), probe)
+
+    # The size of the step
+
+    def _is_probe_due(self, step: int, interval: int) -> bool:
+        is_settled = self.step_size.is_settled if self.step_size else step > SETTLING_STEPS
+        return self._optim.target_kl is not None and (not is_settled or step % interval == 0)
+
+    def _size_step(
+        self, probe: Sequence[ProbeRow], start: Mapping[str, Tensor], share: float, has_gradient: bool
+    ) -> Fit:
+        """Measures how far the policy has moved since `start`. With a rate of auto, holds that to the target."""
+
+        def measure() -> float:
+            after = download(self.forward([old.row for old in probe], self._objective.temperature))
+            pairs = zip(probe, after, strict=True)
+            return self._mean_over_ranks([episode_kl(old.logprobs, new, old.entropy) for old, new in pairs])
+
+        target = self._optim.target_kl
+        if not self.step_size or not target or not share:
+            return Fit(measure(), 1.0)
+        if self._settings.name == "sft":
+            surprise = self._mean_over_ranks([per_episode(-old.logprobs) for old in probe])
+            target = max(target, SFT_TARGET_SHARE * surprise)
+        return self.step_size.fit(target * share**2, measure, partial(self.scale_change, start), has_gradient)
+
+    def _mean_over_ranks(self, values: Sequence[float]) -> float:
+        gathered = self.parallel.concatenate(np.array(values, np.float64))
+        return math.fsum(gathered) / max(len(gathered), 1)
 
     # Checkpoints
+
+    def state(self) -> dict[str, Tensor]:
+        return super().state() | (self.step_size.state() if self.step_size else {})
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        super().restore(state)
+        if self.step_size:
+            self.step_size.restore(state)
 
     def _extra_weights(self) -> dict[str, Tensor]:
         reference = {f"reference/{name}": weight for name, weight in self.reference.items()}
         return super()._extra_weights() | reference
+
+
+def _imitated(sample_groups: Sequence[Sequence[EpisodeSamples]]) -> list[list[EpisodeSamples]]:
+    """Only the episodes that have an advantage, so that a large group weighs no more than a small one.
+
+    If there is none, one stays, to measure the log-prob gap on.
+    """
+    imitated = [[samples for samples in group if has_advantage(samples)] for group in sample_groups]
+    return [group for group in imitated if group] or [[sample_groups[0][0]]]
+
+
+def _deal(
+    sample_groups: Sequence[Sequence[EpisodeSamples]], num_minibatches: int
+) -> list[list[Sequence[EpisodeSamples]]]:
+    """The groups of each update. What a search has found is in all of them.
+
+    It is dear to find, and one update among several lifts its chance too little for it to be found again soon.
+    """
+    minibatches = []
+    for number in range(num_minibatches):
+        others = [group for place, group in enumerate(sample_groups) if place % num_minibatches != number]
+        finds = [group for group in others if any(samples[-1].is_find for samples in group)]
+        minibatches.append([*sample_groups[number::num_minibatches], *finds])
+    return minibatches
 
 
 def _takes_ratio_against_trainer(policy: Policy, settings: LossSettings) -> bool:
@@ -294,14 +445,16 @@ def _moe_aux_weight(policy: Policy, settings: LossSettings) -> float:
     return getattr(policy.config, "router_aux_loss_coef", 0.0)
 
 
+def _count_distinct(samples: Iterable[Sample]) -> int:
+    return count_distinct_tokens([sample.row.ids for sample in samples])
+
+
 def _count_flat_tokens(groups: Groups) -> int:
     """The tokens that one pass would compute if no prefix were shared. An episode's last token predicts nothing."""
     return sum(len(branch.ids) - 1 for group in split_branches(groups) for branch in group)
 
 
-def _step_metrics(
-    results: Sequence[MinibatchResult], grad_norms: Sequence[float | None], tokens_flat: int, lr: float
-) -> Json:
+def _step_metrics(results: Sequence[MinibatchResult], grad_norms: Sequence[float | None], tokens_flat: int) -> Json:
     """The metrics of a step, from those of its updates. Most are the mean over the updates."""
     metrics: Json = {}
     for name in results[0].metrics:
@@ -317,5 +470,4 @@ def _step_metrics(
     applied_norms = [norm for norm in grad_norms if norm is not None]
     metrics["grad_norm"] = max(applied_norms, default=None)
     metrics["skipped_updates"] = len(grad_norms) - len(applied_norms)
-    metrics["lr"] = lr
     return metrics

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from agentrl.components.checks.packages import SUPPORTED, check_packages
 from agentrl.components.checks.result import Check
-from agentrl.config.parsing import parse_new_run
+from agentrl.config.parsing import parse_config
 from agentrl.errors import RunError
 from agentrl.files import strict_json
 from agentrl.monitor.safe_text import printable
@@ -25,7 +25,7 @@ def run(flags: Sequence[str]) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options, setting_flags = parser.parse_known_args(flags)
-    config = with_full_paths(parse_new_run(setting_flags, parser.prog))
+    config = with_full_paths(parse_config(setting_flags, parser.prog))
 
     checks = list(check_packages(config))
     can_import_the_rest = not any(check.status == "fail" and check.name in SUPPORTED for check in checks)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from agentrl.cli.process import prepare_broadcast
 from agentrl.config.config import Config
-from agentrl.config.parsing import parse_config, parse_new_run
+from agentrl.config.parsing import is_given, parse_config
 from agentrl.distributed.ray.rank import reporting_errors
 from agentrl.episode import Episode
 from agentrl.errors import InputError
@@ -41,14 +41,18 @@ def _train(config: Config) -> None:
 
 def _read_config(flags: Sequence[str]) -> Config:
     """A resumed run's stored settings stand in for the defaults."""
-    config = parse_new_run(flags)
-    if not config.resume:
-        return config
-    if not config.out:
-        raise InputError("--resume needs the run's folder as --out")
-    stored = Path(config.out, "config.yaml").expanduser()
-    if stored.is_file():
-        return parse_config(flags, base=stored)
+    config = parse_config(flags)
+    if config.resume:
+        if not config.out:
+            raise InputError("--resume needs the run's folder as --out")
+        stored = Path(config.out, "config.yaml").expanduser()
+        if stored.is_file():
+            return parse_config(flags, base=stored)
+    if config.tools and config.env == Config.env and not config.mix and not is_given("data", flags):
+        raise InputError(
+            "--tools needs tasks that use them. Pass --data FILE. To offer them beside the built-in tools, on the "
+            "demo's tasks, pass --data train."
+        )
     return config
 
 

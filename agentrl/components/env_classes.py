@@ -3,12 +3,15 @@
 import importlib.util
 import inspect
 import sys
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from agentrl.environment import Environment
+from agentrl.config.config import Config
+from agentrl.config.settings import Source
+from agentrl.environment import Environment, Reward
 from agentrl.errors import InputError, suggest
 from agentrl.files.modules import import_source, load_module
 from agentrl.files.reading import builtin_folder
@@ -88,3 +91,11 @@ def _only_class(module: ModuleType, name: str) -> type[Environment]:
     if classes:
         message += f". Choose one: {' or '.join(f'{name}:{value.__name__}' for value in classes)}"
     raise InputError(message)
+
+
+def own_terms(config: Config, source: Source) -> Sequence[str | Reward]:
+    """The environment's reward terms, unless the settings put others in their place."""
+    for terms in (source.terms, config.reward.terms):
+        if terms is not None:
+            return terms
+    return load_environment(source.env).rewards

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from agentrl.components.env_args import constructor_arguments, user_parameter
-from agentrl.components.env_classes import FoundEnv, find_environment, load_environment
+from agentrl.components.env_classes import FoundEnv, find_environment, load_environment, own_terms
 from agentrl.components.llms import load_judge, load_user
 from agentrl.components.toolbox import Toolbox
 from agentrl.config.config import Config
@@ -56,15 +56,17 @@ def open_env_specs(config: Config, samples: bool = True) -> Iterator[dict[str, E
     if config.user.model and not with_user:
         raise InputError("user.model is set, but the environment has no simulated user. Try --env dialogue.")
 
-    def make_scorer(env_class: type[Environment], reward_model: Reward | None, judge: Judge | None) -> Scorer:
+    def make_scorer(name: str, reward_model: Reward | None, judge: Judge | None) -> Scorer:
         if config.agent.is_set:  # the environment then only demonstrates
             return Scorer(extra_terms, config.reward, reward_model, [AGENT_TERM], config.rollout.timeout, judge)
-        rewards = [*env_class.rewards, *extra_terms]
-        return Scorer(rewards, config.reward, reward_model, env_class.step_rewards, config.rollout.timeout, judge)
+        own = own_terms(config, sources[name])
+        rewards = [*own, *(term for term in extra_terms if not isinstance(term, str) or term not in own)]
+        step_rewards = found[name].env_class.step_rewards
+        return Scorer(rewards, config.reward, reward_model, step_rewards, config.rollout.timeout, judge)
 
     # Without the models, so that a misspelt name is refused before they are loaded.
     later_terms = [JUDGE_TERM] if config.judge.model else []
-    check_weights([make_scorer(env.env_class, None, None) for env in found.values()], later_terms)
+    check_weights([make_scorer(name, None, None) for name in found], later_terms)
 
     with contextlib.closing(Toolbox(config)) as toolbox:
         tools = {name: _tools_of(env, toolbox) for name, env in found.items()}
@@ -75,7 +77,7 @@ def open_env_specs(config: Config, samples: bool = True) -> Iterator[dict[str, E
         env_specs = {}
         for name, env in found.items():
             make_env = env_factory(sources[name], tools[name])
-            scorer = make_scorer(env.env_class, reward_model, judge)
+            scorer = make_scorer(name, reward_model, judge)
             env_specs[name] = EnvSpec(make_env, scorer, slots, user_parameter(env.env_class), make_user)
         yield env_specs
 

@@ -21,7 +21,7 @@ def check_objective(config: Config) -> None:
     if loss.has_critic and config.critic.model and config.critic.model != "policy":
         _check_critic_model(config.critic.model, config.model, config.trust_remote_code)
 
-    compares_within_groups = not (loss.offline or loss.has_critic or loss.advantage)
+    compares_within_groups = config.advantage == "group" and not loss.offline
     if compares_within_groups and config.group == 1 and config.steps:
         if not config.teacher.model:
             log.warning("With --group 1 every advantage is 0, so RL has nothing to learn from.")

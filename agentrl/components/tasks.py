@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentrl.components.env_classes import load_environment
+from agentrl.components.env_classes import load_environment, own_terms
 from agentrl.components.env_tasks import brings_tasks, demonstrable, own_tasks
 from agentrl.config.config import Config
 from agentrl.config.settings import ColumnSettings, Source
@@ -80,7 +80,8 @@ def load_split(
 def _read_options(config: Config, source: Source, columns: ColumnSettings) -> ReadOptions:
     """An answer is guessed only where success may depend on it. It would keep a reward model from scoring the row."""
     env_class = load_environment(source.env)
-    may_use_answers = "answer" in [*env_class.rewards, *config.reward.functions] or defines(env_class, "succeeded")
+    terms = [*own_terms(config, source), *config.reward.functions]
+    may_use_answers = _reads_gold(terms) or defines(env_class, "succeeded")
     return ReadOptions(columns, config.reward.checker, guess=may_use_answers and not config.reward.model)
 
 
@@ -119,8 +120,15 @@ def _judges_only_by_gold(config: Config, source: Source) -> bool:
     if config.agent.is_set or config.reward.model or config.judge.model or config.teacher.model:
         return False
     env_class = load_environment(source.env)
-    terms = [*env_class.rewards, *config.reward.functions, *env_class.step_rewards]
-    return "answer" in terms and all(isinstance(term, str) and term in TERMS and term != "success" for term in terms)
+    terms = [*own_terms(config, source), *config.reward.functions, *env_class.step_rewards]
+    # Beside `progress`, success is that of the gold. By itself it is the environment's own word.
+    if "success" in terms and "progress" not in terms:
+        return False
+    return _reads_gold(terms) and all(isinstance(term, str) and term in TERMS for term in terms)
+
+
+def _reads_gold(terms: Sequence[object]) -> bool:
+    return "answer" in terms or "progress" in terms
 
 
 def _warn_of_rows_without_gold(tasks: Sequence[Task]) -> None:
@@ -132,8 +140,8 @@ def _warn_of_rows_without_gold(tasks: Sequence[Task]) -> None:
             without_gold.append(task)
     if without_gold:
         log.warning(
-            "In %d of %d rows, no reward can tell a right reply from a wrong one, so RL teaches only format and "
-            "length there. The first has the id %s. Name the answers with --columns.answer, add --judge.model or "
+            "In %d of %d rows, no reward can tell a right reply from a wrong one, so RL teaches only the "
+            "format there. The first has the id %s. Name the answers with --columns.answer, add --judge.model or "
             "--reward.functions, or learn recorded replies with --config sft.",
             len(without_gold),
             len(tasks),
@@ -143,7 +151,7 @@ def _warn_of_rows_without_gold(tasks: Sequence[Task]) -> None:
 
 def load_demonstration_tasks(config: Config, train: Mapping[str, list[Task]]) -> dict[str, list[Task]]:
     """The tasks of the warm start, by the name of each environment that has any."""
-    if not config.warm_start.steps:
+    if not config.warm_start.num_steps:
         return {}
     sources = config.sources()
     candidates = train

@@ -33,7 +33,7 @@ class Config:
     """The environment's own settings: the keywords of its constructor, checked against their annotations."""
     engine: Literal["local", "sglang", "vllm"] = "local"
     """The inference engine that samples the model's replies: local, inside this process, or SGLang or vLLM servers."""
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model: str = "ibm-granite/granite-4.0-350m"
     """The model to train: a Hugging Face name or a local folder. NAME@REVISION pins a commit, tag or branch."""
     trust_remote_code: bool = field(default=False, metadata=SWITCH)
     """Allow the Python code in the model's repository to run. A model of MiniMind's own class needs it."""
@@ -64,12 +64,13 @@ class Config:
     """Also log the metrics to this experiment tracker."""
     seed: int = bounded(0, least=0, most=2**32 - 1)
     """Random seed of the LoRA initialization, the order of the tasks and the local engine's sampling."""
-    steps: int = bounded(13, least=0)
+    steps: int = bounded(24, least=0)
     """Number of training steps after the warm start. Each step trains on one batch of tasks."""
-    batch: int = bounded(24, least=1)
+    batch: int = bounded(16, least=1)
     """Number of tasks (prompts) in each step, over all ranks together."""
-    group: int = bounded(8, least=1)
-    """Rollouts of each task in a step (the group size). A rollout's advantage compares its reward with the group's."""
+    group: int = bounded(2, least=1)
+    """Rollouts of each task in a step (the group size). One without a success grows: see curriculum. For any other
+    advantage than best, the default is 8."""
 
     columns: settings.ColumnSettings = field(default_factory=settings.ColumnSettings)
     agent: settings.AgentSettings = field(default_factory=settings.AgentSettings)
@@ -112,6 +113,8 @@ class Config:
             raise InputError("parallel.offload_parameters needs --parallel.mode fsdp")
         if self.eval.patience and not self.eval.every:
             raise InputError("eval.patience counts evaluations, so it needs an eval.every above 0")
+        if self.optim.target_kl is None and self._has_automatic_rate:
+            raise InputError("a learning rate of auto needs an optim.target_kl, such as 1")
         _check_sampling(self)
         _check_servers(self)
         _check_lora(self)
@@ -120,6 +123,41 @@ class Config:
     def servers(self) -> settings.ServerSettings | None:
         """The settings of the servers that the run samples through, or None with the local engine."""
         return None if self.engine == "local" else getattr(self, self.engine)
+
+    @property
+    def advantage(self) -> str:
+        """The advantage estimator: that of `loss.advantage`, or else the one that the other settings call for."""
+        loss = self.loss
+        if loss.advantage:
+            return loss.advantage
+        if loss.has_critic:
+            return "gae"
+        needs_comparison = (
+            self.teacher.model
+            or self.judge.mode == "rank"
+            or (loss.scale, loss.credit) != (settings.LossSettings.scale, settings.LossSettings.credit)
+            or self.curriculum.refill
+            or self.curriculum.drop_equal
+        )
+        return "best" if loss.name == "cispo" and not needs_comparison else "group"
+
+    @property
+    def max_group(self) -> int:
+        """The most rollouts of one task in a step, apart from those with a hint or of a search."""
+        return self.curriculum.max_group or self.group * (settings.GROUP_GROWTH if self._seeks_success else 1)
+
+    @property
+    def search(self) -> int:
+        """The rollouts of one search."""
+        return self.curriculum.search if self._seeks_success else 0
+
+    @property
+    def _has_automatic_rate(self) -> bool:
+        return self.optim.lr == settings.AUTO or (self.warm_start.lr == settings.AUTO and self.warm_start.num_steps > 0)
+
+    @property
+    def _seeks_success(self) -> bool:
+        return self.advantage == "best" and self.judge.mode != "rank"  # a ranking needs its group whole
 
     def as_recipe(self) -> dict[str, Any]:
         """Every setting, nested as in a YAML recipe."""
@@ -221,7 +259,7 @@ def all_settings(config: Any, prefix: str = "") -> Iterator[Setting]:
 def check_values(config: Any) -> None:
     """Raises InputError for a setting that lacks a value, or is out of its range."""
     for setting in all_settings(config):
-        is_optional = setting.field.default is None
+        is_optional = type(None) in typing.get_args(setting.field.type)
         if setting.value is None and is_optional:
             continue
         if setting.value is None or setting.value == "":
@@ -275,10 +313,10 @@ def _check_loss(loss: settings.LossSettings, curriculum: settings.CurriculumSett
 
     if loss.name == "dpo" and (not loss.beta or loss.entropy):
         raise InputError("DPO needs a loss.beta above 0, such as 0.1, and takes no loss.entropy")
-    if loss.offline and (loss.advantage or curriculum != settings.CurriculumSettings()):
+    # A recipe for RL that only turns the search or the rows' hints off can still serve for SFT.
+    asked_for = dataclasses.replace(curriculum, search=0, row_hints=False)
+    if loss.offline and (loss.advantage or asked_for != settings.CurriculumSettings(search=0, row_hints=False)):
         raise InputError(f"{loss.name} has no rewards, so it takes no loss.advantage and no curriculum setting")
-    if loss.max_surprise and loss.advantage != "best":
-        raise InputError("loss.max_surprise is for --loss.advantage best")
     if loss.kl == "reward" and not loss.has_critic:
         raise InputError("loss.kl: a KL in the reward needs a critic. Add --loss.advantage gae.")
 
@@ -287,8 +325,12 @@ def _check_sampling(config: Config) -> None:
     max_group = config.curriculum.max_group
     if max_group and max_group < config.group:
         raise InputError(f"curriculum.max_group must be at least group, which is {config.group}")
-    if max_group and config.judge.mode == "rank":
+    if max_group and max_group > config.group and config.judge.mode == "rank":
         raise InputError("curriculum.max_group scores a group in parts, so it can't go with --judge.mode rank")
+    if config.curriculum.hint and config.judge.mode == "rank":
+        raise InputError("curriculum.hint scores a group in parts, so it can't go with --judge.mode rank")
+    if config.loss.max_surprise and config.advantage != "best":
+        raise InputError("loss.max_surprise is for --loss.advantage best")
     if config.rollout.partial and config.curriculum.refill:
         raise InputError("curriculum.refill waits for every group, so it can't go with rollout.partial")
     if config.rollout.partial and not config.rollout.staleness:

@@ -11,6 +11,7 @@ import jsonargparse
 
 from agentrl.config.config import APPS_FIELD, Config, Setting, all_settings, members
 from agentrl.config.help import format_help
+from agentrl.config.upgrade import upgraded
 from agentrl.errors import InputError, suggest
 from agentrl.files import strict_yaml
 from agentrl.files.reading import builtin_folder, locate, read_text
@@ -19,21 +20,31 @@ ConfigT = TypeVar("ConfigT")
 KnownSettings = Mapping[str, Setting]  # by dotted name, each with its default as its value
 
 MAX_ERROR_CHARS = 300
-ENVIRONMENTS_WITH_RECIPE = ("tools", "support")
+COMPARED_GROUP = 8  # the default group where rollouts are compared, and no group grows
 
 
 def parse_config(flags: Sequence[str], prog: str = "agentrl train", base: Path | None = None) -> Config:
     """The settings of a run. `base` is a stored run's config.yaml, whose values take the place of the defaults."""
-    return parse_settings(Config, flags, prog, base)
-
-
-def parse_new_run(flags: Sequence[str], prog: str = "agentrl train") -> Config:
-    """As `parse_config`. Given neither a recipe nor tasks, some built-in environments take the recipe of their name."""
-    config = parse_config(flags, prog)
-    is_told = any(flag.partition("=")[0] in ("--config", "--data") for flag in flags)
-    if is_told or config.mix or config.agent.is_set or config.env not in ENVIRONMENTS_WITH_RECIPE:
+    config = parse_settings(Config, flags, prog, base)
+    if base or config.advantage == "best" or is_given("group", flags):
         return config
-    return parse_config(flags, prog, base=builtin_folder("trainer") / f"{config.env}.yaml")
+    return dataclasses.replace(config, group=COMPARED_GROUP)
+
+
+def is_given(name: str, flags: Sequence[str]) -> bool:
+    """Whether a flag or the recipe sets this setting of a run, even if to its default."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config")
+    parser.add_argument(f"--{name}", dest="value")
+    options, _ = parser.parse_known_args(flags)
+    if options.value is not None or not options.config:
+        return options.value is not None
+    known = {setting.name: setting for setting in all_settings(Config())}
+    return name in _read_recipe(known, _locate_recipe(options.config))
+
+
+def _locate_recipe(name: str) -> Path:
+    return locate(name, builtin_folder("trainer"), ".yaml", "--config")
 
 
 def parse_settings(kind: type[ConfigT], flags: Sequence[str], prog: str, base: Path | None = None) -> ConfigT:
@@ -83,8 +94,7 @@ def _parse_values(known: KnownSettings, flags: Sequence[str], base: Path | None)
     if base:
         values.update(_read_recipe(known, base))
     if first_options.config:
-        recipe_path = locate(first_options.config, builtin_folder("trainer"), ".yaml", "--config")
-        values.update(_read_recipe(known, recipe_path))
+        values.update(_read_recipe(known, _locate_recipe(first_options.config)))
     for name in repeatable:
         items = getattr(first_options, name)
         if items:
@@ -117,8 +127,12 @@ def _read_recipe(known: KnownSettings, path: Path) -> dict[str, Any]:
     if not isinstance(recipe, dict):
         raise InputError(f"{path}: a recipe holds settings, as in `steps: 10`")
 
+    named = dict(_flatten(known, recipe))
+    if path.name == "config.yaml" and path.with_name("run.json").exists():
+        named = upgraded(named)
+
     values = {}
-    for name, value in _flatten(known, recipe):
+    for name, value in named.items():
         _require_known(known, name, where=f"{path}: ")
         if isinstance(value, str) and name in known and known[name].is_repeatable:
             value = [value]

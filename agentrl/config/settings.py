@@ -12,6 +12,9 @@ from agentrl.errors import InputError
 CHECKERS = ("auto", "math", "choice", "text", "exact")
 LOSSES = ("cispo", "grpo", "gspo", "ppo", "sft", "dpo")
 ADVANTAGES = ("group", "gae", "best")
+AUTO = "auto"
+GROUP_GROWTH = 4  # in each round. Every round waits for its slowest episode, so there are few.
+DEFAULT_WARM_STEPS = 8
 AGENT_TERM = "agent"  # the name of the reward that an agent returns
 SECONDS_PER_DAY = 86400
 
@@ -28,8 +31,10 @@ class ValueRange:
     above: float | None = None
     most: float = math.inf
 
-    def check(self, name: str, value: float) -> None:
-        """Raises InputError unless the value is finite and in range."""
+    def check(self, name: str, value: float | str) -> None:
+        """Raises InputError unless the value is finite and in range. A word, such as auto, has no range."""
+        if isinstance(value, str):
+            return
         if isinstance(value, float) and not math.isfinite(value):
             raise InputError(f"{name} must be a finite number, not {value}")
         if self.least is not None and value < self.least:
@@ -59,6 +64,8 @@ class Source:
     """Its share of each batch is this weight divided by the sum of all entries' weights."""
     env_args: dict = field(default_factory=dict)
     """Its own settings, as for --env_args."""
+    terms: list[str] | None = None
+    """Built-in reward terms to use in place of its own. If unset, those of reward.terms."""
 
 
 @dataclass(frozen=True)
@@ -96,14 +103,15 @@ class AgentSettings:
 class RolloutSettings:
     """How episodes are sampled. An episode, or rollout, is one attempt at a task, in one or more turns."""
 
-    turns: int = bounded(3, least=1)
+    turns: int = bounded(10, least=1)
     """Maximum number of model replies in an episode."""
-    temperature: float = bounded(0.8, above=0)
+    temperature: float = bounded(1.0, above=0)
     """Sampling temperature during training. The loss takes its log-probabilities at the same temperature."""
-    max_new_tokens: int = bounded(96, least=1)
+    max_new_tokens: int = bounded(512, least=1)
     """Maximum length of one model reply, in tokens. Raise it for a model that reasons before it answers."""
-    max_tokens: int = bounded(2048, least=2)
-    """Maximum length of a whole episode, in tokens: the prompt, the replies and the tool results together."""
+    max_tokens: int = bounded(8192, least=2)
+    """Maximum length of a whole episode, in tokens: the prompt, the replies and the tool results together. A model
+    with a shorter context has that as its limit."""
     skip_long: float = bounded(0.4, least=0, most=1)
     """Training leaves out tasks whose prompt exceeds rollout.max_tokens, unless they are more than this fraction."""
     observation_chars: int = bounded(2048, least=1)
@@ -137,12 +145,20 @@ class CurriculumSettings:
     """Stop sampling a task for good once this fraction of a group's rollouts has solved it. ScaleRL uses 0.9. If
     unset, no task is retired."""
     solved_reward: float | None = bounded(None)
-    """For curriculum.max_group and curriculum.retire, the lowest reward at which an episode has solved its task. If
+    """The lowest reward at which an episode has solved its task, for these settings and for the advantage best. If
     unset, the environment's succeeded decides. Without that, the episode must state the task's answers or, if it has
     none, make its calls."""
-    max_group: int | None = bounded(None, least=2)
-    """While no rollout of a group has solved its task, sample more, up to this many in all. If unset, no group
-    grows."""
+    max_group: int | None = bounded(None, least=1)
+    """While no rollout of a group has solved its task, sample more, up to this many in all. If unset, 4 times group for
+    the advantage best, and otherwise no group grows."""
+    search: int = bounded(24, least=0)
+    """For the advantage best: a group that still has no success, and no hint, gets this many rollouts that try the
+    policy's less likely tokens. At most a quarter of a batch's groups do. 0 turns the search off."""
+    hint: str | None = None
+    """Help for the tasks whose row has no hint of its own. The policy sees it only when a group has no success without
+    it, and it is never part of a trained or evaluated prompt."""
+    row_hints: bool = True
+    """Use the text in a row's hint column in that way."""
 
 
 @dataclass(frozen=True)
@@ -180,12 +196,15 @@ class RewardSettings:
 
     functions: list[str] = field(default_factory=list, metadata=REPEATABLE)
     """Reward terms to add to the environment's own: FILE.py:NAME, MODULE:NAME, or the name of a built-in term."""
+    terms: list[str] | None = None
+    """Built-in reward terms to use in place of the environment's own, as a list. If unset, the environment's."""
     weights: dict[str, float] = field(default_factory=dict)
     """The weight of each reward term, by the term's name. A term that is not listed has weight 1."""
     checker: Literal["auto", "math", "choice", "text", "exact"] = "auto"
     """How a reply is compared with a task's answers, unless its row names a checker. auto goes by an answer's form."""
-    clip: float = bounded(3.0, above=0)
-    """An episode's total reward is clipped to the range from minus this value to plus this value."""
+    clip: float | None = bounded(None, above=0)
+    """Clip an episode's total reward to the range from minus this value to plus this value. If unset, no reward is
+    clipped."""
     model: str | None = None
     """A reward model that scores replies to open-ended tasks: a Hugging Face name or a local folder."""
     trust_remote_code: bool = False
@@ -207,9 +226,10 @@ class LossSettings:
     """The loss. For RL: cispo, grpo, gspo, ppo, or your own function as FILE.py:NAME. sft and dpo train on replies
     that are recorded in the data."""
     advantage: str | None = None
-    """The advantage estimator: group (the reward minus its group's mean), gae (with a critic), best (imitate each
-    group's best success), or your own function as FILE.py:NAME. If unset, gae for ppo and group for the other
-    losses."""
+    """The advantage estimator: best (imitate each group's best rollout), group (the reward minus its group's mean),
+    gae (with a critic), or your own function as FILE.py:NAME. If unset, best for cispo, gae for ppo, and group for the
+    other losses. It is group for cispo too with a teacher, a judge who ranks, or a setting that only group-relative
+    advantages have: loss.scale, loss.credit, curriculum.refill or curriculum.drop_equal."""
     ratio_min: float = bounded(0.0, least=0, most=1)
     """For CISPO, the lower clip of the importance ratio. It is the bound itself, not a distance from 1."""
     ratio_max: float = bounded(5.0, least=1)
@@ -271,7 +291,7 @@ class CriticSettings:
     unset, the critic is a value head on the policy itself."""
     lr: float = bounded(0.01, least=0)
     """Learning rate of the value head. The default suits rewards of about 1. The other layers of a separate critic
-    use optim.lr."""
+    take the policy's peak rate."""
     weight: float = bounded(0.1, least=0)
     """With a value head on the policy, the coefficient of the value loss in the gradient of the shared layers."""
     warmup: int = bounded(0, least=0)
@@ -290,14 +310,19 @@ class CriticSettings:
 
 @dataclass(frozen=True)
 class OptimSettings:
-    """The AdamW optimizer and its learning rate schedule: a linear warm-up, then a cosine decay."""
+    """The AdamW optimizer, and the size of its steps, which falls along a cosine."""
 
-    lr: float = bounded(2.5e-4, least=0)
-    """Peak learning rate, after the warm start. The default suits LoRA. Full fine-tuning needs about 1e-6."""
+    lr: float | Literal["auto"] = bounded(AUTO, least=0)
+    """Learning rate, after the warm start. auto sizes each step by how far it moves the policy, and cuts back one that
+    oversteps. A number is the peak of a fixed schedule."""
+    target_kl: float | None = bounded(1.0, above=0)
+    """With a learning rate of auto, how far a step moves the policy before the decay: the KL divergence in nats, per
+    episode or per 100 tokens of a longer one. With a fixed rate, null saves measuring update_kl."""
     warmup: int = bounded(2, least=0)
-    """Number of steps over which the learning rate rises to its peak."""
-    final_lr_ratio: float = bounded(0.2, least=0, most=1)
-    """The learning rate at the end of the decay, as a fraction of the peak. 1 keeps it constant."""
+    """Number of steps over which a fixed learning rate rises to its peak."""
+    final_lr_ratio: float = bounded(0.5, least=0, most=1)
+    """The learning rate at the end of the decay, as a fraction of the peak. With auto, the steps' length. 1 means
+    no decay."""
     beta1: float = bounded(0.9, least=0, most=0.9999)
     """Adam's beta1: the decay rate of its running mean of the gradient."""
     beta2: float = bounded(0.95, least=0, most=0.9999)
@@ -308,7 +333,7 @@ class OptimSettings:
     """Gradient clipping: a gradient with a larger norm is scaled down to this norm."""
     epochs: int = bounded(1, least=1)
     """Number of training passes over each batch (PPO epochs)."""
-    minibatch: int = bounded(6, least=0)
+    minibatch: int = bounded(4, least=0)
     """Maximum number of tasks, each with all its rollouts, in one optimizer update. 0 takes the whole batch."""
 
 
@@ -382,17 +407,23 @@ class ParallelSettings:
 class WarmStartSettings:
     """Supervised fine-tuning on demonstrations before RL, for a model that can't call tools yet."""
 
-    steps: int = bounded(8, least=0)
-    """Number of supervised steps before RL. 0 skips the warm start."""
+    steps: int | None = bounded(None, least=0)
+    """Number of supervised steps before RL. If unset, 8 with warm_start.data, and otherwise none."""
     data: str | None = None
     """The demonstrations: recorded conversations, or tasks that the environment can solve itself. If unset, those
     among the training tasks."""
     batch: int = bounded(7, least=1)
     """Number of demonstrations in each supervised step."""
-    lr: float = bounded(2e-3, least=0)
-    """Peak learning rate of the warm start. The default suits LoRA. Full fine-tuning needs about 1e-5."""
+    lr: float | Literal["auto"] = bounded(AUTO, least=0)
+    """Learning rate of the warm start, as for optim.lr."""
     final_lr_ratio: float = bounded(0.5, least=0, most=1)
     """The learning rate at the end of the warm start's cosine decay, as a fraction of the peak."""
+
+    @property
+    def num_steps(self) -> int:
+        if self.steps is None:
+            return DEFAULT_WARM_STEPS if self.data else 0
+        return self.steps
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 class SamplingParams:
     """How to sample one reply.
 
-    Only the local engine reads `ends`, `top_k` and `top_p`, which are for users' own loops. Rollouts leave them unset,
-    because the trainer must know the distribution that each token was sampled from.
+    Only the local engine reads `ends` and `top_p`, which are for users' own loops. Of a run's rollouts, only a search
+    sets `top_k`, because the trainer checks the distribution that the others' tokens were sampled from.
     """
 
     temperature: float  # 0 is greedy, with log-probs at temperature 1

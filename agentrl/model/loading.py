@@ -2,7 +2,9 @@
 
 import copy
 import hashlib
+import json
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import accelerate
@@ -74,6 +76,17 @@ def add_stop_ids(model: Any, ids: Iterable[int]) -> None:
     if missing:
         model.generation_config.eos_token_id = [*listed, *missing]
         model.generation_config._from_model_config = False  # or transformers may make it anew from config.json
+
+
+def spell_out_rope_theta(config_file: Path) -> None:
+    """Puts `rope_theta` back where published configs have it. transformers saves it only within `rope_parameters`.
+
+    SGLang's Granite reads the published place alone, and would take a default that makes it another model.
+    """
+    config = json.loads(config_file.read_bytes())
+    theta = (config.get("rope_parameters") or {}).get("rope_theta")
+    if theta is not None:
+        config_file.write_text(json.dumps(config | {"rope_theta": theta}, indent=2) + "\n", encoding="utf-8")
 
 
 def _load_language_model(name: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:

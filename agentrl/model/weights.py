@@ -77,6 +77,14 @@ class Weights:
         return {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
 
     @torch.no_grad()
+    def scale_change(self, snapshot: Mapping[str, Tensor], factor: float) -> None:
+        """Multiply each weight's change since the snapshot, which may be on another device. At 0 it is undone."""
+        for name, parameter in self.parameters.items():
+            current = local_part(parameter)
+            earlier = local_part(snapshot[name]).to(current.device)
+            current.copy_(earlier.lerp(current, factor) if factor else earlier)
+
+    @torch.no_grad()
     def assign(self, values: Mapping[str, Tensor]) -> None:
         """Overwrite each trained weight with the value of its name."""
         for name, parameter in self.parameters.items():
@@ -125,6 +133,7 @@ class Weights:
         """Save the whole model in transformers' format, with the adapters merged."""
         weights = {name: value.to(dtype or value.dtype) for name, value in self._merged_state_dict().items()}
         self.model.save_pretrained(folder, state_dict=weights)
+        loading.spell_out_rope_theta(Path(folder, "config.json"))
 
     def save_adapter(self, folder: Path) -> None:
         """Save the adapter alone, in peft's format."""

@@ -9,6 +9,7 @@ _FORMATS = {
     "train": {
         "reward": "+.2f",
         "success": ".2f",
+        "hinted": ".2f",
         "dropped": "d",
         "loss": "+.3f",
         "margin": "+.2f",
@@ -16,6 +17,8 @@ _FORMATS = {
         "value_loss": ".3f",
         "kl_episode": ".2f",
         "teacher_kl": ".3f",
+        "update_kl": ".2f",
+        "lr": ".1e",
         "logprob_gap": ".0e",
         "tokens_computed": "d",
         "tokens_flat": "d",
@@ -40,7 +43,7 @@ def headline_metrics(line: Json) -> dict[str, str]:
     for name, number_format in _FORMATS[line["phase"]].items():
         if name == "accuracy" and not is_dpo:
             continue  # it only sums up the others
-        if name == "dropped" and not line.get(name):
+        if name in ("dropped", "hinted") and not line.get(name):
             continue
         if line.get(name) is not None:
             formatted[name] = format(line[name], number_format)

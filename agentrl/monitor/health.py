@@ -41,6 +41,12 @@ _GAP_CAUSES = (
 )
 
 
+NO_SUCCESS_ADVICE = (
+    "Read a few episodes with agentrl replay, to see that the task can be done and that the checker is right. Then say "
+    "how in one sentence, as --curriculum.hint TEXT or as each row's hint. Or give demonstrations as --warm_start.data."
+)
+
+
 class Trend(NamedTuple):
     """A metric's mean over the first WINDOW training steps, and over the latest WINDOW."""
 
@@ -96,7 +102,7 @@ def large_logprob_gap(history: MetricHistory) -> str | None:
 
     gap = history.last[metric]
     if gap is None:
-        if history.last.get("staleness"):
+        if any(history.last.get(name) for name in ("staleness", "hinted", "searched")):
             return None  # no token was on-policy, so nothing was measured
         gap = math.nan  # a value that is not finite is stored as null
     if gap < limit:
@@ -153,7 +159,7 @@ def _cause_of_equal_rewards(history: MetricHistory, share: float) -> str:
     if identical > share / 2:
         return (
             f"the policy is too certain to explore: in {identical:.0%} of the groups, all rollouts are the same. Lower "
-            "--warm_start.steps or --optim.lr, or raise --rollout.temperature."
+            "--warm_start.steps or --optim.lr, raise --rollout.temperature, or take --loss.advantage best."
         )
 
     if success is not None and success <= OUT_OF_REACH_SUCCESS:
@@ -163,8 +169,8 @@ def _cause_of_equal_rewards(history: MetricHistory, share: float) -> str:
         if first_success - 2 * standard_error > 2 * OUT_OF_REACH_SUCCESS:  # a small batch may just have been lucky
             return f"the updates have broken the policy, whose success began at {first_success:.0%}. Lower --optim.lr."
         return (
-            f"the rollouts differ, but {1 - success:.0%} fail, so the tasks are out of reach. Add demonstrations for "
-            "the warm start, easier tasks, a reward for partial progress, or --curriculum.max_group."
+            f"the rollouts differ, but {1 - success:.0%} fail, so the tasks are out of reach. Add a "
+            "--curriculum.hint, demonstrations, easier tasks, a reward for partial progress, or --curriculum.max_group."
         )
 
     reward = history.recent("reward")[0]
@@ -174,14 +180,36 @@ def _cause_of_equal_rewards(history: MetricHistory, share: float) -> str:
     )
 
 
+def no_success(history: MetricHistory) -> str | None:
+    """Nothing has succeeded from the first step on, not even with a hint."""
+    steps = [line for line in history.lines if line["phase"] == "train"]
+    if not steps or any(line.get("unsolved_groups", 0) < 1 or line.get("hinted_success") for line in steps):
+        return None
+    if "teacher_kl" in steps[-1]:
+        return None  # a teacher has as much to teach in failures
+    outcome = "succeeded" if "success" in steps[-1] else "succeeded or outscored its group"
+    with_hint = ", even with the hint" if steps[-1].get("hinted") else ""
+    return f"none of the {steps[-1]['episodes']} rollouts has {outcome}{with_hint}. {NO_SUCCESS_ADVICE}"
+
+
+def rolled_back(history: MetricHistory) -> str | None:
+    """The policy has collapsed, and the run has gone back."""
+    step = history.last.get("rolled_back_to")
+    if step is None:
+        return None
+    return f"the policy has collapsed. Its weights are back at step {step}, and go on from there in smaller steps."
+
+
 def unsolved_groups(history: MetricHistory) -> str | None:
-    """Most groups grow to their limit without a success, which costs the most and teaches nothing."""
+    """Most groups end without a success, which costs the most and teaches nothing."""
     shares = history.recent("unsolved_groups")
     if len(shares) < WINDOW or fmean(shares) <= MAX_UNSOLVED_SHARE or entropy_explosion(history):
         return None
+    if no_success(history) or history.mean("hinted_success") or history.mean("success") is None:
+        return None
     return (
-        f"{fmean(shares):.0%} of the groups find no success within --curriculum.max_group. Likely cause: the tasks are "
-        "out of reach and need more demonstrations, or --loss.max_surprise is so low that it passes over real ones."
+        f"{fmean(shares):.0%} of the groups find no success. Likely cause: the tasks are out of reach, and need a "
+        "--curriculum.hint, demonstrations, or a larger --curriculum.max_group."
     )
 
 
@@ -191,9 +219,12 @@ def entropy_collapse(history: MetricHistory) -> str | None:
     is_solved = (history.mean("success") or 0.0) >= SOLVED_SUCCESS
     if entropy is None or entropy.now >= MIN_ENTROPY_RATIO * entropy.start or is_solved:
         return None
+    if "equal_reward_groups" not in history.last and history.last.get("unsolved_groups", 1) <= MAX_UNSOLVED_SHARE:
+        return None  # imitation lowers the entropy by design, and the groups still find their successes
     return (
         f"entropy has collapsed from {entropy.start:.2g} to {entropy.now:.2g}, so the policy hardly explores. Likely "
-        "cause: too high an --optim.lr, or too many passes over few tasks. --loss.beta holds it nearer its start."
+        "cause: too high an --optim.lr or --optim.target_kl, or too many passes over few tasks. --loss.beta holds "
+        "it nearer its start."
     )
 
 
@@ -209,7 +240,7 @@ def entropy_explosion(history: MetricHistory) -> str | None:
     if history.mean("entropy_bonus"):
         cause = "the entropy bonus outweighs the advantages, most of all where rewards are equal. Lower --loss.entropy"
     else:
-        cause = "too high an --optim.lr, or a loss that pays for entropy. Lower that"
+        cause = "too high an --optim.lr or --optim.target_kl, or a loss that pays for entropy. Lower that"
     return (
         f"entropy has exploded from {start:.2g} to {now:.2g}, so the policy is turning into noise. Likely cause: "
         f"{cause}, and start again from before the rise."
@@ -303,6 +334,8 @@ CHECKS = [
     HealthCheck(skipped_updates, after=_is_any_line),
     HealthCheck(growing_logprob_gap, after=_is_rl_step, only_at_onset=True),
     HealthCheck(equal_rewards, after=_is_rl_step, only_at_onset=True),
+    HealthCheck(rolled_back, after=_is_rl_step),
+    HealthCheck(no_success, after=_is_rl_step, only_at_onset=True),
     HealthCheck(unsolved_groups, after=_is_rl_step, only_at_onset=True),
     HealthCheck(entropy_collapse, after=_is_rl_step, only_at_onset=True),
     HealthCheck(entropy_explosion, after=_is_rl_step, only_at_onset=True),

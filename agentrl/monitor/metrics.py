@@ -68,6 +68,16 @@ def episode_metrics(groups: Sequence[Sequence[Episode]], started: int) -> Json:
     }
 
 
+def aid_metrics(groups: Sequence[Sequence[Episode]]) -> Json:
+    """The shares of the groups that used a hint and a search, and how the episodes with a hint did, if known."""
+    metrics = {
+        "hinted": fmean(any(episode.hint for episode in group) for group in groups),
+        "searched": fmean(any(episode.searched for episode in group) for group in groups),
+    }
+    hinted = success_metrics([episode for episode in _flatten(groups) if episode.hint])
+    return metrics | {f"hinted_{name}": value for name, value in hinted.items()}
+
+
 def recorded_metrics(groups: Sequence[Sequence[Episode]], update: Json, phase: str) -> Json:
     """The metrics of a step on recorded replies (SFT, DPO or the warm start), given those of its `update`.
 

@@ -10,6 +10,8 @@ def sample_lines(episode: Episode) -> list[str]:
     reward = f"reward {episode.reward:+.2f}"
     if episode.success is not None:
         reward = f"{'succeeded' if episode.success else 'failed'}, {reward}"
+    if episode.hint:
+        reward = f"hinted, {reward}"
     for name, value in episode.rewards.items():
         if value:
             reward += f", {name} {value:+.2f}"

@@ -27,6 +27,12 @@ def render_episode(
     """
     title = f"── {name} · task {episode.task.id} {episode.task.env}".rstrip() + " ──"
     heading = [Text(printable(title), "bold")]
+    if episode.hint:
+        heading.append(
+            _field("hinted", f"{episode.hint}\n(only the sampler saw this, and no score counts it)", "yellow")
+        )
+    if episode.searched:
+        heading.append(_field("searched", "less likely tokens were tried here, and no score counts it", "yellow"))
 
     blocks = []
     for number, branch in enumerate(episode.branches, 1):

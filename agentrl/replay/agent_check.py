@@ -35,7 +35,7 @@ class AgentReplayer:
         for turn in recorded.all_turns:
             replies.setdefault(turn.prompt_ids, deque()).append(turn)
 
-        async def recorded_turn(ids: tuple[int, ...], max_new_tokens: int, seed: int) -> Turn:
+        async def recorded_turn(ids: tuple[int, ...], *_: object) -> Turn:
             if replies.get(ids):
                 return replies[ids].popleft()
             raise RunError(self._describe_new_prompt(ids, list(replies)))

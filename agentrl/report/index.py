@@ -105,6 +105,8 @@ def _error_kinds(branches: Sequence[Json], messages: Sequence[Message]) -> list[
 
 def _outcome(line: Json, has_errors: bool) -> str:
     """The environment's word. Without one, only some failures can be told, and no success."""
+    if "hint" in line or "searched" in line:  # these count in no score
+        return "hinted" if "hint" in line else "searched"
     if "success" in line:
         return "succeeded" if line["success"] else "failed"
     answer_reward = line["rewards"].get("answer")

@@ -79,6 +79,8 @@ def _episode_end(stored: StoredEpisode, texts: PageTexts) -> Json:
     line = stored.line
     end = {key: line[key] for key in ("id", "reward", "rewards", "stop")}
     end["success"] = line.get("success")
+    end["hint"] = texts.add(line["hint"][:MAX_CONTEXT_CHARS]) if "hint" in line else None
+    end["searched"] = line.get("searched", False)
     end["reasons"] = {term: texts.add(reason[:MAX_CONTEXT_CHARS]) for term, reason in line.get("reasons", {}).items()}
     end["answer"] = texts.add(line["answer"][:MAX_CONTEXT_CHARS]) if "answer" in line else None
     end["advantages"] = stored.advantages

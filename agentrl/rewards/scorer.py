@@ -97,7 +97,7 @@ class Scorer:
             rewards[name] = rewards.get(name, 0.0) + weight * value
 
     def _scored(self, episode: Episode, rewards: dict[str, float]) -> Episode:
-        clip = self.settings.clip
+        clip = self.settings.clip or math.inf
         total = max(-clip, min(clip, math.fsum(rewards.values())))
         turn_rewards = tuple(self._weigh_step_rewards(turn) for turn in episode.turn_rewards)
         return dataclasses.replace(episode, rewards=rewards, reward=total, turn_rewards=turn_rewards)

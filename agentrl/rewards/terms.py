@@ -7,6 +7,7 @@ tool pays.
 import re
 from collections.abc import Callable
 from decimal import Decimal
+from statistics import fmean
 
 from agentrl.config.settings import CHECKERS
 from agentrl.data.answer_columns import ALIASES_KEY
@@ -18,6 +19,7 @@ from agentrl.rewards.numbers import numbers_in
 from agentrl.tooling.schemas import call_error
 
 CORRECT_REWARD = 2.5  # for all of a task's answers, or all of its calls
+PROGRESS_REWARD = 0.25  # less than what `unfinished` costs, and with all penalties less than a success
 MIN_ANSWER_CHARACTERS = 5
 MAX_ANSWER_CHARACTERS = 800
 MIN_REASONING_CHARACTERS = 20
@@ -147,6 +149,28 @@ def success(episode: Episode) -> float | None:
     return None if episode.success is None else float(episode.success)
 
 
+def progress(episode: Episode) -> float | None:
+    """Up to 0.25, by the share of the task's calls that were made, and of its answers that were stated.
+
+    It ranks the failures. Calls are judged only where the task lists them, and each needless one dilutes their share.
+    """
+    task = episode.task
+    shares = []
+    if task.calls is not None:
+        matched = len(match_calls(expected_calls(task, fold=str), episode.calls))
+        most = max(len(task.calls), len(episode.calls))
+        shares.append(matched / most if most else 1.0)
+    if task.answers:
+        shares.append(fmean(answers_stated(episode)))
+    return PROGRESS_REWARD * fmean(shares) if shares else None
+
+
+def malformed(episode: Episode) -> float:
+    """-0.1 if any call could not be read, or lacks one of its tags."""
+    is_malformed = any(reply.unbalanced_tags for reply in episode.replies) or any(call.error for call in episode.calls)
+    return _penalty(0.1 * is_malformed)
+
+
 def length(episode: Episode) -> float | None:
     """On an open-ended task, 0.5 for an answer of a reasonable length, and otherwise -0.5."""
     if not is_open_ended(episode.task):
@@ -176,6 +200,8 @@ TERMS: dict[str, Callable[[Episode], float | None]] = {
     "arguments": arguments,
     "answer": answer,
     "success": success,
+    "progress": progress,
+    "malformed": malformed,
     "length": length,
     "thinking": thinking,
 }

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import logging
 import random
 import sys
@@ -12,11 +13,12 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from agentrl.agents.session import PolicySession
+from agentrl.chat.hints import Hint
 from agentrl.chat.template import Chat
 from agentrl.config.settings import RolloutSettings
 from agentrl.data.conversations import merge_replies, recorded_conversation
 from agentrl.engines.engine import Engine, SamplingParams
-from agentrl.episode import Episode, Groups, Reply, StopReason, Task, Turn
+from agentrl.episode import Episode, Groups, Json, Message, Reply, StopReason, Task, Turn
 from agentrl.errors import Failure, InputError
 from agentrl.rewards.scorer import unused_weight
 from agentrl.rollout.failures import DropLog, with_retry
@@ -35,6 +37,19 @@ log = logging.getLogger(__name__)
 GenerateTurn = Callable[[tuple[int, ...], int, EnvSession], Awaitable[Turn]]
 
 PlayedGroups = dict[int, list[Episode | Failure]]  # by slot: the task's place in its batch
+
+# A search samples one reply from its likeliest tokens, with their odds flattened, and takes the other replies greedily.
+# A token that the policy gives one chance in a thousand then comes up once in thirty.
+SEARCH_HEAT = 2.0  # times the sampling temperature
+SEARCH_TOP_K = 6
+
+
+@dataclass(frozen=True)
+class Aid:
+    """Help for the rollouts of a task that the policy has not solved by itself. The default is none."""
+
+    hint: str | None = None
+    search_turns: int = 0  # above 0, the rollouts search, each in one of the first so many turns
 
 
 @dataclass(frozen=True)
@@ -91,10 +106,12 @@ class RolloutRunner:
         seed: str,
         greedy: bool,
         keep_cache: bool = False,
+        aids: Mapping[int, Aid] | None = None,
     ) -> PlayedGroups:
         """Plays and scores some `members` of some slots of a batch. None depends on which others are played.
 
-        With `keep_cache`, more members may follow, and the caller tells the engine when it is idle.
+        With `keep_cache`, more members may follow, and the caller tells the engine when it is idle. `aids` are
+        by slot.
         """
         places = [(slot, member) for slot in tasks for member in members]
         unplayed = iter(places)
@@ -105,7 +122,8 @@ class RolloutRunner:
             # It must not wait for agents, which may be waiting for each other, as for a pool of connections.
             with contextlib.nullcontext() if self.agent else engine.episode():
                 for slot, member in unplayed:
-                    play = partial(self._sample_episode, engine, tasks[slot], seed, slot, member, greedy)
+                    aid = aids[slot] if aids else Aid()
+                    play = partial(self._sample_episode, engine, tasks[slot], seed, slot, member, greedy, aid)
                     played[slot, member] = await with_retry(tasks[slot], play)
 
         side_by_side = min(len(places), self.settings.concurrency or len(places))
@@ -135,7 +153,7 @@ class RolloutRunner:
         return groups
 
     async def _sample_episode(
-        self, engine: Engine, task: Task, seed: str, slot: int, member: int, greedy: bool
+        self, engine: Engine, task: Task, seed: str, slot: int, member: int, greedy: bool, aid: Aid
     ) -> Episode:
         temperature = 0.0 if greedy else self.settings.temperature
         episode_seed = f"{seed}/{slot}/{member}"
@@ -144,20 +162,30 @@ class RolloutRunner:
         thinking_draw = 0.5 if greedy else random.Random(f"{seed}/{slot}").random()
         thinking = thinking_draw < self.settings.thinking
 
-        def sample_turn(ids: tuple[int, ...], max_new_tokens: int, turn_seed: int) -> Awaitable[Turn]:
-            return engine.generate(
-                ids, SamplingParams(temperature, max_new_tokens, self.chat.stop_ids, turn_seed, slot)
-            )
+        hint = Hint(aid.hint, self.chat, thinking, self.settings.max_tokens)
+        turn_numbers = itertools.count()
+
+        async def sample_turn(
+            ids: tuple[int, ...], room: int, turn_seed: int, messages: Sequence[Message], tools: Sequence[Json]
+        ) -> Turn:
+            shown = hint.put_into(ids, messages, tools)
+            room = min(room, self.settings.max_tokens - len(shown))
+            sampling = SamplingParams(temperature, room, self.chat.stop_ids, turn_seed, slot)
+            if aid.search_turns:
+                heat = SEARCH_HEAT if next(turn_numbers) == member % aid.search_turns else 0.0
+                sampling = dataclasses.replace(sampling, temperature=heat * temperature, top_k=SEARCH_TOP_K)
+            return dataclasses.replace(await engine.generate(shown, sampling), prompt_ids=ids)
+
+        def generate(ids: tuple[int, ...], room: int, session: EnvSession) -> Awaitable[Turn]:
+            return sample_turn(ids, room, turn_seeds.getrandbits(31), session.messages, session.tools)
 
         if self.agent:
             agent_session = PolicySession(self.chat, self.settings, sample_turn, episode_seed, thinking)
-            return await self.agent.play(task, agent_session)
-
-        def generate(ids: tuple[int, ...], max_new_tokens: int, _: EnvSession) -> Awaitable[Turn]:
-            return sample_turn(ids, max_new_tokens, turn_seeds.getrandbits(31))
-
-        async with self.env_specs[task.env].open(task, self.settings, episode_seed) as session:
-            return await self.play(session, generate, thinking)
+            episode = await self.agent.play(task, agent_session)
+        else:
+            async with self.env_specs[task.env].open(task, self.settings, episode_seed) as session:
+                episode = await self.play(session, generate, thinking)
+        return dataclasses.replace(episode, hint=aid.hint, searched=aid.search_turns > 0)
 
     # Demonstrations
 

@@ -183,7 +183,9 @@ async def try_replies(
                 cut_off = bool(turns) and turns[index].finish == "length"
                 await session.advance(reply, cut_off)
                 if session.stop:
-                    return await session.finish(turns[: index + 1], session.stop)
-            return await session.finish(turns, otherwise=StopReason.CONTEXT if turns else StopReason.TURNS)
+                    turns = turns[: index + 1]
+                    break
+            episode = await session.finish(turns, otherwise=StopReason.CONTEXT if turns else StopReason.TURNS)
+            return dataclasses.replace(episode, hint=recorded.hint, searched=recorded.searched)
     except Exception as error:
         return as_failure(recorded.task, error)

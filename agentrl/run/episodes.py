@@ -59,9 +59,11 @@ class EpisodeLine(TypedDict):
     stop: str  # a StopReason
     state: Json  # the tools' state at the end
     rewards: Mapping[str, float]  # by term, weighted
-    reward: float  # their clipped sum
+    reward: float  # their sum, clipped if reward.clip is set
     success: NotRequired[bool]  # where the environment has told
     reasons: NotRequired[Mapping[str, str]]  # by term, where a judge has given any
+    hint: NotRequired[str]  # the help that the sampler saw, if any
+    searched: NotRequired[bool]  # only if a search sampled it
     advantage: float | None  # the first turn's; None in evaluation
     # Since version 3, for an agent's episode:
     branches: NotRequired[list["EpisodeLine"]]  # the earlier ones. The base of each is this line.
@@ -133,6 +135,10 @@ def _encode_episode(
         line["success"] = episode.success
     if episode.reasons:
         line["reasons"] = episode.reasons
+    if episode.hint:
+        line["hint"] = episode.hint
+    if episode.searched:
+        line["searched"] = True
     if episode.final_answer is not None:
         line["version"] = VERSION
         line["answer"] = episode.final_answer
@@ -229,6 +235,8 @@ class StoredEpisode:
             reasons=line.get("reasons", {}),
             earlier_branches=tuple(StoredEpisode(branch).episode for branch in line.get("branches", ())),
             final_answer=line.get("answer"),
+            hint=line.get("hint"),
+            searched=line.get("searched", False),
         )
 
 

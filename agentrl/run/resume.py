@@ -52,6 +52,7 @@ class ResumePoint:
     checkpoint: Path | None = None
     changes: tuple[Json, ...] = ()  # all that were made since the run first began, as run.json lists them
     sampler_state: SamplerState = field(default_factory=SamplerState)
+    has_changed: bool = False  # whether this very start changes what is learned, other than for how long
 
 
 def find_start(folder: RunFolder, checkpoints: Checkpoints, config: Config, digests: Json) -> ResumePoint:
@@ -92,7 +93,7 @@ def find_start(folder: RunFolder, checkpoints: Checkpoints, config: Config, dige
     else:
         log.info("There is no checkpoint: starting over.")
         sampler_state = SamplerState()
-    return ResumePoint(position, checkpoint, tuple(history), sampler_state)
+    return ResumePoint(position, checkpoint, tuple(history), sampler_state, bool(changes.keys() - {"steps"}))
 
 
 def _harmless_prefixes() -> tuple[str, ...]:
@@ -106,7 +107,7 @@ def _fixed_prefixes(stored: Config, config: Config, position: Position) -> tuple
     """The settings that can't change any more at this position."""
     prefixes = list(FIXED_PREFIXES)
     rl_has_begun = position.step > 0
-    if rl_has_begun or position.warm_step > config.warm_start.steps:
+    if rl_has_begun or position.warm_step > config.warm_start.num_steps:
         prefixes.append("warm_start.steps")
     if rl_has_begun and not stored.loss.beta:
         prefixes.append("loss.beta")  # no reference model was kept
@@ -129,6 +130,11 @@ def _changed_settings(stored: Config, config: Config) -> Changes:
     for old, new in zip(all_settings(stored), all_settings(config), strict=True):
         if old.value != new.value and not old.name.startswith(harmless):
             changes[old.name] = f"{old.value} -> {new.value}"
+
+    # Unset, the number of supervised steps follows from warm_start.data.
+    changes.pop("warm_start.steps", None)
+    if stored.warm_start.num_steps != config.warm_start.num_steps:
+        changes["warm_start.steps"] = f"{stored.warm_start.num_steps} -> {config.warm_start.num_steps}"
 
     # The eval settings are harmless, except where they take tasks out of the training data.
     old_share = _held_out_share(stored)

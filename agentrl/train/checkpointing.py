@@ -16,6 +16,7 @@ from agentrl.distributed.saving import SaveCoordinator
 from agentrl.distributed.state import read_state
 from agentrl.errors import RunError
 from agentrl.run.checkpoints import Checkpoints, Position
+from agentrl.train.guard import Guard
 from agentrl.train.state import TrainState, falls_due
 
 log = logging.getLogger(__name__)
@@ -40,10 +41,14 @@ class Checkpointer:
         self._best_step = best_step
         self._coordinator = coordinator
         self._trainer: Trainer | None = None  # whose weights belong to the state. None while an update is under way.
+        self.guard: Guard | None = None  # in RL, it is saved with the trainer
 
     def restore(self, trainer: Trainer, checkpoint: Path) -> None:
         """Gives the trainer the optimizer, reference and critic that the checkpoint holds."""
-        trainer.restore(read_state(checkpoint / "trainer", trainer.optimizer.parameters))
+        state = read_state(checkpoint / "trainer", trainer.optimizer.parameters)
+        trainer.restore(state)
+        if self.guard:
+            self.guard.restore(state)
         self._trainer = trainer
 
     @contextlib.contextmanager
@@ -68,7 +73,7 @@ class Checkpointer:
             return every > 0
         if position.step:
             return falls_due(position.step, every, self._config.steps)
-        return falls_due(position.warm_step, every, self._config.warm_start.steps)
+        return falls_due(position.warm_step, every, self._config.warm_start.num_steps)
 
     def save(self) -> None:
         """Saves the last completed step. Old checkpoints go only once the new one is whole."""
@@ -78,7 +83,7 @@ class Checkpointer:
         if position not in self._coordinator.once(self._checkpoints.by_position):
             policy = self._trainer.policy.gather_full()
             self._coordinator.write(
-                self._trainer.state(),
+                self._trainer.state() | (self.guard.state() if self.guard else {}),
                 lambda: self._checkpoints.writing(position, self._state.sampler_state, policy, self.tokenizer),
             )
         best_step = self._best_step()

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 TasksBySource = Mapping[str, list[Task]]  # by the name of each environment in the mix
 
 
+HINT_KEY = "hint"
+
 Use = Literal["warm", "train", "held_out"]
 
 
@@ -97,7 +99,7 @@ def tasks_to_check(
 
     There are at `least` so many of the warm start's and of the training tasks, if the files have them.
     """
-    warm_count = max(least, config.warm_start.steps * config.warm_start.batch)
+    warm_count = max(least, config.warm_start.num_steps * config.warm_start.batch)
     warm = _first_drawn(config, pools.demonstrations, "warm", left_out, warm_count)
 
     train_count = max(least, config.steps * config.batch * (1 + config.curriculum.refill))
@@ -118,18 +120,23 @@ def tasks_to_check(
 
 def is_solved(group: Sequence[Episode], settings: CurriculumSettings) -> bool:
     """Whether enough of the group succeeded for its task to be retired, as in ScaleRL's no-positive-resampling."""
-    if settings.retire is None:
+    unaided = [episode for episode in group if not episode.is_aided]
+    if settings.retire is None or not unaided:
         return False
-    return fmean(bool(_has_solved(episode, settings)) for episode in group) >= settings.retire
+    return fmean(bool(has_solved(episode, settings)) for episode in unaided) >= settings.retire
 
 
-def is_unsolved(group: Sequence[Episode], settings: CurriculumSettings) -> bool:
-    """Whether every rollout is known to have failed. A task without a criterion is never unsolved."""
-    return {_has_solved(episode, settings) for episode in group} == {False}
-
-
-def _has_solved(episode: Episode, settings: CurriculumSettings) -> bool | None:
+def has_solved(episode: Episode, settings: CurriculumSettings) -> bool | None:
+    """None for a task without a criterion."""
     return solves(episode) if settings.solved_reward is None else episode.reward >= settings.solved_reward
+
+
+def hint_of(task: Task, config: Config) -> str | None:
+    """The row's own hint, or else that of the settings."""
+    if config.judge.mode == "rank":
+        return None  # a ranking needs its group whole
+    own = task.extra.get(HINT_KEY) if config.curriculum.row_hints else None
+    return own.strip() if isinstance(own, str) and own.strip() else config.curriculum.hint
 
 
 def _flatten(task_lists: Iterable[list[Task]]) -> list[Task]:
@@ -157,7 +164,7 @@ def _warm_start_batches(config: Config, demonstrations: TasksBySource, left_out:
     if not demonstrations:
         return []
     order = _endless_order(config, demonstrations, "warm", left_out)
-    return [list(itertools.islice(order, config.warm_start.batch)) for _ in range(config.warm_start.steps)]
+    return [list(itertools.islice(order, config.warm_start.batch)) for _ in range(config.warm_start.num_steps)]
 
 
 def _first_drawn(config: Config, tasks: TasksBySource, use: Use, left_out: Set[TaskKey], count: int) -> list[Task]:

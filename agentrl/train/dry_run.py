@@ -84,7 +84,7 @@ class _Trial:
             config,
             steps=min(config.steps, 1),
             batch=min(config.batch, math.ceil(TRIAL_EPISODES / group)),
-            warm_start=dataclasses.replace(config.warm_start, steps=min(config.warm_start.steps, TRIAL_WARM_STEPS)),
+            warm_start=dataclasses.replace(config.warm_start, steps=min(config.warm_start.num_steps, TRIAL_WARM_STEPS)),
             critic=dataclasses.replace(config.critic, warmup=0),
             optim=dataclasses.replace(config.optim, minibatch=0),  # so that its micro-batches are as full as the run's
         )

@@ -14,6 +14,7 @@ from agentrl.run.checkpoints import Position
 from agentrl.train.checkpointing import Checkpointer
 from agentrl.train.demonstrations import load_demonstrations
 from agentrl.train.evaluator import Evaluator
+from agentrl.train.guard import Guard
 from agentrl.train.rollout_queue import RolloutQueue
 from agentrl.train.rollout_workers import RolloutWorkers
 from agentrl.train.state import TrainState, seed_step
@@ -23,6 +24,7 @@ async def train_rl(
     config: Config,
     state: TrainState,
     trainer: Trainer,
+    guard: Guard,
     teacher: Teacher | None,
     rollouts: RolloutQueue,
     workers: RolloutWorkers,
@@ -36,6 +38,7 @@ async def train_rl(
         recorder.begin("train")
 
         batch = await rollouts.next_batch(trainer.policy, step)  # syncs the engine's weights, samples and scores
+        guard.see(batch, step)
         advantages = trainer.estimate_advantages(batch.groups)
         teacher_scores = None
         if teacher:  # before the weights change, so that the last step can still be saved if its server fails
@@ -43,7 +46,9 @@ async def train_rl(
 
         with checkpointer.advancing(trainer, Position(step, state.position.warm_step), batch.sampler_state):
             update = await workers.share_device(partial(trainer.update, batch.groups, advantages, step, teacher_scores))
-            recorder.log("train", step, batch.metrics | update.metrics, batch.groups, update.advantages)
+            metrics = batch.metrics | update.metrics | guard.recover(step)
+            recorder.log("train", step, metrics, batch.groups, update.advantages)
+        guard.stop_if_dead()
 
         await evaluate_and_save(step, evaluator, recorder, checkpointer)
         if recorder.is_out_of_patience():

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,9 +13,16 @@ from agentrl.config.config import Config
 from agentrl.data.sampler import SamplerState, TaskSampler
 from agentrl.episode import Episode, Groups, Json
 from agentrl.model.policy import Policy
-from agentrl.monitor.metrics import episode_metrics, has_signal, reward_metrics, staleness_metrics
-from agentrl.train.curriculum import is_solved
-from agentrl.train.groups import PlayedGroup, lacks_success, sample_groups
+from agentrl.monitor.metrics import (
+    aid_metrics,
+    episode_metrics,
+    has_signal,
+    reward_metrics,
+    staleness_metrics,
+    success_metrics,
+)
+from agentrl.train.curriculum import has_solved, is_solved
+from agentrl.train.groups import PlayedGroup, sample_groups
 from agentrl.train.partial_rollouts import PartialRollouts
 from agentrl.train.rollout_workers import RolloutWorkers
 
@@ -26,6 +34,8 @@ class RolloutBatch:
     groups: list[list[Episode]]  # scored episodes, by task
     sampler_state: SamplerState  # the place in the data after them
     metrics: Json  # of all that was sampled, also of groups that were left out
+    task_scores: list[tuple[float, float]]  # of each task's first rollouts: the mean reward, and success or else NaN
+    is_barren: bool  # whether every rollout has failed, and none has outscored another of its group
 
 
 class RolloutQueue:
@@ -86,12 +96,15 @@ class RolloutQueue:
         self._sampler_state = self._sampler_state.retiring(solved_tasks).carrying(self._partial.carried_tasks)
 
         metrics = self._metrics(played, groups) | {"seconds_sampling": time.perf_counter() - began}
+        is_barren = not any(map(has_signal, groups)) and all(
+            has_solved(episode, config.curriculum) is False for group in groups for episode in group
+        )
         if config.curriculum.refill or config.curriculum.drop_equal:
             groups = [group for group in groups if has_signal(group)] or groups
         self._workers.engine.prime_speculation(
             [turn for group in groups for episode in group for turn in episode.turns]
         )
-        return RolloutBatch(groups, self._sampler_state, metrics)
+        return RolloutBatch(groups, self._sampler_state, metrics, _task_scores(played, config.group), is_barren)
 
     async def _sample_with_refills(self, step: int) -> list[PlayedGroup]:
         """DAPO's dynamic sampling: each refill draws new tasks in place of the groups whose rewards are all equal."""
@@ -114,13 +127,21 @@ class RolloutQueue:
     def _metrics(self, played: Sequence[PlayedGroup], groups: Groups) -> Json:
         config = self._config
         metrics = episode_metrics(groups, started=sum(len(group.outcomes) for group in played))
-        if config.curriculum.max_group:
-            # Hard tasks get more rollouts, so only the first of each group say how well the policy does.
-            metrics |= reward_metrics([episode for group in played for episode in group.episodes(config.group)])
-            metrics["unsolved_groups"] = fmean(lacks_success(config, group) for group in groups)
+        # Hard tasks get more rollouts and hints, so only the first of each group say how well the policy does.
+        metrics |= reward_metrics([episode for group in played for episode in group.episodes(config.group)])
+        metrics["unsolved_groups"] = fmean(group.is_unsolved for group in played)
+        metrics |= aid_metrics(groups)
         if config.rollout.partial:
             metrics["carried_groups"] = len(self._sampler_state.carried)
         metrics["retired"] = len(self._sampler_state.retired)
-        if config.loss.has_critic or config.teacher.model or config.loss.advantage == "best":
+        if config.teacher.model or config.advantage in ("gae", "best"):
             del metrics["equal_reward_groups"]  # those are learned from too
         return metrics
+
+
+def _task_scores(played: Sequence[PlayedGroup], first: int) -> list[tuple[float, float]]:
+    return [
+        (fmean(episode.reward for episode in episodes), success_metrics(episodes).get("success", math.nan))
+        for group in played
+        if (episodes := group.episodes(first))
+    ]

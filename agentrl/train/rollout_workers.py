@@ -13,7 +13,7 @@ from agentrl.config.config import Config
 from agentrl.distributed.ranks import Ranks
 from agentrl.engines.engine import Engine
 from agentrl.episode import Episode, Groups, Task
-from agentrl.rollout.runner import PlayedGroups, RolloutRunner
+from agentrl.rollout.runner import Aid, PlayedGroups, RolloutRunner
 
 T = TypeVar("T")
 
@@ -46,13 +46,19 @@ class RolloutWorkers:
         return self.without_failures(await self.play(dict(enumerate(tasks)), range(group_size), seed, greedy))
 
     async def play(
-        self, tasks: Mapping[int, Task], members: range, seed: str, greedy: bool = False, keep_cache: bool = False
+        self,
+        tasks: Mapping[int, Task],
+        members: range,
+        seed: str,
+        greedy: bool = False,
+        keep_cache: bool = False,
+        aids: Mapping[int, Aid] | None = None,
     ) -> PlayedGroups:
         """The outcomes for some slots of a batch, and some members of each group. Call it within `run`."""
 
         def play_slots(slots: Sequence[int]) -> Awaitable[PlayedGroups]:
             own_tasks = {slot: tasks[slot] for slot in slots}
-            return self._runner.play_groups(self.engine, own_tasks, members, seed, greedy, keep_cache)
+            return self._runner.play_groups(self.engine, own_tasks, members, seed, greedy, keep_cache, aids)
 
         slots = list(tasks)
         if self._lead_samples_alone:

@@ -6,6 +6,7 @@ Cheap checks come first, and torch is imported only after them, so that bad inpu
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import gc
 import logging
 from collections.abc import Awaitable, Callable, Iterator
@@ -36,7 +37,7 @@ from agentrl.run.folder import RunFolder
 from agentrl.run.inputs import digests, with_full_paths
 from agentrl.run.records import episode_file
 from agentrl.run.resume import ResumePoint, find_start
-from agentrl.train.curriculum import TaskPlan, TaskPools, plan_tasks, read_pools
+from agentrl.train.curriculum import TaskPlan, TaskPools, has_solved, plan_tasks, read_pools
 from agentrl.train.long_prompts import LongPrompts
 from agentrl.train.state import TrainState
 
@@ -82,7 +83,7 @@ async def set_up_and_train(
         raise InputError("rollout.partial: with several ranks it needs servers. Pass --engine sglang or vllm.")
     if config.teacher.is_wanted:
         ranks.call_on_lead(lambda: check_teacher(config))
-    warm_steps = config.warm_start.steps if pools.demonstrations else 0
+    warm_steps = config.warm_start.num_steps if pools.demonstrations else 0
 
     location = _locate_run(folder, ranks)
     checkpoints = Checkpoints((folder.path if folder else location.path) / "checkpoints", warm_steps)
@@ -137,6 +138,7 @@ async def _train(
     from agentrl.train import loop
     from agentrl.train.checkpointing import Checkpointer
     from agentrl.train.evaluator import Evaluator
+    from agentrl.train.guard import Guard
     from agentrl.train.rollout_queue import RolloutQueue
     from agentrl.train.rollout_workers import RolloutWorkers
 
@@ -155,8 +157,11 @@ async def _train(
             )
 
         trainer = _build_trainer(config, policy, ranks)
+        guard = checkpointer.guard = Guard(config, trainer)
         if start.checkpoint and start.position.step > 0:
             checkpointer.restore(trainer, start.checkpoint)
+        if start.has_changed:
+            guard.forget_scores()
         evaluator = Evaluator(config, trainer, workers, tasks.held_out, tasks.held_out_recorded)
         await loop.evaluate_and_save(state.position.step, evaluator, recorder, checkpointer)
 
@@ -166,7 +171,7 @@ async def _train(
         elif has_patience:
             with contextlib.closing(RolloutQueue(config, workers, tasks.sampler, state.sampler_state)) as rollouts:
                 await loop.train_rl(
-                    config, state, trainer, teacher, rollouts, workers, evaluator, recorder, checkpointer
+                    config, state, trainer, guard, teacher, rollouts, workers, evaluator, recorder, checkpointer
                 )
         recorder.finish(state.position.step, policy.gather_full(), tokenizer)
 
@@ -242,11 +247,12 @@ def _build_trainer(config: Config, policy: "Policy", ranks: Ranks) -> "Trainer":
     from agentrl.algorithms.trainer import Trainer
     from agentrl.distributed.data_parallel import DataParallel
 
-    loss = config.loss
+    loss = dataclasses.replace(config.loss, advantage=config.advantage)
     critic = Critic(policy, config.critic) if loss.has_critic else None
     temperature = 1.0 if loss.offline else config.rollout.temperature
+    solved = functools.partial(has_solved, settings=config.curriculum)
     trainer = Trainer(
-        policy, make_loss(loss), loss, config.optim, config.steps, temperature, critic, DataParallel(ranks)
+        policy, make_loss(loss), loss, config.optim, config.steps, temperature, critic, DataParallel(ranks), solved
     )
     trainer.offload(config.parallel)
     return trainer
@@ -259,7 +265,7 @@ def _warm_start_config(config: Config) -> Config:
         config.optim, lr=warm_start.lr, final_lr_ratio=warm_start.final_lr_ratio, warmup=0, epochs=1, minibatch=0
     )
     loss = LossSettings("sft", moe_aux=config.loss.moe_aux)
-    return Config(steps=warm_start.steps, loss=loss, optim=optim, parallel=config.parallel)
+    return Config(steps=warm_start.num_steps, loss=loss, optim=optim, parallel=config.parallel)
 
 
 @contextlib.contextmanager

@@ -6,5 +6,4 @@ steps: 10
 batch: 4
 group: 4
 rollout: {max_new_tokens: 32, concurrency: 8}  # each episode starts a process
-warm_start: {steps: 0}
 eval: {split: 0.25}

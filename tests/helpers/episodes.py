@@ -9,12 +9,15 @@ from agentrl import Episode, StopReason, Task, Turn
 from agentrl.chat.template import Chat
 from agentrl.components.env_classes import load_environment
 from agentrl.config.settings import RewardSettings, RolloutSettings
+from agentrl.config.upgrade import MINIMIND_TERMS
 from agentrl.rewards.scorer import Scorer
 from agentrl.rollout.runner import RolloutRunner
 from agentrl.rollout.session import EnvSpec
 from tests.helpers.models import (
     tiny_tokenizer,
 )
+
+MINIMIND = RewardSettings(terms=MINIMIND_TERMS, clip=3.0)
 
 
 def token_episode(prompt, output, logprobs=None):
@@ -54,8 +57,9 @@ class Script:
 
 def make_runner(tools=(), chat=None, env=None, reward=None, **settings):
     env = env or load_environment("tools")
-    limits = RolloutSettings(**{"max_new_tokens": 400, "thinking": 0, **settings})
-    scorer = Scorer(env.rewards, reward or RewardSettings(), step_rewards=env.step_rewards, timeout=limits.timeout)
+    limits = RolloutSettings(**{"max_new_tokens": 400, "turns": 3, "thinking": 0, **settings})
+    reward = reward or RewardSettings()
+    scorer = Scorer(reward.terms or env.rewards, reward, step_rewards=env.step_rewards, timeout=limits.timeout)
     return RolloutRunner({"": EnvSpec(functools.partial(env, tools), scorer)}, chat or Chat(tiny_tokenizer()), limits)
 
 

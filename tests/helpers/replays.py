@@ -47,7 +47,7 @@ def write_scripted_run(folder, model):
     tools_file = folder / "mine.py"
     tools_file.write_text(TOOLS)
     flags = [f"--out={folder / 'run'}", f"--model={model}", f"--tools={tools_file}", "--tool.builtin=false"]
-    config = parse_config([*flags, "--rollout.max_new_tokens=150"])
+    config = parse_config([*flags, "--config=smollm2", "--rollout.max_new_tokens=150"])
     chat = Chat(tiny_tokenizer())
     task = ask("Add 2 and 3.", calls=(Call("tally", {"n": 2}), Call("tally", {"n": 3})), answers=("5",))
     tasks_by_step = {1: dataclasses.replace(task, id="sum"), 2: dataclasses.replace(task, id=HOSTILE)}

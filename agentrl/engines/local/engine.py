@@ -29,6 +29,7 @@ STEP_PAUSE_SECONDS = 0.001
 # The fixed cost of a forward pass, roughly, as the number of tokens whose arithmetic takes as long.
 CPU_PASS_OVERHEAD_TOKENS = 8
 GPU_PASS_OVERHEAD_TOKENS = 256
+MAX_STEPS_BETWEEN_ADMISSIONS = 16  # so that other episodes don't wait for a reply that runs on and on
 
 RowsByRequest = dict[DecodeRequest, list[int]]  # each request's rows in a step's logits
 
@@ -52,6 +53,7 @@ class LocalEngine:
         self._waiting: list[DecodeRequest] = []
         self._running: list[DecodeRequest] = []
         self._running_at_last_admission = 0
+        self._steps_since_admission = 0
         self._open_episodes = 0
         self._is_paused = False
         self._decode_task: asyncio.Task[None] | None = None
@@ -125,6 +127,7 @@ class LocalEngine:
                     continue
                 self._admit_waiting()
 
+            self._steps_since_admission += 1
             try:
                 self._step(self._running[: self._settings.concurrency])
             except Exception as error:
@@ -136,11 +139,13 @@ class LocalEngine:
         """Whether waiting requests join the batch before the next step.
 
         Rounding depends on which requests share a batch, so a repeatable run can't let timing decide that. There,
-        requests join only each time the batch has halved, and only once every open episode has asked.
+        requests join only each time the batch has halved or has run for a while, and only once every open episode has
+        asked.
         """
         if not self._settings.repeatable:
             return True
-        return 2 * len(self._running) <= self._running_at_last_admission
+        has_halved = 2 * len(self._running) <= self._running_at_last_admission
+        return has_halved or self._steps_since_admission >= MAX_STEPS_BETWEEN_ADMISSIONS
 
     def _must_wait_for_episodes(self) -> bool:
         """Whether the run is repeatable and an episode is still away at its tools."""
@@ -152,6 +157,7 @@ class LocalEngine:
         self._running += sorted(self._waiting, key=lambda request: (request.prompt_ids, request.sampling.seed))
         self._waiting = []
         self._running_at_last_admission = len(self._running)
+        self._steps_since_admission = 0
 
     @torch.inference_mode()
     def _step(self, requests: list[DecodeRequest]) -> None:

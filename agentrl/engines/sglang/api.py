@@ -90,7 +90,7 @@ class SglangApi:
                 "sampling_seed": sampling.seed,
                 # Left out, these would come from the model's generation config.
                 "top_p": 1.0,
-                "top_k": -1,
+                "top_k": sampling.top_k or -1,
                 "min_p": 0.0,
                 "repetition_penalty": 1.0,
             },

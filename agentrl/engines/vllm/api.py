@@ -63,6 +63,7 @@ class VllmApi:
             "token_ids": request.prompt_ids,
             "sampling_params": {
                 "temperature": sampling.temperature,
+                "top_k": sampling.top_k,
                 "max_tokens": sampling.max_new_tokens,
                 "stop_token_ids": sorted(sampling.stop_ids),
                 "ignore_eos": True,  # so that only our stop tokens end a reply

@@ -34,7 +34,7 @@ function failureLink(filter, { label, value, phase, failed, total }) {
 }
 
 function showFailures() {
-  const scope = rowsMatching(["phase", "step"]);
+  const scope = rowsMatching(["phase", "step"]).filter((row) => !["hinted", "searched"].includes(row.outcome));
   const failed = scope.filter((row) => row.outcome === "failed").length;
   let summary = `${formatCount(failed)} of ${counted(scope.length, "episode")} failed.`;
   if (scope.some((row) => !row.outcome)) {

@@ -72,7 +72,7 @@ function termsLine(rewards, reward) {
 
 // The box at the end of a path. All its episodes have the same tokens and the same outcome.
 function endBox(episodes) {
-  const { reward, rewards, stop, success, advantages, answer, views } = episodes[0];
+  const { reward, rewards, stop, success, advantages, answer, hint, searched, views } = episodes[0];
 
   const rewardLine = make("div", {}, "reward ", make("b", {}, formatSigned(reward)));
   if (advantages?.length) {
@@ -87,6 +87,8 @@ function endBox(episodes) {
   const rolloutNumbers = episodes.map((episode) => episode.id.split("-").at(-1));
 
   const box = make("div", { className: "end" }, rewardLine, termsLine(rewards, reward));
+  if (hint !== null) box.append(make("div", {}, `hinted, and so in no score: ${text(hint)}`));
+  if (searched) box.append(make("div", {}, "found by a search, and so in no score"));
   if (answer !== null) box.append(make("div", {}, `answer: ${text(answer)}`));
   const reasons = episodes.flatMap((end) => Object.entries(end.reasons).map(([term, at]) => `${term}: ${text(at)}`));
   for (const reason of unique(reasons)) box.append(make("div", { className: "reason" }, reason));
@@ -108,7 +110,7 @@ function treeNode(node) {
   element.style.flex = `${leaves} 1 ${leaves * LEAF_WIDTH}px`;
 
   if (node.tokens.length) element.append(make("div", { className: "tokens" }, node.tokens.map(tokenSpan)));
-  const outcome = (end) => JSON.stringify([end.rewards, end.stop, end.success, end.answer, end.views]);
+  const outcome = (end) => JSON.stringify([end.rewards, end.stop, end.success, end.answer, end.hint, end.searched, end.views]);
   const byOutcome = Map.groupBy(node.ends, outcome);
   for (const episodes of byOutcome.values()) element.append(endBox(episodes));
   element.append(make("div", { className: "branches" }, node.branches.map(treeNode)));
@@ -129,6 +131,8 @@ function plainEpisode(row) {
     success: { succeeded: true, failed: false }[row.outcome] ?? null,
     advantages: row.advantage === null ? null : [row.advantage],
     answer: null,
+    hint: null,
+    searched: row.outcome === "searched",
     reasons: {},
     views: {},
   };

@@ -31,7 +31,7 @@ class Client:
         settings = RolloutSettings(**{"turns": 9, "max_new_tokens": 400, "max_tokens": 9000, **limits})
         self.session = PolicySession(self.chat, settings, self.sample, "seed", thinking=False)
 
-    async def sample(self, ids, max_new_tokens, seed):
+    async def sample(self, ids, max_new_tokens, seed, messages, tools):
         await asyncio.sleep(0.01)
         return await self.engine.generate(ids, SamplingParams(1.0, max_new_tokens, self.chat.stop_ids, seed))
 

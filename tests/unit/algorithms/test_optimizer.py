@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from agentrl.algorithms.optimizer import learning_rate
+from agentrl.algorithms.optimizer import schedule
 from agentrl.config.settings import OptimSettings
 from tests.helpers.models import make_policy, plain_model
 from tests.helpers.trainers import ADVANTAGES, assert_unchanged, make_groups, make_trainer
@@ -13,8 +13,8 @@ CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available
 
 def test_schedule_warms_up_then_decays_to_the_floor():
     settings = OptimSettings(lr=1.0, warmup=2, final_lr_ratio=0.1)
-    assert [learning_rate(step, 6, settings) for step in (1, 2, 4, 6)] == pytest.approx([0.5, 1, 0.55, 0.1])
-    assert learning_rate(1, 1, OptimSettings(lr=1.0, warmup=0)) == 1
+    assert [schedule(step, 6, settings) for step in (1, 2, 4, 6)] == pytest.approx([0.5, 1, 0.55, 0.1])
+    assert schedule(1, 1, OptimSettings(lr=1.0, warmup=0)) == 1
 
 
 def test_gradients_are_clipped(tiny):

@@ -83,7 +83,7 @@ def test_there_is_no_reference_pass_at_beta_zero(tiny):
     policy = make_policy(tiny())
     passes = []
     policy.model.model.register_forward_hook(lambda *_: passes.append(1))
-    make_trainer(policy).update(make_groups(), ADVANTAGES, 1)
+    make_trainer(policy, OptimSettings(lr=1e-3, target_kl=None)).update(make_groups(), ADVANTAGES, 1)
     assert len(passes) == 1
 
 

@@ -166,7 +166,7 @@ def test_a_failure_of_the_simulator_drops_the_episode(tmp_path, caplog, script, 
         ("--battle.command=no-such-program", {"map": "3m"}, "no program"),
         ("--battle.command=true", {}, 'names its "map"'),
         ("--battle.command=true", {"map": "3m", "seed": "1"}, '"seed"'),
-        ("--battle.attempts=4", {"map": "3m"}, "--rollout.turns 4"),
+        ("--battle.attempts=11", {"map": "3m"}, "--rollout.turns 11"),
     ],
 )
 def test_bad_input_is_refused(cli, tiny, tmp_path, flags, row, message):

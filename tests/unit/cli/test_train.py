@@ -22,9 +22,9 @@ def test_an_existing_run_is_never_overwritten(cli, tiny, tmp_path):
     [
         ("--data missing.jsonl", "data: there is no file missing.jsonl"),
         ("--eval.data missing.jsonl", "eval.data: there is no file missing.jsonl"),
-        ("--tools missing", "no file or folder missing"),
+        ("--tools missing --data train", "no file or folder missing"),
         ("--template missing.jinja", "no file missing.jinja"),
-        ("--env missing", "Built in: battle, bfcl, chat, dialogue, gsm8k, gsm8k_python, multiply, openenv, reasoning"),
+        ("--env missing", "Built in: battle, bfcl, chat, dialogue, gsm8k, gsm8k_python, multiply, openenv, orders"),
         ("--model ./missing", "no folder ./missing"),
         ("--model {tmp}", "cannot load the folder"),
         ("--model {tmp}/old", "is a run. Pass its model"),

@@ -59,7 +59,7 @@ def test_a_run_mixes_environments(cli, tiny, tmp_path):
     assert evaluated["env/todo/rows"] == 2
     assert evaluated["rows"] == 4
     for episode in read_episodes(tmp_path / "run/episodes/train-000001.jsonl"):
-        assert {"todo": "final_state", "tools": "repetition", "toy": "low_ids"}[episode.task.env] in episode.rewards
+        assert {"todo": "final_state", "tools": "progress", "toy": "low_ids"}[episode.task.env] in episode.rewards
         assert len(episode.tools) == {"todo": 3, "tools": 6, "toy": 0}[episode.task.env]
     assert len(parse_config(["--config", str(tmp_path / "run/config.yaml")]).mix) == 3
     for bad in ('[{"env": "todo", "weight": 0}]', '[{"env": "todo", "wait": 1}]', '[{"weight": 1}]'):

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from agentrl.config.config import Config, all_settings
-from agentrl.config.parsing import parse_config, parse_new_run, parse_settings
+from agentrl.config.parsing import parse_config, parse_settings
 from agentrl.errors import InputError
 from tests.helpers.files import ROOT, STORED
 
@@ -25,24 +25,6 @@ def test_every_recipe_loads_and_only_the_default_equals_no_recipe(recipe):
         assert config == Config()
     else:
         assert config != Config()
-
-
-@pytest.mark.parametrize(
-    ("flags", "recipe"),
-    [
-        ([], "tools"),
-        (["--env", "tools", "--steps=2"], "tools"),
-        (["--env=support"], "support"),
-        (["--env=todo"], None),
-        (["--data", "train"], None),
-        (["--data=mine.jsonl"], None),
-        (["--config=minimind"], None),
-        (["--agent.command=agent"], None),
-        (["--mix=[{env: tools}, {env: todo}]"], None),
-    ],
-)
-def test_a_built_in_environment_takes_its_recipe_unless_one_or_other_tasks_are_given(flags, recipe):
-    assert parse_new_run(flags) == parse_config([*flags, "--config", recipe] if recipe else flags)
 
 
 def test_the_minimind_recipe_has_miniminds_settings():
@@ -97,7 +79,7 @@ def test_a_switch_needs_no_value_but_takes_one():
         ("--optim.lr .nan", "finite"),
         ("--reward.weights.answer .inf", "reward.weights.answer must be a finite number"),
         ("--out=", "out"),
-        ("--config nothing", "there is no file nothing. Built in: battle, battle_gpu, bfcl, dapo, default"),
+        ("--config nothing", "there is no file nothing. Built in: battle, battle_gpu, bfcl, cispo, dapo"),
         ("--sglang.url http://127.0.0.1:1", "--engine sglang"),
         ("stray", "stray"),
     ],
@@ -180,16 +162,16 @@ def release_values():
     return by_dotted_name(yaml.safe_load(RELEASE_CONFIG.read_text()))
 
 
-def test_every_setting_of_the_release_keeps_its_name_and_default():
-    expected = release_values() | DEFAULTS_THAT_THE_RUN_CHANGED
-    defaults = {setting.name: setting.value for setting in all_settings(Config())}
+def test_every_setting_of_the_release_keeps_its_name_and_its_default_in_the_smollm2_recipe():
+    expected = release_values() | DEFAULTS_THAT_THE_RUN_CHANGED | {"loss.advantage": "group"}
+    defaults = {setting.name: setting.value for setting in all_settings(parse_config(["--config=smollm2"]))}
     for name, default in expected.items():
         assert defaults[name] == default, name
         assert type(defaults[name]) is type(default), name
 
 
 def test_the_releases_config_is_read_and_written_back_as_it_was():
-    stored = release_values()
+    stored = release_values() | {"loss.advantage": "group"}  # which unset meant
     written = by_dotted_name(parse_config([], base=RELEASE_CONFIG).as_recipe())
     assert [(name, value) for name, value in written.items() if name in stored] == list(stored.items())
 

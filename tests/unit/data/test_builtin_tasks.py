@@ -74,7 +74,7 @@ def test_every_task_can_be_solved_and_its_answer_comes_from_its_calls(builtin_to
 
     for episode in asyncio.run(solve(tasks_of("heldout") + tasks_of("hard") + tasks_of("train")[:200])):
         assert verdict(episode)["correct"]
-        assert episode.reward == (3 if episode.task.answers else 0.5)
+        assert episode.reward == 1.25
         if episode.task.calls:
             results = " ".join(message["content"] for message in episode.messages if message["role"] == "tool")
             for answer in episode.task.answers:

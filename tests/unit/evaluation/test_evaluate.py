@@ -123,7 +123,7 @@ def test_predictions_get_a_reward_from_an_environment(evaluate):
     rows = [{"calls": [multiply], "answers": ["42"]}] * 2
     predictions = [{"calls": [multiply], "answer": "42"}, {"text": "41"}]
     _, lines = evaluate(rows, predictions, "--env=tools")
-    assert [line["reward"] for line in lines] == [3, -0.5]
+    assert [line["reward"] for line in lines] == [1.25, 0]
 
 
 def test_several_samples_of_a_row_give_pass_at_k(evaluate):

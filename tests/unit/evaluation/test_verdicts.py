@@ -42,18 +42,18 @@ def test_an_environment_can_name_why_an_episode_failed(state, stop, mistake):
     assert verdict(dataclasses.replace(episode, success=True))["mistakes"] == []
 
 
-def test_bfcl_loose_strings_pass_but_are_never_rewarded():
+def test_bfcl_loose_strings_pass_but_earn_less_than_exact_ones():
     tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"n": {"type": "string"}}}}}
     extra = {"possible_answer": [{"f": {"n": ["3", "three"]}}], "single_turn": True}
     task = ask(tools=(tool,), calls=(Call("f", {"n": "3"}),), extra=extra)
 
     loose = play(make_runner(), [call("f", n="-3")], task)
     assert verdict(loose)["correct"] is True
-    assert loose.rewards["match"] == 0
+    assert loose.rewards["progress"] == 0
 
     exact = play(make_runner(), [call("f", n="three")], task)
     assert verdict(exact)["correct"] is True
-    assert exact.rewards["match"] == 2.5
+    assert exact.rewards["progress"] == 0.25
 
 
 def test_calls_that_nothing_can_run_end_the_episode():

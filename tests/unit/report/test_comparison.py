@@ -33,7 +33,7 @@ def test_seeds_are_one_row_and_only_clear_differences_are_told_apart(cli, tmp_pa
     comparison = compare(cli, *runs)
 
     high, near, low = comparison["rows"]
-    assert (high["runs"], high["settings"]) == (["high-0", "high-1"], {"group": 8, "optim.lr": 1e-3})
+    assert (high["runs"], high["settings"]) == (["high-0", "high-1"], {"group": 2, "optim.lr": 1e-3})
     assert (high["best"]["mean"], high["best"]["steps"]) == (pytest.approx(33 / 40), [1, 1])
     assert low["final"]["interval"] == pytest.approx([0, 11 / 40 + 12.706 / 40])
     assert (near["seconds"], near["tokens_sampled"], near["tokens_computed"]) == (130, 2000, 600)

@@ -27,7 +27,7 @@ def episode(answer, question="Pick a number"):
 
 
 def scored(api, episodes, mode="score", rubric=None, **settings):
-    config = Config(judge=JudgeSettings(api.url, retries=0, model="m", mode=mode, rubric=rubric), **settings)
+    config = Config(judge=JudgeSettings(api.url, retries=0, model="m", mode=mode, rubric=rubric), group=8, **settings)
     return asyncio.run(Scorer((), config.reward, judge=load_judge(config))(episodes))
 
 
@@ -117,7 +117,9 @@ def test_a_run_stores_and_shows_reasons_and_never_the_key(cli, terse, tmp_path, 
     run = tmp_path / "run"
     with chat_api(answer) as api:
         flags = [f"--judge.url={api.url}", "--judge.model=m", "--judge.key_env=JUDGE_KEY", "--judge.concurrency=1"]
-        status, out, err = cli(*toy_flags(tmp_path, terse, 1), *flags, "--eval.every=0", "--reward.weights.judge=2")
+        status, out, err = cli(
+            *toy_flags(tmp_path, terse, 1), *flags, "--eval.every=0", "--reward.weights.judge=2", "--config=cispo"
+        )
         assert status == 0, err
         assert cli("replay", run, "--check")[0] == 0
     [line] = read_lines(run / "metrics.jsonl")

@@ -1,13 +1,13 @@
 """How reward terms are weighed and added up, and what happens when one fails."""
 
+import dataclasses
 import math
 
 import pytest
 
 from agentrl.components.env_classes import load_environment
-from agentrl.config.settings import RewardSettings
 from agentrl.errors import RunError
-from tests.helpers.episodes import ask, make_runner, play
+from tests.helpers.episodes import MINIMIND, ask, make_runner, play
 from tests.helpers.rewards import GOLD, RIGHT_CALL
 
 
@@ -19,7 +19,7 @@ def runner_with_only(reward):
 
 
 def test_terms_are_weighted_and_the_sum_is_clipped(builtin_tools):
-    runner = make_runner(builtin_tools, reward=RewardSettings(weights={"answer": 2.0, "format": 4.0}))
+    runner = make_runner(builtin_tools, reward=dataclasses.replace(MINIMIND, weights={"answer": 2.0, "format": 4.0}))
 
     good = play(runner, [RIGHT_CALL, "42"], ask(**GOLD))
     assert good.rewards["answer"] == 5

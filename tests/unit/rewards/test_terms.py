@@ -3,7 +3,7 @@
 import pytest
 
 from agentrl.rewards.terms import TERMS
-from tests.helpers.episodes import ask, call, make_runner, play
+from tests.helpers.episodes import MINIMIND, ask, call, make_runner, play
 from tests.helpers.rewards import GOLD, RIGHT_CALL
 
 NO_PENALTIES = {"format": 0, "repetition": 0, "unfinished": 0}
@@ -35,7 +35,7 @@ NO_PENALTIES = {"format": 0, "repetition": 0, "unfinished": 0}
     ],
 )
 def test_an_episode_earns_the_terms_that_apply_to_its_task(builtin_tools, task, replies, terms):
-    episode = play(make_runner(builtin_tools), replies, ask(**task))
+    episode = play(make_runner(builtin_tools, reward=MINIMIND), replies, ask(**task))
 
     assert episode.rewards == pytest.approx(NO_PENALTIES | terms)
     assert episode.reward == pytest.approx(sum(terms.values()))

@@ -85,7 +85,7 @@ def test_a_user_that_fails_costs_its_episodes_and_a_replay_asks_no_user(cli, ter
 
     assert status == 0, err
     [line] = read_lines(tmp_path / "run/metrics.jsonl")
-    assert (line["dropped"], line["turns"]) == (2, 3)
+    assert (line["dropped"], line["turns"]) == (2, 10)
     assert line["logprob_gap"] < 1e-3
     assert KEY not in err + str(contents(tmp_path / "run"))
     monkeypatch.delenv("USER_KEY")

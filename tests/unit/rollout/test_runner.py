@@ -5,7 +5,7 @@ import pytest
 
 from agentrl import Call, Environment, Observation, Step, StopReason, Tool
 from agentrl.errors import InputError, RunError
-from tests.helpers.episodes import Script, ask, call, make_runner, play
+from tests.helpers.episodes import MINIMIND, Script, ask, call, make_runner, play
 
 
 def tool(result, name="f"):
@@ -18,7 +18,9 @@ def tool(result, name="f"):
 def test_a_broken_call_is_counted_and_never_run_and_the_episode_stays():
     ran = []
     replies = [call("add", a=1) + '<tool_call>{"name":"add","arguments":{"a":', "Done."]
-    episode = play(make_runner([tool(ran.append, "add")]), replies, ask(calls=(Call("add", {"a": 1}),)))
+    episode = play(
+        make_runner([tool(ran.append, "add")], reward=MINIMIND), replies, ask(calls=(Call("add", {"a": 1}),))
+    )
     assert ran == [{"a": 1}]
     assert "malformed call" in episode.messages[3]["content"]
     assert episode.stop == StopReason.DONE
@@ -52,7 +54,7 @@ def test_running_out_of_context_on_an_observation_is_not_finishing(room, stop):
     [[episode]] = asyncio.run(runner.sample(engine, [ask(answers=("42",))], 1, "seed"))
     assert episode.stop == stop
     assert episode.rewards["unfinished"] == -0.5
-    assert episode.rewards["answer"] == 0
+    assert episode.rewards["progress"] == 0
     assert all(0 < sampling.max_new_tokens <= needed + room - len(ids) for ids, sampling in engine.requests)
 
 

@@ -1,6 +1,6 @@
 """Refilling a batch, growing a group, and retiring tasks."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -8,7 +8,7 @@ from agentrl.config.parsing import parse_config
 from agentrl.errors import InputError
 from agentrl.run.episodes import read_episodes
 from tests.helpers.files import read_lines
-from tests.helpers.runs import TOY_ENV, toy_flags
+from tests.helpers.runs import TOY_ENV, episodes_by_step, toy_flags
 
 # Task 1 is always solved and task 2 never, so only tasks 3 and 4 have a signal.
 ENV = TOY_ENV.replace("[sum(", '[{"1": 2, "2": -2}.get(e.task.id) or sum(')
@@ -19,6 +19,7 @@ def train(cli, tiny, tmp_path):
     def run(name, *more):
         flags = [
             *toy_flags(tmp_path, tiny(), 8),
+            "--config=cispo",
             "--eval.every=0",
             "--optim.final_lr_ratio=1",
             f"--out={tmp_path / name}",
@@ -77,13 +78,14 @@ def test_a_group_grows_until_it_has_a_success(train, tmp_path):
 
 def test_a_run_warns_when_most_groups_grow_in_vain(train):
     flags = ["--curriculum.max_group=5", "--steps=3"]
-    assert "find no success" in train("hard", *flags, "--curriculum.solved_reward=9")[1]
-    assert "find no success" not in train("easy", *flags, "--curriculum.solved_reward=-9")[1]
+    assert "has succeeded or outscored" in train("hard", *flags, "--curriculum.solved_reward=9")[1]
+    assert "succe" not in train("easy", *flags, "--curriculum.solved_reward=-9")[1]
 
 
-def test_a_task_without_a_criterion_never_grows(train):
-    status, _, _, lines = train("run", "--curriculum.max_group=20", "--steps=1")
-    assert (status, lines[0]["episodes"]) == (0, 8)
+def test_without_a_criterion_a_group_grows_if_it_is_below_the_batchs_best_and_none_stands_out(train, tmp_path):
+    assert train("run", "--curriculum.max_group=20", "--steps=1", "--batch=4")[0] == 0
+    sizes = Counter(episode.task.id for episode in episodes_by_step(tmp_path / "run")[0])
+    assert (sizes["1"], sizes["2"]) == (4, 20)
 
 
 @pytest.mark.parametrize(

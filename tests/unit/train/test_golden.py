@@ -44,12 +44,15 @@ PAIRS = [{"prompt": f"Is {i} a number?", "chosen": "Yes it is", "rejected": f"No
 COMPLETIONS = [{"prompt": f"Is {i} a number?", "completion": f"Yes, {i} is"} for i in range(6)]
 
 SHARED_FLAGS = "--steps=3 --batch=4 --optim.minibatch=2 --optim.lr=0.002 --eval.every=3 --compute.device=cpu"
-RL_FLAGS = "--group=6 --warm_start.steps=40 --warm_start.batch=1 --warm_start.lr=0.02 --rollout.max_new_tokens=8"
+RL_FLAGS = (
+    "--group=6 --warm_start.steps=40 --warm_start.batch=1 --warm_start.lr=0.02 --rollout.max_new_tokens=8 "
+    "--rollout.temperature=0.8 --optim.final_lr_ratio=0.2"
+)
 RUNS = {
     "cispo": (PROMPTS, f"{RL_FLAGS} --lora.rank=0 --loss.beta=0.05 --loss.credit=turn"),
     "ppo": (PROMPTS, f"{RL_FLAGS} --lora.rank=0 --config=ppo --loss.beta=0.05 --loss.kl=reward"),
-    "dpo": (PAIRS, "--config=dpo"),
-    "sft": (COMPLETIONS, "--config=sft"),
+    "dpo": (PAIRS, "--config=dpo --optim.final_lr_ratio=0.2"),
+    "sft": (COMPLETIONS, "--config=sft --reward.clip=3"),
 }
 FIGURES = ("loss", "grad_norm", "reward", "turns", "value_loss", "tokens_sampled", "tokens_computed")
 

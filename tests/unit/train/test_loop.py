@@ -22,6 +22,7 @@ TRAIN_KEYS = {"reward", "loss", "kl", "grad_norm", "logprob_gap", "tokens_flat",
 def test_the_tools_environment_fills_the_run_folder(cli, tiny, tmp_path):
     run = tmp_path / "run"
     flags = "--steps 3 --batch 2 --group 3 --warm_start.steps 2 --eval.every 2 --eval.limit 4 --checkpoint.every 2"
+    flags += " --config cispo --rollout.max_new_tokens 96"
     status, out, err = cli(
         "train", "--model", tiny(), "--out", run, *flags.split(), "--loss.beta=0.1", "--compute.device=cpu"
     )
@@ -32,7 +33,7 @@ def test_the_tools_environment_fills_the_run_folder(cli, tiny, tmp_path):
     assert lines[1]["loss"] < lines[0]["loss"]
     assert {"answer_accuracy", "call_accuracy"} <= lines[2].keys()
     for line in (line for line in lines if line["phase"] == "train"):
-        assert TRAIN_KEYS | {"reward/answer", "reward/calls", "reward/format"} <= line.keys()
+        assert TRAIN_KEYS | {"reward/success", "reward/progress", "update_kl", "lr"} <= line.keys()
         assert line["logprob_gap"] < 1e-3
         episodes = list(read_episodes(run / f"episodes/train-{line['step']:06d}.jsonl"))
         assert fmean(episode.reward for episode in episodes) == line["reward"]
@@ -40,7 +41,7 @@ def test_the_tools_environment_fills_the_run_folder(cli, tiny, tmp_path):
         assert {turn.policy_version for episode in episodes for turn in episode.turns} == {line["step"] - 1}
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["000000-warm-000002", "000002", "000003"]
     state = load_file(run / "checkpoints/000002/trainer/state.safetensors")
-    assert {key.split("/")[0] for key in state} == {"adam", "reference"}
+    assert {key.split("/")[0] for key in state} == {"adam", "reference", "step_size", "guard", "good"}
     assert "<tool_call>" in transformers.AutoTokenizer.from_pretrained(run / "model").chat_template
     assert all(part in out for part in ("Mean reward", "held-out tasks", "Sample episode", str(run / "model")))
     assert "warm_start" in err
@@ -49,7 +50,8 @@ def test_the_tools_environment_fills_the_run_folder(cli, tiny, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "flags"),
     [
-        ("llama", ""),
+        ("llama", "--config=cispo"),
+        ("llama", "--optim.lr=auto --batch=16 --group=2"),
         ("llama", "--lora.rank=0 --optim.lr=0.003 --loss.name=grpo --optim.epochs=2 --rollout.temperature=1.3"),
         ("moe", "--loss.beta=0.01 --compute.activation_checkpointing=true"),
         ("convolution", ""),

@@ -48,6 +48,7 @@ def task_counts(run):
 @pytest.fixture
 def train(cli, tiny, tmp_path):
     flags = [*toy_flags(tmp_path, tiny(), STEPS), "--eval.every=0", "--checkpoint.every=1", "--batch=3"]
+    flags.append("--config=cispo")  # whose groups have one size
     (tmp_path / "toy.py").write_text(ENV)
     write_rows(tmp_path / "tasks.jsonl", [{"prompt": f"Say {number}", "id": f"t{number}"} for number in range(30)])
 
