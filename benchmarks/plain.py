@@ -137,7 +137,7 @@ def _generate(model: Any, prompts: Sequence[tuple[int, ...]], **limits: int) -> 
 def _update(model: Any, episodes: Sequence[Episode], advantages: Sequence[float], micro_batch: int) -> None:
     """One optimizer step, with the gradient accumulated over micro-batches."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trainable, SETTINGS.optim.lr, fused=True)
+    optimizer = torch.optim.AdamW(trainable, float(SETTINGS.optim.lr), fused=True)
     for start in range(0, len(episodes), micro_batch):
         end = start + micro_batch
         padded_loss(model, episodes[start:end], advantages[start:end]).backward()

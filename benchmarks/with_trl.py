@@ -1,6 +1,7 @@
 """TRL's GRPOTrainer on a workload, with agentrl's template, tools and reward terms."""
 
 import json
+import math
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +19,6 @@ from workload import SETTINGS, first_tasks, print_result, settings_of
 
 import datasets
 from agentrl.chat.syntaxes import call_from_json
-from agentrl.components.env_classes import load_environment
 from agentrl.components.environments import open_env_tools
 from agentrl.config.config import Config
 from agentrl.config.settings import RolloutSettings
@@ -46,12 +46,13 @@ class Workload:
         if name == "agent":
             return cls(config, schemas, {name: getattr(help_desk, name) for name in names}, [help_desk.progress])
         handlers = {name: getattr(load_module(builtin_folder("tools") / f"{name}.py"), name) for name in names}
-        return cls(config, schemas, handlers, [TERMS[str(term)] for term in load_environment("tools").rewards])
+        return cls(config, schemas, handlers, [TERMS[term] for term in config.reward.terms or ()])
 
     def reward(self, episode: Episode) -> float:
         """The clipped sum of the terms. One that does not apply gives None."""
         total = sum(term(episode) or 0.0 for term in self.terms)
-        return max(-self.config.reward.clip, min(self.config.reward.clip, total))
+        clip = self.config.reward.clip or math.inf
+        return max(-clip, min(clip, total))
 
 
 class StepTimer(transformers.TrainerCallback):

@@ -19,3 +19,4 @@ optim:
   target_kl: null
   final_lr_ratio: 0.2
   minibatch: 6
+eval: {every: 20}

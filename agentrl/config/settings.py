@@ -434,7 +434,7 @@ class EvalSettings:
     """The held-out tasks to evaluate on: a file, or the name of one of the environment's own splits."""
     split: float = bounded(0.0, least=0, most=0.9)
     """Fraction of the training prompts to hold out for evaluation, if you give your own --data and no --eval.data."""
-    every: int = bounded(20, least=0)
+    every: int = bounded(24, least=0)
     """Evaluate every so many steps, and also before and after RL. 0 turns all evaluation off."""
     limit: int | None = bounded(None, least=1)
     """Evaluate on only the first so many held-out tasks. If unset, on all."""

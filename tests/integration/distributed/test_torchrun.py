@@ -33,6 +33,8 @@ CASES = {
     "dpo": "--config=dpo --batch=3 --data={pairs} --eval.data={pairs} --compute.micro_batch_tokens=1",
     "sft": "--config=sft --batch=1 --model={convolution}",
     "distill": "--batch=3 --teacher.model={moe} --optim.minibatch=2",
+    "auto": "--batch=3 --optim.lr=auto --optim.target_kl=0.01 --warm_start.steps=1 --curriculum.search=2",
+    "auto_full": "--batch=3 --optim.lr=auto --optim.target_kl=0.01 --lora.rank=0 --curriculum.hint=Psst.",
     "moe": "--config=dapo --batch=3 --model={moe} --lora.rank=0 --rollout.staleness=1",
 }
 
@@ -136,7 +138,7 @@ def test_checkpoints_resume_on_another_number_of_ranks(runs, tmp_path):
         shutil.copytree(runs / f"{name}-{source}", out := tmp_path / f"{name}-{source}{len(flags)}")
         return ["train", "--resume", "--steps=3", f"--out={out}", *flags]
 
-    names = ("uneven", "one_group", "critic")
+    names = ("uneven", "one_group", "critic", "auto_full")
     for name in names:
         for command in (again(name, "one"), again(name, "ddp"), again(name, "fsdp", "--parallel.mode=ddp")):
             run_here(command)

@@ -92,5 +92,5 @@ def test_the_tutorial_runs_as_written_and_the_model_learns_the_tool(tmp_path):
     )
     assert done.returncode == 0, done.stderr.decode()
     [report] = read_lines(tmp_path / "results/report.json")
-    assert report["call_accuracy"] > 0.5
-    assert report["against"]["call_accuracy"]["p_value"] < 0.05
+    assert report["accuracy"] > 0.5
+    assert report["against"]["accuracy"]["p_value"] < 0.05

@@ -31,7 +31,7 @@ def descendant_pids():
 
 def test_the_real_model_trains_on_a_server_that_agentrl_starts_and_stops(cli, tmp_path):
     pids_before = descendant_pids()
-    flags = "--env tools --engine sglang --warm_start.steps 3 --steps 2 --batch 2 --group 4 --eval.limit 2"
+    flags = "--config smollm2 --engine sglang --warm_start.steps 3 --steps 2 --batch 2 --group 4 --eval.limit 2"
 
     status, _, err = cli("train", *flags.split(), "--compute.device", "cpu", "--model", SMOL, "--out", tmp_path)
 

@@ -1,5 +1,6 @@
 """The local engine against transformers' own model."""
 
+import asyncio
 import gc
 import weakref
 from collections import Counter
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from agentrl.config.settings import LocalSettings
+from agentrl.engines.engine import SamplingParams
 from agentrl.engines.local.engine import LocalEngine
 from agentrl.errors import RunError
 from tests.helpers.engines import PROMPTS, TRUNK, assert_scored_like_flat, sample
@@ -40,6 +42,24 @@ def test_greedy_decoding_is_that_of_transformers(tiny):
 
     expected = plain_model(policy).generate(torch.tensor([TRUNK]), max_new_tokens=8, do_sample=False)[0, -8:]
     assert turn.output_ids == tuple(expected.tolist())
+
+
+def test_other_episodes_take_their_turns_while_a_reply_runs_on(tiny):
+    engine = LocalEngine(LocalSettings())
+    finished = []
+
+    async def episode(name, turns, tokens):
+        with engine.episode():
+            for turn in range(turns):
+                await engine.generate((5, 6, turn), SamplingParams(1.0, tokens, frozenset(), seed=tokens))
+        finished.append(name)
+
+    async def play():
+        await engine.update_weights(make_policy(tiny()), 0)
+        await asyncio.gather(episode("runaway", 1, 200), episode("runaway", 1, 201), episode("brief", 5, 2))
+
+    asyncio.run(play())
+    assert finished[0] == "brief"
 
 
 def test_any_stop_id_ends_the_turn_and_is_kept(tiny):

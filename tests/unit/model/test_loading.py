@@ -69,3 +69,11 @@ def test_a_pinned_revision_is_loaded_and_a_saved_adapter_keeps_it(tiny, tmp_path
     assert adapter_base(str(adapter)) == name
     assert load_model(str(adapter), torch.float32).config.model_type == "llama"
     assert load_tokenizer(str(adapter)).eos_token == "<|im_end|>"
+
+
+def test_a_saved_model_has_its_rope_theta_where_servers_read_it(tiny, tmp_path):
+    policy = make_policy(tiny())
+    policy.config.rope_parameters["rope_theta"] = 5e6
+    policy.save_merged(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["rope_theta"] == 5e6
+    assert transformers.AutoConfig.from_pretrained(tmp_path).rope_parameters["rope_theta"] == 5e6
