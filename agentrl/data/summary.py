@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 _NATIVE_KEYS = ("tools", "calls", "answers", "single_turn", "state", "continuation", "checker", ALIASES_KEY)
 # The keys of `Task.extra` that agentrl itself reads.
-_READ_KEYS = {*_NATIVE_KEYS, *REPLY_KEYS, CHOICES_KEY, "reply", "possible_answer", "persona", "hint"}
+_READ_KEYS = {*_NATIVE_KEYS, *REPLY_KEYS, CHOICES_KEY, "reply", "possible_answer", "persona"}
 _CALL_COLUMNS = ("call", "tool_calls", "expected_calls", "function_call")
 
 _SUSPECT_ANSWER = re.compile(r"nan|n/a|null|\(\d+(?:,\d{3})*\)", re.IGNORECASE)
@@ -124,8 +124,9 @@ class DataSummary:
 
     def _check_keys(self, where: str, converted: ConvertedRow, task: Task) -> None:
         for key, value in task.extra.items():
+            is_read = key in _READ_KEYS or fold_key(key) == "hint" or key in converted.used_columns
             is_derived = converted.answer is not None and key in converted.answer.fields
-            if key in _READ_KEYS or key in converted.used_columns or is_derived or value in (None, ""):
+            if is_read or is_derived or value in (None, ""):
                 continue
             if key not in self._unused_keys and len(self._unused_keys) >= _MAX_DISTINCT_KEYS:
                 continue

@@ -14,6 +14,7 @@ from agentrl.config.settings import CurriculumSettings
 from agentrl.data.conversations import is_trained, recorded_conversation
 from agentrl.data.sampler import TaskSampler
 from agentrl.data.tasks import mixed, overlap, shuffled
+from agentrl.data.values import fold_key
 from agentrl.episode import Episode, Task
 from agentrl.errors import InputError
 from agentrl.evaluation.verdicts import solves
@@ -22,8 +23,6 @@ log = logging.getLogger(__name__)
 
 TasksBySource = Mapping[str, list[Task]]  # by the name of each environment in the mix
 
-
-HINT_KEY = "hint"
 
 Use = Literal["warm", "train", "held_out"]
 
@@ -135,8 +134,11 @@ def hint_of(task: Task, config: Config) -> str | None:
     """The row's own hint, or else that of the settings."""
     if config.judge.mode == "rank":
         return None  # a ranking needs its group whole
-    own = task.extra.get(HINT_KEY) if config.curriculum.row_hints else None
-    return own.strip() if isinstance(own, str) and own.strip() else config.curriculum.hint
+    if config.curriculum.row_hints:
+        for key, value in task.extra.items():
+            if fold_key(key) == "hint" and isinstance(value, str) and value.strip():
+                return value.strip()
+    return config.curriculum.hint
 
 
 def _flatten(task_lists: Iterable[list[Task]]) -> list[Task]:

@@ -36,6 +36,22 @@ def test_a_stored_run_of_each_format_opens_checks_and_resumes(cli, tmp_path, mon
     assert {value.item() for key, value in state.items() if key.startswith("adam/step")} == {3}
 
 
+def test_a_stored_run_with_hints_a_search_and_an_automatic_rate_opens_checks_and_resumes(cli, tmp_path, monkeypatch):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    out = cli("replay", "v3-auto", "--limit=0")[1]
+    assert (out.count("hinted  It is 42."), out.count("searched  less likely")) == (4, 2)
+    assert cli("replay", "v3-auto", "--check", "--html=report.html")[0] == 0
+
+    before = load_file("v3-auto/checkpoints/000002/trainer/state.safetensors")
+    status, _, err = cli("train", "--resume", "--out=v3-auto", "--steps=3")
+    assert status == 0, err
+    assert "Resuming after step 2" in err, err
+    after = load_file("v3-auto/checkpoints/000003/trainer/state.safetensors")
+    assert after["step_size/max_rate"] == before["step_size/max_rate"] > 0
+    assert (len(before["guard/usual"]), len(after["guard/usual"]), after["guard/idle_steps"]) == (4, 6, 0)
+
+
 def test_a_run_from_a_later_release_is_refused(cli, tmp_path):
     (tmp_path / "run.json").write_text('{"version": 99}')
     for command in (["replay", tmp_path], ["train", "--resume", "--out", tmp_path]):

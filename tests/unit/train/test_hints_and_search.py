@@ -93,7 +93,7 @@ class Locked(Environment):
 """
 ROWS = [
     {"id": "easy", "prompt": "Say 1", "hint": "Psst, unused."},
-    {"id": "own", "prompt": "Say 2", "hint": "Psst, its own."},
+    {"id": "own", "prompt": "Say 2", "Hint": "Psst, its own."},
     {"id": "none", "prompt": "Say 3", "hint": " "},
     {"id": "other", "prompt": "Say 4"},
 ]
