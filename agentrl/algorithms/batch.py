@@ -1,7 +1,7 @@
 """Episodes in the form that the learner takes: rows of tokens, with numbers for each token that is scored."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -12,6 +12,7 @@ from agentrl.algorithms.critic import ValueEstimate
 from agentrl.algorithms.imitation import SUCCESS_ADVANTAGE
 from agentrl.episode import Episode, Groups, Json
 from agentrl.model.policy import Row
+from agentrl.model.tree.trie import count_distinct_tokens
 
 Floats = Sequence[float] | np.ndarray
 
@@ -137,6 +138,35 @@ def with_token_weights(sample_groups: Sequence[Sequence[EpisodeSamples]], averag
 def has_advantage(group: Sequence[Sample]) -> bool:
     """Whether any token of the group has an advantage other than 0."""
     return any(any(sample.advantages) for sample in group)
+
+
+def imitated_episodes(sample_groups: Sequence[Sequence[EpisodeSamples]]) -> list[list[EpisodeSamples]]:
+    """Only the episodes that have an advantage, so that a large group weighs no more than a small one.
+
+    If there is none, one stays, to measure the log-prob gap on.
+    """
+    imitated = [[samples for samples in group if has_advantage(samples)] for group in sample_groups]
+    return [group for group in imitated if group] or [[sample_groups[0][0]]]
+
+
+def deal_minibatches(
+    sample_groups: Sequence[Sequence[EpisodeSamples]], num_minibatches: int
+) -> list[list[Sequence[EpisodeSamples]]]:
+    """The groups of each update. What a search has found is in all of them.
+
+    It is dear to find, and one update among several lifts its chance too little for it to be found again soon.
+    """
+    minibatches = []
+    for number in range(num_minibatches):
+        others = [group for place, group in enumerate(sample_groups) if place % num_minibatches != number]
+        finds = [group for group in others if any(samples[-1].is_find for samples in group)]
+        minibatches.append([*sample_groups[number::num_minibatches], *finds])
+    return minibatches
+
+
+def count_distinct(samples: Iterable[Sample]) -> int:
+    """The tokens of the samples' tree."""
+    return count_distinct_tokens([sample.row.ids for sample in samples])
 
 
 def mean_turn_advantages(groups: Groups, sample_groups: Sequence[Sequence[EpisodeSamples]]) -> Advantages:

@@ -110,6 +110,21 @@ class Learner:
         self.policy.mark_updated()
         return self.optimizer.step(*learning_rates)
 
+    def snapshot(self, values: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """A copy of the trained weights, or of stored `values` for them. A whole model's is kept on the CPU."""
+        snapshot = {}
+        for name, parameter in self.policy.parameters.items():
+            value = self.parallel.shard_like(values[name], parameter) if values else parameter
+            snapshot[name] = value.detach().clone()
+            if not self.policy.lora.rank:
+                self.parallel.move(snapshot[name], "cpu")
+        return snapshot
+
+    def scale_change(self, snapshot: Mapping[str, Tensor], factor: float) -> None:
+        """Multiplies the change of the policy's weights since the snapshot."""
+        self.policy.scale_change(snapshot, factor)
+        self.policy.mark_updated()
+
     # The losses of one micro-batch. Each is a scalar, and adds its metrics to `sums`.
 
     def _policy_loss(self, objective: Objective, samples: Sequence[Sample], scores: Scores, sums: MetricSums) -> Tensor:

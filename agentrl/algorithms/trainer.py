@@ -1,8 +1,7 @@
 """Turns a batch of episodes into updates of the policy. Recipes differ only in the loss and in the advantages."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
@@ -19,8 +18,11 @@ from agentrl.algorithms.batch import (
     EpisodeSamples,
     Sample,
     branch_advantages,
+    count_distinct,
+    deal_minibatches,
     group_samples,
     has_advantage,
+    imitated_episodes,
     make_samples,
     mean_turn_advantages,
     split_branches,
@@ -32,7 +34,8 @@ from agentrl.algorithms.imitation import Solved
 from agentrl.algorithms.learner import Learner, Objective
 from agentrl.algorithms.losses import Loss
 from agentrl.algorithms.optimizer import schedule
-from agentrl.algorithms.step_size import SETTLING_STEPS, Fit, StepSize, episode_kl, per_episode
+from agentrl.algorithms.probe import Probe, ProbeRow, mark_probe
+from agentrl.algorithms.step_size import SETTLING_STEPS, Fit, StepSize
 from agentrl.config.settings import AUTO, LossSettings, OptimSettings, ParallelSettings
 from agentrl.distributed.data_parallel import DataParallel
 from agentrl.episode import Episode, Groups, Json
@@ -41,9 +44,6 @@ from agentrl.model.policy import Policy, Row
 from agentrl.model.tree.trie import count_distinct_tokens
 
 HELD_OUT_METRICS = ("loss", "margin", "accuracy", "likelier")
-MAX_PROBE_ROWS = 8  # that are scored again after a step
-GROUPS_PER_PROBE_ROW = 4  # in RL, so that a small batch has a small probe
-MAX_PROBE_SHARE = 0.1  # of a step's work, once the rate has settled. A dearer probe skips some steps.
 # Demonstrations are known to be right, so a policy that is far from them may move further than in RL: by this share of
 # their negative log-likelihood.
 SFT_TARGET_SHARE = 0.5
@@ -54,14 +54,6 @@ class Update(NamedTuple):
 
     metrics: Json
     advantages: Advantages  # those that were learned from, which with a critic only the step itself finds
-
-
-class ProbeRow(NamedTuple):
-    """A row that is scored again after a step, with what the policy said of its tokens before."""
-
-    row: Row
-    logprobs: np.ndarray
-    entropy: np.ndarray
 
 
 class MinibatchResult(NamedTuple):
@@ -152,15 +144,15 @@ class Trainer(Learner):
             metrics |= teacher.metrics
 
         sample_groups = group_samples(samples, groups)
-        learned = _imitated(sample_groups) if self._settings.advantage == "best" else sample_groups
+        learned = imitated_episodes(sample_groups) if self._settings.advantage == "best" else sample_groups
         if whole:
             num_minibatches = 1
         else:
             groups_per_minibatch = self._optim.minibatch or len(learned)
             num_minibatches = math.ceil(len(learned) / groups_per_minibatch)
 
-        weighted = [self._weigh(share) for share in _deal(learned, num_minibatches)]
-        probe_interval = self._choose_probe(weighted, branches)
+        weighted = [self._weigh(share) for share in deal_minibatches(learned, num_minibatches)]
+        probe_interval = mark_probe(weighted, self._optim.epochs, sampled=() if self._settings.offline else branches)
         minibatches = [self._shard(minibatch) for minibatch in weighted]
 
         has_later_updates = num_minibatches * self._optim.epochs > 1 and not whole
@@ -195,7 +187,8 @@ class Trainer(Learner):
         lr = learning_rates[0]
         update_kl = None
         if is_probed:
-            update_kl, scale = self._size_step(results[0].probe, start, share, has_gradient=any(grad_norms))
+            probe = Probe(self, results[0].probe, self._objective.temperature)
+            update_kl, scale = self._size_step(probe, start, share, has_gradient=any(grad_norms))
             lr *= scale
 
         tokens_flat = self._optim.epochs * _count_flat_tokens(batch.groups)
@@ -220,21 +213,6 @@ class Trainer(Learner):
         if settings.offload_reference:
             for weight in self.reference.values():
                 self.parallel.move(weight, "cpu")
-
-    def snapshot(self, values: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
-        """A copy of the trained weights, or of stored `values` for them. A whole model's is kept on the CPU."""
-        snapshot = {}
-        for name, parameter in self.policy.parameters.items():
-            value = self.parallel.shard_like(values[name], parameter) if values else parameter
-            snapshot[name] = value.detach().clone()
-            if not self.policy.lora.rank:
-                self.parallel.move(snapshot[name], "cpu")
-        return snapshot
-
-    def scale_change(self, snapshot: Mapping[str, Tensor], factor: float) -> None:
-        """Multiplies the change of the policy's weights since the snapshot."""
-        self.policy.scale_change(snapshot, factor)
-        self.policy.mark_updated()
 
     # Preparing a batch
 
@@ -312,27 +290,11 @@ class Trainer(Learner):
             # A group with no advantage adds exactly nothing to the gradient, so it need not be computed.
             # If that is true of all, one stays, to measure the log-prob gap on.
             weighted_groups = [group for group in weighted_groups if has_advantage(group)] or weighted_groups[:1]
-
         return weighted_groups
-
-    def _choose_probe(self, minibatches: Sequence[list[list[Sample]]], branches: Groups) -> int:
-        """Marks a few rows of the first update as the probe. Returns every how many steps it is worth its cost."""
-        count = MAX_PROBE_ROWS
-        if not self._settings.offline:
-            count = min(count, max(2, len(branches) // GROUPS_PER_PROBE_ROW))
-        probed = [group for group in minibatches[0] if group][:count]
-        for group in probed:
-            group[0] = replace(group[0], is_probe=True)
-
-        # In tokens of a forward pass. A backward pass costs as much again, and so does sampling them one by one.
-        work = 2 * self._optim.epochs * sum(_count_distinct(itertools.chain(*groups)) for groups in minibatches)
-        if not self._settings.offline:
-            work += 2 * count_distinct_tokens([branch.ids for group in branches for branch in group])
-        return math.ceil(_count_distinct(group[0] for group in probed) / max(MAX_PROBE_SHARE * work, 1)) or 1
 
     def _shard(self, weighted_groups: Sequence[Sequence[Sample]]) -> list[Sample]:
         """This process's samples of one update."""
-        costs = [_count_distinct(group) for group in weighted_groups]
+        costs = [count_distinct(group) for group in weighted_groups]
         samples = self.parallel.shard_groups(weighted_groups, costs)
 
         num_rows = sum(len(group) for group in weighted_groups)
@@ -367,27 +329,14 @@ class Trainer(Learner):
         is_settled = self.step_size.is_settled if self.step_size else step > SETTLING_STEPS
         return self._optim.target_kl is not None and (not is_settled or step % interval == 0)
 
-    def _size_step(
-        self, probe: Sequence[ProbeRow], start: Mapping[str, Tensor], share: float, has_gradient: bool
-    ) -> Fit:
+    def _size_step(self, probe: Probe, start: Mapping[str, Tensor], share: float, has_gradient: bool) -> Fit:
         """Measures how far the policy has moved since `start`. With a rate of auto, holds that to the target."""
-
-        def measure() -> float:
-            after = download(self.forward([old.row for old in probe], self._objective.temperature))
-            pairs = zip(probe, after, strict=True)
-            return self._mean_over_ranks([episode_kl(old.logprobs, new, old.entropy) for old, new in pairs])
-
         target = self._optim.target_kl
         if not self.step_size or not target or not share:
-            return Fit(measure(), 1.0)
+            return Fit(probe.kl(), 1.0)
         if self._settings.name == "sft":
-            surprise = self._mean_over_ranks([per_episode(-old.logprobs) for old in probe])
-            target = max(target, SFT_TARGET_SHARE * surprise)
-        return self.step_size.fit(target * share**2, measure, partial(self.scale_change, start), has_gradient)
-
-    def _mean_over_ranks(self, values: Sequence[float]) -> float:
-        gathered = self.parallel.concatenate(np.array(values, np.float64))
-        return math.fsum(gathered) / max(len(gathered), 1)
+            target = max(target, SFT_TARGET_SHARE * probe.surprise())
+        return self.step_size.fit(target * share**2, probe.kl, partial(self.scale_change, start), has_gradient)
 
     # Checkpoints
 
@@ -402,30 +351,6 @@ class Trainer(Learner):
     def _extra_weights(self) -> dict[str, Tensor]:
         reference = {f"reference/{name}": weight for name, weight in self.reference.items()}
         return super()._extra_weights() | reference
-
-
-def _imitated(sample_groups: Sequence[Sequence[EpisodeSamples]]) -> list[list[EpisodeSamples]]:
-    """Only the episodes that have an advantage, so that a large group weighs no more than a small one.
-
-    If there is none, one stays, to measure the log-prob gap on.
-    """
-    imitated = [[samples for samples in group if has_advantage(samples)] for group in sample_groups]
-    return [group for group in imitated if group] or [[sample_groups[0][0]]]
-
-
-def _deal(
-    sample_groups: Sequence[Sequence[EpisodeSamples]], num_minibatches: int
-) -> list[list[Sequence[EpisodeSamples]]]:
-    """The groups of each update. What a search has found is in all of them.
-
-    It is dear to find, and one update among several lifts its chance too little for it to be found again soon.
-    """
-    minibatches = []
-    for number in range(num_minibatches):
-        others = [group for place, group in enumerate(sample_groups) if place % num_minibatches != number]
-        finds = [group for group in others if any(samples[-1].is_find for samples in group)]
-        minibatches.append([*sample_groups[number::num_minibatches], *finds])
-    return minibatches
 
 
 def _takes_ratio_against_trainer(policy: Policy, settings: LossSettings) -> bool:
@@ -443,10 +368,6 @@ def _moe_aux_weight(policy: Policy, settings: LossSettings) -> float:
     if settings.moe_aux is not None:
         return settings.moe_aux
     return getattr(policy.config, "router_aux_loss_coef", 0.0)
-
-
-def _count_distinct(samples: Iterable[Sample]) -> int:
-    return count_distinct_tokens([sample.row.ids for sample in samples])
 
 
 def _count_flat_tokens(groups: Groups) -> int:

@@ -89,7 +89,9 @@ def state_of(run, like):
     """The last checkpoint's, whole. `like` is a run of one process."""
     known = load_file(max(like.glob("checkpoints/0*")) / "trainer/state.safetensors")
     shapes = {key.removeprefix("adam/exp_avg/"): value for key, value in known.items() if "/exp_avg/" in key}
-    return read_state(max(run.glob("checkpoints/0*")) / "trainer", shapes)
+    state = read_state(max(run.glob("checkpoints/0*")) / "trainer", shapes)
+    # Among the guard's scores, NaN stands for an unknown success.
+    return state | {key: value.nan_to_num(-1) for key, value in state.items() if key.startswith("guard/")}
 
 
 def assert_alike(run, one):
