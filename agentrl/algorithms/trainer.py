@@ -311,16 +311,14 @@ class Trainer(Learner):
         metrics["entropy"] /= max(metrics.pop("tokens"), 1)
 
         gaps = [np.zeros(0)]  # so that there is an fp64 array even without samples
-        for sample, logprobs in zip(samples, download(result.logprobs), strict=True):
+        probe = []
+        arrays = download([*result.logprobs, *result.entropy])
+        for sample, logprobs, entropy in zip(samples, arrays[: len(samples)], arrays[len(samples) :], strict=True):
             if sample.policy_version == policy_version:
                 sampler_logprobs = np.array(sample.sampler_logprobs, np.float32)
                 gaps.append(np.abs(logprobs - sampler_logprobs))
-
-        probe = [
-            ProbeRow(sample.row, *download([logprobs, entropy]))
-            for sample, logprobs, entropy in zip(samples, result.logprobs, result.entropy, strict=True)
-            if sample.is_probe
-        ]
+            if sample.is_probe:
+                probe.append(ProbeRow(sample.row, logprobs, entropy))
         return MinibatchResult(metrics, self.parallel.concatenate(np.concatenate(gaps)), probe)
 
     # The size of the step

@@ -9,6 +9,7 @@ def faulty_flags(folder, model, env_class, steps, every=20):
     flags = {"env": f"{ROOT}/tests/helpers/faulty_env.py:{env_class}", "env_args.log": folder / "log"}
     flags |= {"env_args.every": every, "model": model, "out": folder / "run", "steps": steps, "batch": 2, "group": 4}
     flags |= {"warm_start.steps": 0, "rollout.max_new_tokens": 6, "rollout.timeout": 0.5, "rollout.concurrency": 5}
+    flags["config"] = "cispo"  # whose groups have one size, so that the episodes can be counted
     return ["train", *(f"--{name}={value}" for name, value in flags.items()), "--compute.device=cpu"]
 
 

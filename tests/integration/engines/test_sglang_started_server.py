@@ -82,7 +82,7 @@ def test_a_server_that_fails_to_start_shows_its_output(cli, tiny, tmp_path):
 
 def test_two_servers_go_on_when_one_is_killed_and_it_rejoins_with_the_current_weights(tiny, tmp_path):
     flags = [*toy_flags(tmp_path, tiny(), 60), "--engine=sglang", "--sglang.servers=2", "--sglang.weights=adapter"]
-    flags += ["--optim.lr=0.0005", "--eval.every=0", "--sglang.take_turns=true"]
+    flags += ["--optim.lr=0.0005", "--eval.every=0", "--sglang.take_turns=true", "--config=cispo"]
 
     # Episodes are slow while this file exists. They wait at their start, as a reply that is cut off skips `step`.
     slow_marker = tmp_path / "slow"

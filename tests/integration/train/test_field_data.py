@@ -34,7 +34,8 @@ def test_the_loss_leaves_out_a_reply_of_weight_0(cli, tiny, tmp_path):
 def test_a_run_goes_on_without_its_long_row(cli, tiny, tmp_path):
     rows = [{"question": f"What is {n}+1?", "answer": n + 1, "tools": []} for n in range(9)]
     data = write_rows(tmp_path / "rows", [*rows, {"question": "word " * 3000, "answer": 1, "tools": []}])
-    flags = ["--steps=5", "--batch=2", "--group=2", "--warm_start.steps=0", "--rollout.max_new_tokens=2"]
+    flags = ["--steps=5", "--batch=2", "--group=2", "--config=cispo", "--rollout.max_new_tokens=2"]
+    flags.append("--rollout.max_tokens=2048")
     status, _, err = cli("train", "--model", tiny(), "--data", data, *flags, "--out", tmp_path / "run")
     assert status == 0, err
     assert "Leaving out task 10," in err

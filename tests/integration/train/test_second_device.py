@@ -25,7 +25,8 @@ COPYING = {
     },
 }
 VARIANTS = {
-    "lora": ("qwen3", "--compute.precision=fp32"),
+    "lora": ("qwen3", "--compute.precision=fp32 --config=cispo"),
+    "auto_full": ("llama", "--optim.lr=auto --lora.rank=0 --curriculum.search=2 --curriculum.solved_reward=9"),
     "full_bf16": (
         "mixed_windows",
         "--compute.precision=bf16 --lora.rank=0 --optim.lr=1e-3 --loss.name=gspo --compute.micro_batch_tokens=40 "
@@ -90,7 +91,8 @@ def test_the_host_waits_once_for_each_sampling_pass_and_a_few_times_for_each_upd
     assert reads.pop("sample_tokens") == counts["_step"]
 
     updates = STEPS * UPDATES
-    assert reads.pop("download") <= 2 * updates + STEPS  # the log-probs before and in an update, and the reference's
+    # The log-probs before and in an update, the reference's, and those that tell how far a step has moved.
+    assert reads.pop("download") <= 2 * updates + 2 * STEPS
     assert reads.pop("DataParallel.item") == updates  # the gradient's norm
     assert reads.pop("Learner.forward_backward") <= 5 * updates  # one for each metric
     assert reads.pop("RewardModel._score") <= 2 * STEPS * EPISODES  # for each pass: its last token, and its scores
