@@ -9,6 +9,7 @@ _FORMATS = {
     "train": {
         "reward": "+.2f",
         "success": ".2f",
+        "episodes": "d",
         "hinted": ".2f",
         "dropped": "d",
         "loss": "+.3f",
