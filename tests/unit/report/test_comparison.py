@@ -42,7 +42,7 @@ def test_seeds_are_one_row_and_only_clear_differences_are_told_apart(cli, tmp_pa
     assert (against_low["tasks"], against_low["difference"], against_low["told_apart"]) == (40, 0.5, True)
 
     out = cli("compare", *runs)[1]
-    assert out.splitlines()[2].split()[:4] == ["high-0,", "high-1", "8", "0.001"]
+    assert out.splitlines()[2].split()[:4] == ["high-0,", "high-1", "2", "0.001"]
     assert "can't be told apart" in out
     assert compare(cli, *runs, "--at=best")["differences"][0]["second"] == ["near-0", "near-1"]
 

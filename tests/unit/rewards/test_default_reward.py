@@ -14,7 +14,7 @@ SUM = call("calculate_math", expression="1")
 
 
 def test_the_number_of_calls_is_not_judged_where_the_task_lists_none(builtin_tools):
-    runner = make_runner(builtin_tools)
+    runner = make_runner(builtin_tools, turns=4)
     rewards = {play(runner, [*[WEATHER] * count, "It is 42."], ask(answers=("42",))).reward for count in range(4)}
     assert rewards == {1.25}
 

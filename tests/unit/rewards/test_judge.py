@@ -26,8 +26,10 @@ def episode(answer, question="Pick a number"):
     return Episode(task, (*task.messages, reply.message()), turns, StopReason.DONE, replies=(reply,))
 
 
-def scored(api, episodes, mode="score", rubric=None, **settings):
-    config = Config(judge=JudgeSettings(api.url, retries=0, model="m", mode=mode, rubric=rubric), group=8, **settings)
+def scored(api, episodes, mode="score", rubric=None, group=8, **settings):
+    config = Config(
+        judge=JudgeSettings(api.url, retries=0, model="m", mode=mode, rubric=rubric), group=group, **settings
+    )
     return asyncio.run(Scorer((), config.reward, judge=load_judge(config))(episodes))
 
 
