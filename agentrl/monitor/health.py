@@ -203,7 +203,7 @@ def rolled_back(history: MetricHistory) -> str | None:
 def unsolved_groups(history: MetricHistory) -> str | None:
     """Most groups end without a success, which costs the most and teaches nothing."""
     shares = history.recent("unsolved_groups")
-    if len(shares) < WINDOW or fmean(shares) <= MAX_UNSOLVED_SHARE or entropy_explosion(history):
+    if len(shares) < WINDOW or min(shares) <= MAX_UNSOLVED_SHARE or entropy_explosion(history):
         return None
     if no_success(history) or history.mean("hinted_success") or history.mean("success") is None:
         return None

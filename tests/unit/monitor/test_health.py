@@ -2,7 +2,7 @@
 
 import pytest
 
-from agentrl.monitor.health import all_warnings
+from agentrl.monitor.health import MetricHistory, all_warnings, unsolved_groups
 
 HEALTHY = {
     "reward": 1.0,
@@ -130,3 +130,9 @@ def test_a_large_gap_warns_with_its_likely_causes(largest, mean, half_precision,
 def test_a_limit_that_is_too_low_from_the_start_warns_at_once():
     [warning] = all_warnings([train_line(1, unfinished=1.0)], half_precision=False)
     assert "max_new_tokens" in warning
+
+
+@pytest.mark.parametrize(("shares", "warns"), [((0.7, 0.7, 0.7), True), ((0.4, 0.7, 1.0), False)])
+def test_tasks_are_called_out_of_reach_only_if_they_were_so_all_along(shares, warns):
+    lines = [{"phase": "train", "step": 1, "success": 0.1, "unsolved_groups": share} for share in shares]
+    assert bool(unsolved_groups(MetricHistory(lines, half_precision=False))) == warns
