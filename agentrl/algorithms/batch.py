@@ -42,7 +42,7 @@ class Batch:
     minibatches: list[list[Sample]]  # one for each update, with the samples that this process learns from
     advantages: Advantages  # for the record. Where they differ from token to token, a turn has their mean.
     metrics: Json  # what was measured in preparing it
-    probe_interval: int = 1  # the probe is worth its cost at every so many steps
+    probe_interval: int | None  # the probe is worth its cost at every so many steps. None if there is none.
 
 
 def split_branches(groups: Groups) -> Groups:

@@ -152,7 +152,9 @@ class Trainer(Learner):
             num_minibatches = math.ceil(len(learned) / groups_per_minibatch)
 
         weighted = [self._weigh(share) for share in deal_minibatches(learned, num_minibatches)]
-        probe_interval = mark_probe(weighted, self._optim.epochs, sampled=() if self._settings.offline else branches)
+        probe_interval = None
+        if self._optim.target_kl and not whole:
+            probe_interval = mark_probe(weighted, self._optim.epochs, () if self._settings.offline else branches)
         minibatches = [self._shard(minibatch) for minibatch in weighted]
 
         has_later_updates = num_minibatches * self._optim.epochs > 1 and not whole
@@ -323,9 +325,9 @@ class Trainer(Learner):
 
     # The size of the step
 
-    def _is_probe_due(self, step: int, interval: int) -> bool:
+    def _is_probe_due(self, step: int, interval: int | None) -> bool:
         is_settled = self.step_size.is_settled if self.step_size else step > SETTLING_STEPS
-        return self._optim.target_kl is not None and (not is_settled or step % interval == 0)
+        return interval is not None and (not is_settled or step % interval == 0)
 
     def _size_step(self, probe: Probe, start: Mapping[str, Tensor], share: float, has_gradient: bool) -> Fit:
         """Measures how far the policy has moved since `start`. With a rate of auto, holds that to the target."""
