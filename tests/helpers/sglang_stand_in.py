@@ -13,7 +13,7 @@ from agentrl.engines.remote.opening import open_remote_engine
 from agentrl.engines.sglang.backend import SglangBackend
 from tests.helpers.models import plain_logprobs, plain_model
 
-ADMIN_ROUTES = ("/update_weights_from_disk", "/abort_request")
+ADMIN_ROUTES = ("/flush_cache?timeout=60", "/update_weights_from_disk", "/abort_request")
 INITIAL_VERSION = "default"
 
 

@@ -114,6 +114,8 @@ class ServerPool:
         if server.is_asleep:
             server.is_asleep = False  # even if the call fails, since waking a server twice can kill it
             server.api.wake_up(include_weights=self.transfer.replaces_base)
+        if self.transfer.replaces_base:
+            server.api.wait_until_idle()  # it can't empty its cache until then, and may be busy just after a reply
         self.transfer.deliver(server.api.client)
 
     def _rejoin(self, server: RemoteServer, wait_for_startup: bool) -> None:

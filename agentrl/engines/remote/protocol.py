@@ -78,7 +78,7 @@ class ServerApi(Protocol):
         """Stops sampling for every request whose id starts so."""
 
     def wait_until_idle(self) -> None:
-        """Returns once aborted requests no longer stand in the way of an update."""
+        """Returns once no request, finished or aborted, stands in the way of an update."""
 
     def sleep(self, include_weights: bool) -> None:
         """Frees the device memory of the KV cache, and of the weights too if asked."""

@@ -195,9 +195,21 @@ def test_a_cancelled_request_is_aborted_before_the_next_update(tiny, tmp_path):
 
     with running_stand_in(policy, ["hang"]) as server, engine_on([server], policy, tmp_path) as engine:
         asyncio.run(cancel_and_update(engine, server))
-        routes = [request.route for request in server.received[-3:]]
+        routes = [request.route for request in server.received[-4:]]
 
-    assert routes == ["/abort_request", "/flush_cache?timeout=60", "/update_weights_from_disk"]
+    assert routes[:2] == ["/abort_request", "/flush_cache?timeout=60"]
+    assert routes[-1] == "/update_weights_from_disk"
+
+
+def test_every_update_waits_until_the_server_is_idle(tiny, tmp_path):
+    policy = make_policy(tiny())
+    with running_stand_in(policy) as server, engine_on([server], policy, tmp_path) as engine:
+        asyncio.run(engine.update_weights(policy, 1))
+        routes = [request.route for request in server.received]
+
+    before_updates = [routes[index - 1] for index, route in enumerate(routes) if route == "/update_weights_from_disk"]
+    assert len(before_updates) > 1
+    assert set(before_updates) == {"/flush_cache?timeout=60"}
 
 
 def test_a_server_whose_base_weights_a_run_has_replaced_is_refused_for_adapters(tiny, tmp_path):
