@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from agentrl.api.model import Model
     from agentrl.api.policy import LoraPolicy
     from agentrl.api.sampler import Sampler
-    from agentrl.evaluation.verdicts import is_correct
-    from agentrl.tooling.calls import offered_tools, run_calls
+    from agentrl.tools.calls import offered_tools, run_calls
+    from agentrl.training.evaluation.verdicts import is_correct
 
 __all__ = [
     "Call",
@@ -49,9 +49,9 @@ _LATE = {
     "Model": "api.model",
     "Sampler": "api.sampler",
     "LossInputs": "algorithms.losses",
-    "is_correct": "evaluation.verdicts",
-    "offered_tools": "tooling.calls",
-    "run_calls": "tooling.calls",
+    "is_correct": "training.evaluation.verdicts",
+    "offered_tools": "tools.calls",
+    "run_calls": "tools.calls",
 }
 
 

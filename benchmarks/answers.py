@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import math_verify
 
-from agentrl.rewards.answers import states_answers
+from agentrl.rollout.rewards.answers import states_answers
 
 
 class Value(NamedTuple):

@@ -9,9 +9,9 @@ from functools import partial
 from statistics import fmean
 
 from agentrl import Call, Episode, StopReason, Task
-from agentrl.components.tasks import load_tasks
-from agentrl.files.modules import load_module
-from agentrl.files.reading import builtin_folder
+from agentrl.system.files.modules import load_module
+from agentrl.system.files.reading import builtin_folder
+from agentrl.training.setup.tasks import load_tasks
 
 SUPPORT = load_module(builtin_folder("envs") / "support.py")
 GENERATOR = load_module(builtin_folder("datasets") / "generate_support.py")

@@ -23,7 +23,7 @@ import agentrl
 from agentrl import Environment, Episode, Observation, Reply, Step, Task
 from agentrl.config import settings
 from agentrl.config.config import Config
-from agentrl.train.setup import run_training
+from agentrl.training.run import run_training
 
 STEPS = 3
 MAX_LOGPROB_GAP = 0.05  # between the sampler and the trainer, on average

@@ -21,13 +21,13 @@ from objectives import run_agentrl
 
 from agentrl import Episode
 from agentrl.algorithms.imitation import Ranking
-from agentrl.components.tasks import load_tasks
 from agentrl.config.config import Config
 from agentrl.config.parsing import parse_config
 from agentrl.data.native import call_to_json, task_to_row
-from agentrl.evaluation.verdicts import solves
-from agentrl.replay.export_data import training_groups
-from agentrl.run.records import read_metrics
+from agentrl.report.replay.export_data import training_groups
+from agentrl.runs.records import read_metrics
+from agentrl.training.evaluation.verdicts import solves
+from agentrl.training.setup.tasks import load_tasks
 
 NAMES = {"sft": "SFT on 32 demonstrations", "rejection": "Rejection sampling", "rl": "RL"}
 COLOURS = {"sft": "#999999", "rejection": "#d55e00", "rl": "#0072b2"}

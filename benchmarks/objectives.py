@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from agentrl.run.records import read_metrics
+from agentrl.runs.records import read_metrics
 
 RECIPES = {"CISPO": "cispo", "GRPO": "grpo", "PPO": "ppo"}
 COLOURS = {"CISPO": "#0072b2", "GRPO": "#d55e00", "PPO": "#009e73"}

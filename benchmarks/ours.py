@@ -32,8 +32,8 @@ from agentrl.engines.local.engine import LocalEngine
 from agentrl.episode import Episode, Json
 from agentrl.model.policy import Policy
 from agentrl.model.tree.trie import Tree
-from agentrl.run.episodes import read_stored
-from agentrl.run.records import episode_file, read_metrics
+from agentrl.runs.episodes import read_stored
+from agentrl.runs.records import episode_file, read_metrics
 
 TEMPERATURE = SETTINGS.rollout.temperature
 SCHEDULE_STEPS = 9  # the length of the learning rate's schedule, which does not affect the time

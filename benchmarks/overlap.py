@@ -21,7 +21,7 @@ from workload import SETTINGS
 from agentrl.engines.remote.identity import ModelIdentity
 from agentrl.episode import Json
 from agentrl.model.policy import Policy
-from agentrl.run.records import read_metrics
+from agentrl.runs.records import read_metrics
 
 STEPS = 9
 NUM_TASKS = 64

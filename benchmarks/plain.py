@@ -21,10 +21,10 @@ from workload import (
 
 from agentrl.algorithms.advantages import group_advantages
 from agentrl.chat.template import Chat
-from agentrl.components.environments import open_env_specs
 from agentrl.episode import Episode, Turn
 from agentrl.rollout.runner import RolloutRunner
 from agentrl.rollout.session import score
+from agentrl.training.setup.environments import open_env_specs
 
 TEMPERATURE = SETTINGS.rollout.temperature
 TOOL_MICRO_BATCH = 4

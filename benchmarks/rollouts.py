@@ -16,18 +16,18 @@ from workload import SETTINGS
 
 from agentrl.chat.loading import load_tokenizer
 from agentrl.chat.template import Chat
-from agentrl.components.env_classes import load_environment
-from agentrl.components.tasks import load_tasks
 from agentrl.engines.remote.opening import build_engine
 from agentrl.engines.remote.server import RemoteServer
 from agentrl.engines.sglang.backend import SglangBackend
 from agentrl.episode import Json
 from agentrl.model.policy import Policy
-from agentrl.rewards.scorer import Scorer
+from agentrl.rollout.rewards.scorer import Scorer
 from agentrl.rollout.runner import RolloutRunner
 from agentrl.rollout.session import EnvSpec
-from agentrl.tooling.plugins import open_tools
-from agentrl.train.setup import frozen_heap
+from agentrl.tools.plugins import open_tools
+from agentrl.training.run import frozen_heap
+from agentrl.training.setup.env_classes import load_environment
+from agentrl.training.setup.tasks import load_tasks
 
 EPISODES = 1024
 TOOL_SECONDS = 3.0

@@ -19,13 +19,13 @@ from workload import SETTINGS, first_tasks, print_result, settings_of
 
 import datasets
 from agentrl.chat.syntaxes import call_from_json
-from agentrl.components.environments import open_env_tools
 from agentrl.config.config import Config
 from agentrl.config.settings import RolloutSettings
 from agentrl.episode import Episode, Json, Message, Reply, StopReason, Task
-from agentrl.files.modules import load_module
-from agentrl.files.reading import builtin_folder
-from agentrl.rewards.terms import TERMS
+from agentrl.rollout.rewards.terms import TERMS
+from agentrl.system.files.modules import load_module
+from agentrl.system.files.reading import builtin_folder
+from agentrl.training.setup.environments import open_env_tools
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
-from agentrl.components.tasks import load_split
 from agentrl.config.config import Config
 from agentrl.config.settings import LossSettings, OptimSettings, RewardSettings, RolloutSettings
 from agentrl.config.upgrade import MINIMIND_TERMS
 from agentrl.data.tasks import shuffled
 from agentrl.episode import Episode, Json, StopReason, Task, Turn
+from agentrl.training.setup.tasks import load_split
 
 GROUP = 8
 RECIPE = "--config=smollm2"

@@ -16,8 +16,8 @@ from typing import Any
 
 import yaml
 
-from agentrl.files.modules import load_module
-from agentrl.files.reading import builtin_folder
+from agentrl.system.files.modules import load_module
+from agentrl.system.files.reading import builtin_folder
 
 HERE = Path(__file__).parent
 PHRASINGS = yaml.safe_load((HERE / "phrasings.yaml").read_text(encoding="utf-8"))

@@ -25,7 +25,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def builtin_tools():
     from agentrl.config.settings import ToolSettings
-    from agentrl.tooling.plugins import open_tools
+    from agentrl.tools.plugins import open_tools
 
     with open_tools([], ToolSettings()) as tools:
         yield tools

@@ -15,7 +15,7 @@ from agentrl.algorithms.imitation import Ranking, Solved
 from agentrl.config.settings import LossSettings
 from agentrl.episode import Episode, Groups
 from agentrl.errors import RunError, brief
-from agentrl.files.modules import load_function
+from agentrl.system.files.modules import load_function
 
 STD_EPSILON = 1e-6  # added to a standard deviation before dividing by it
 REWARD_DECIMALS = 12

@@ -15,10 +15,10 @@ import torch
 
 from agentrl.algorithms.batch import Sample, split_branches
 from agentrl.config.teacher import TeacherSettings
-from agentrl.distributed.data_parallel import DataParallel
 from agentrl.episode import Episode, Groups, Json
 from agentrl.errors import RunError
 from agentrl.model.device import download
+from agentrl.model.distributed.data_parallel import DataParallel
 from agentrl.model.policy import Policy, Row
 from agentrl.model.tree.trie import count_distinct_tokens
 

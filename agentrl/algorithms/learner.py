@@ -14,8 +14,8 @@ from agentrl.algorithms.critic import Critic
 from agentrl.algorithms.losses import Loss, LossInputs
 from agentrl.algorithms.optimizer import Optimizer
 from agentrl.config.settings import OptimSettings
-from agentrl.distributed.data_parallel import DataParallel
 from agentrl.model.device import local_part, upload
+from agentrl.model.distributed.data_parallel import DataParallel
 from agentrl.model.policy import Policy, Read, Row, Scores
 
 # Running sums of metrics. They stay tensors until a pass ends, so that the host does not wait for the device.

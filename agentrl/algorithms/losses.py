@@ -18,7 +18,7 @@ from torch import Tensor
 
 from agentrl.config.settings import LossSettings
 from agentrl.errors import RunError, brief
-from agentrl.files.modules import load_function
+from agentrl.system.files.modules import load_function
 
 MAX_LOG_RATIO = 20.0  # keeps exp finite, and with it the gradients
 TIE_MARGIN = 1e-3  # a smaller margin between the sides of a DPO pair is rounding error

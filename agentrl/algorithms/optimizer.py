@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from agentrl.config.settings import AUTO, OptimSettings
-from agentrl.distributed.data_parallel import DataParallel
 from agentrl.model.device import local_part
+from agentrl.model.distributed.data_parallel import DataParallel
 from agentrl.model.policy import Policy
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -37,9 +37,9 @@ from agentrl.algorithms.optimizer import schedule
 from agentrl.algorithms.probe import Probe, ProbeRow, mark_probe
 from agentrl.algorithms.step_size import SETTLING_STEPS, Fit, StepSize
 from agentrl.config.settings import AUTO, LossSettings, OptimSettings, ParallelSettings
-from agentrl.distributed.data_parallel import DataParallel
 from agentrl.episode import Episode, Groups, Json
 from agentrl.model.device import download
+from agentrl.model.distributed.data_parallel import DataParallel
 from agentrl.model.policy import Policy, Row
 from agentrl.model.tree.trie import count_distinct_tokens
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from agentrl.chat.loading import adapter_base
 from agentrl.config.settings import LoraSettings
 from agentrl.errors import InputError
-from agentrl.files.atomic import atomic, write_lines
-from agentrl.files.reading import file_digest
 from agentrl.model.lora import Layers
 from agentrl.model.policy import Policy
+from agentrl.system.files.atomic import atomic, write_lines
+from agentrl.system.files.reading import file_digest
 
 FORMAT_VERSION = 1
 INFO_FILE = "trainer/adapter.json"

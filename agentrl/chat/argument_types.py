@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agentrl.episode import Json
-from agentrl.files import strict_json
+from agentrl.system.files import strict_json
 
 _PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}  # as some templates print them
 _JSON_TYPES = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string", list: "array"}

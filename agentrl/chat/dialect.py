@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from agentrl.chat.syntaxes import SYNTAXES, Syntax
 from agentrl.episode import Json, Message
 from agentrl.errors import InputError
-from agentrl.files import strict_json
+from agentrl.system.files import strict_json
 
 
 class UnfitTemplate(InputError):

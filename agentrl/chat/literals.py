@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from agentrl.episode import Json
-from agentrl.files import strict_json
+from agentrl.system.files import strict_json
 
 GEMMA_QUOTE = '<|"|>'
 MAX_DEPTH = 64

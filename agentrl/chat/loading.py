@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from agentrl.errors import InputError, brief
-from agentrl.files.reading import read_text
+from agentrl.system.files.reading import read_text
 
 
 class GenerationLimits(NamedTuple):

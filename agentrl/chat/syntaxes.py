@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from agentrl.chat.argument_types import typed_arguments
 from agentrl.chat.literals import GEMMA_QUOTE, LiteralReader
 from agentrl.episode import Call, Json
-from agentrl.files import strict_json
+from agentrl.system.files import strict_json
 
 
 class ParsedCalls(NamedTuple):

@@ -14,8 +14,8 @@ from agentrl.chat.renderer import TemplateRenderer
 from agentrl.chat.syntaxes import PYTHONIC_OPENER
 from agentrl.episode import Call, Json, Message, Reply, Turn
 from agentrl.errors import InputError
-from agentrl.files import strict_json
-from agentrl.files.reading import locate, read_text
+from agentrl.system.files import strict_json
+from agentrl.system.files.reading import locate, read_text
 
 log = logging.getLogger(__name__)
 

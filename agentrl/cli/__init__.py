@@ -52,9 +52,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     # Imported late, so that --help and --version answer at once.
     from agentrl.cli.process import prepare_process
-    from agentrl.distributed import interrupts
-    from agentrl.monitor.log_handler import StderrLog
-    from agentrl.monitor.safe_text import printable
+    from agentrl.model.distributed import interrupts
+    from agentrl.runs.monitor.log_handler import StderrLog
+    from agentrl.runs.monitor.safe_text import printable
 
     prepare_process()
     logger = logging.getLogger("agentrl")

@@ -9,10 +9,10 @@ from rich.text import Text
 
 from agentrl.chat.dialect import UnfitTemplate
 from agentrl.errors import RunError
-from agentrl.evaluation.audit import audit, load_chat
-from agentrl.evaluation.audit_scripts import spell_stop_tokens
-from agentrl.monitor.safe_text import printable
-from agentrl.monitor.transcript import render_tokens
+from agentrl.runs.monitor.safe_text import printable
+from agentrl.runs.monitor.transcript import render_tokens
+from agentrl.training.evaluation.audit import audit, load_chat
+from agentrl.training.evaluation.audit_scripts import spell_stop_tokens
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -6,16 +6,16 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 
-from agentrl.components.environments import open_env_tools
-from agentrl.components.sampling import open_inference
 from agentrl.config.config import Config
 from agentrl.config.parsing import parse_config
 from agentrl.config.settings import AgentSettings
 from agentrl.episode import Message
-from agentrl.files import strict_json
-from agentrl.monitor.safe_text import printable
 from agentrl.rollout.conversation import Conversation
-from agentrl.supervision.threads import UserThread
+from agentrl.runs.monitor.safe_text import printable
+from agentrl.system.files import strict_json
+from agentrl.system.timeouts.threads import UserThread
+from agentrl.training.setup.environments import open_env_tools
+from agentrl.training.setup.sampling import open_inference
 
 
 def run(flags: Sequence[str]) -> None:

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from agentrl.files import strict_json
-from agentrl.monitor.safe_text import printable
 from agentrl.report.comparison import METRICS, compare_runs
 from agentrl.report.comparison_views import format_comparison, page_data
 from agentrl.report.pages import comparison_page, require_html_target, write_page
+from agentrl.runs.monitor.safe_text import printable
+from agentrl.system.files import strict_json
 
 log = logging.getLogger(__name__)
 

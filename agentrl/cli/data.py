@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from agentrl.components.tasks import find_tasks
 from agentrl.config.settings import CHECKERS, ColumnSettings
 from agentrl.data.conversations import turn_rows
 from agentrl.data.conversion import ReadOptions
@@ -12,8 +11,9 @@ from agentrl.data.native import task_to_row
 from agentrl.data.tasks import stream_tasks
 from agentrl.episode import Json, Task
 from agentrl.errors import InputError
-from agentrl.files import strict_json
-from agentrl.monitor.safe_text import printable
+from agentrl.runs.monitor.safe_text import printable
+from agentrl.system.files import strict_json
+from agentrl.training.setup.tasks import find_tasks
 
 _COLUMNS = {
     "prompt": "the question or the messages",
@@ -61,7 +61,7 @@ def _by_pass_rate(tasks: Iterable[Task], args: argparse.Namespace) -> Iterable[T
         if args.min_rate is not None or args.max_rate is not None:
             raise InputError("--min-rate and --max-rate need --results")
         return tasks
-    from agentrl.evaluation.pass_rates import read_pass_rates, tasks_in_range
+    from agentrl.training.evaluation.pass_rates import read_pass_rates, tasks_in_range
 
     least = 0.0 if args.min_rate is None else args.min_rate
     most = 1.0 if args.max_rate is None else args.max_rate

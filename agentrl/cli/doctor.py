@@ -5,13 +5,13 @@ import dataclasses
 import textwrap
 from collections.abc import Sequence
 
-from agentrl.components.checks.packages import SUPPORTED, check_packages
-from agentrl.components.checks.result import Check
 from agentrl.config.parsing import parse_config
 from agentrl.errors import RunError
-from agentrl.files import strict_json
-from agentrl.monitor.safe_text import printable
-from agentrl.run.inputs import with_full_paths
+from agentrl.runs.inputs import with_full_paths
+from agentrl.runs.monitor.safe_text import printable
+from agentrl.system.files import strict_json
+from agentrl.training.setup.checks.packages import SUPPORTED, check_packages
+from agentrl.training.setup.checks.result import Check
 
 INDENT = " " * 20
 
@@ -30,7 +30,7 @@ def run(flags: Sequence[str]) -> None:
     checks = list(check_packages(config))
     can_import_the_rest = not any(check.status == "fail" and check.name in SUPPORTED for check in checks)
     if can_import_the_rest:
-        from agentrl.components.checks.run import all_checks
+        from agentrl.training.setup.checks.run import all_checks
 
         checks = all_checks(config)
 

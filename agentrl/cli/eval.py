@@ -7,10 +7,10 @@ from pathlib import Path
 
 from agentrl.chat.syntaxes import SYNTAXES
 from agentrl.config.parsing import parse_config
-from agentrl.evaluation.evaluate import EvalOptions, evaluate
-from agentrl.evaluation.tables import format_report
-from agentrl.files import strict_json
-from agentrl.monitor.safe_text import printable
+from agentrl.runs.monitor.safe_text import printable
+from agentrl.system.files import strict_json
+from agentrl.training.evaluation.evaluate import EvalOptions, evaluate
+from agentrl.training.evaluation.tables import format_report
 
 
 def _parser() -> argparse.ArgumentParser:

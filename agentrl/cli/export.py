@@ -6,10 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from agentrl.errors import InputError
-from agentrl.replay.export_data import is_evaluation, require_training_episodes, training_groups, write_dpo, write_sft
-from agentrl.replay.export_model import find_best_step, find_weights, is_adapter, write_model
-from agentrl.run.folder import require_unused
-from agentrl.run.records import read_info
+from agentrl.report.replay.export_data import (
+    is_evaluation,
+    require_training_episodes,
+    training_groups,
+    write_dpo,
+    write_sft,
+)
+from agentrl.report.replay.export_model import find_best_step, find_weights, is_adapter, write_model
+from agentrl.runs.folder import require_unused
+from agentrl.runs.records import read_info
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import io
 import os
 import sys
 
-from agentrl.distributed import interrupts
+from agentrl.model.distributed import interrupts
 
 # Parameters of glibc's mallopt, from malloc.h.
 M_TRIM_THRESHOLD = -1

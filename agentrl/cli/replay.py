@@ -13,11 +13,11 @@ from agentrl.config.config import SERVER_ENGINES, Config
 from agentrl.config.parsing import parse_config
 from agentrl.episode import StopReason
 from agentrl.errors import RunError
-from agentrl.monitor.safe_text import printable
-from agentrl.replay.selection import Selection, episode_to_resample, select_batches
-from agentrl.replay.terminal import show_episodes, show_resampled
-from agentrl.run.episodes import StoredEpisode
-from agentrl.run.records import read_decoder, read_info, read_start_time
+from agentrl.report.replay.selection import Selection, episode_to_resample, select_batches
+from agentrl.report.replay.terminal import show_episodes, show_resampled
+from agentrl.runs.episodes import StoredEpisode
+from agentrl.runs.monitor.safe_text import printable
+from agentrl.runs.records import read_decoder, read_info, read_start_time
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +135,7 @@ def _write_report(run: Path, selection: Selection, target: Path) -> None:
 
 
 def _check(config: Config, batches: Iterable[Sequence[StoredEpisode]], started: datetime) -> None:
-    from agentrl.replay.check import check_episodes
+    from agentrl.report.replay.check import check_episodes
 
     counts = asyncio.run(check_episodes(config, batches, lambda text: print(printable(text)), started))
     if counts.differing:
@@ -150,7 +150,7 @@ def _check(config: Config, batches: Iterable[Sequence[StoredEpisode]], started: 
 
 
 def _resample(config: Config, options: argparse.Namespace, stored: StoredEpisode) -> None:
-    from agentrl.replay.resample import resample
+    from agentrl.report.replay.resample import resample
 
     turn = DEFAULT_TURN if options.turn is None else options.turn
     count = options.samples or DEFAULT_SAMPLES

@@ -10,11 +10,11 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from agentrl.api.tinker_server.settings import ServeConfig
+from agentrl.api.tinker_server.store import WeightsStore
 from agentrl.config.parsing import parse_settings
 from agentrl.errors import InputError
-from agentrl.replay.export_model import is_adapter, write_model
-from agentrl.service.settings import ServeConfig
-from agentrl.service.store import WeightsStore
+from agentrl.report.replay.export_model import is_adapter, write_model
 
 log = logging.getLogger(__name__)
 
@@ -68,9 +68,9 @@ def _serve(config: ServeConfig, model_path: str, listener: socket.socket, store:
     import uvicorn
 
     from agentrl.api.model import Model
-    from agentrl.service.app import make_app
-    from agentrl.service.chat import ChatRoutes
-    from agentrl.service.operations import TinkerService
+    from agentrl.api.tinker_server.app import make_app
+    from agentrl.api.tinker_server.chat import ChatRoutes
+    from agentrl.api.tinker_server.operations import TinkerService
 
     model = Model(
         model_path,

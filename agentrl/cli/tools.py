@@ -6,16 +6,16 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 
-from agentrl.components.toolbox import Toolbox
 from agentrl.config.config import Config
 from agentrl.config.parsing import parse_config
 from agentrl.config.settings import SandboxSettings
 from agentrl.environment import Tool
 from agentrl.episode import Call
 from agentrl.errors import InputError
-from agentrl.files import strict_json
-from agentrl.monitor.safe_text import printable
-from agentrl.tooling.calls import observe
+from agentrl.runs.monitor.safe_text import printable
+from agentrl.system.files import strict_json
+from agentrl.tools.calls import observe
+from agentrl.training.setup.toolbox import Toolbox
 
 # The flags of agentrl train that bear on tools.
 _TRAIN_FLAGS = (

@@ -6,16 +6,16 @@ from pathlib import Path
 from agentrl.cli.process import prepare_broadcast
 from agentrl.config.config import Config
 from agentrl.config.parsing import is_given, parse_config
-from agentrl.distributed.ray.rank import reporting_errors
 from agentrl.episode import Episode
 from agentrl.errors import InputError
-from agentrl.monitor.safe_text import printable
-from agentrl.monitor.summary import summary
-from agentrl.run.episodes import read_episodes
-from agentrl.run.records import episode_files
-from agentrl.train.dry_run import dry_run
-from agentrl.train.on_ray import train_on_ray
-from agentrl.train.setup import run_training
+from agentrl.model.distributed.ray.rank import reporting_errors
+from agentrl.runs.episodes import read_episodes
+from agentrl.runs.monitor.safe_text import printable
+from agentrl.runs.monitor.summary import summary
+from agentrl.runs.records import episode_files
+from agentrl.training.dry_run import dry_run
+from agentrl.training.on_ray import train_on_ray
+from agentrl.training.run import run_training
 
 
 def run(flags: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from agentrl.errors import InputError
 from agentrl.report.server import ReportServer
-from agentrl.run.records import read_status
+from agentrl.runs.records import read_status
 
 log = logging.getLogger(__name__)
 

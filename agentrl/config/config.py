@@ -14,7 +14,7 @@ from agentrl.config.llms import ApiSettings, JudgeSettings, UserSettings, check_
 from agentrl.config.settings import REPEATABLE, SWITCH, ValueRange, bounded
 from agentrl.config.teacher import TeacherSettings, check_teacher_settings
 from agentrl.errors import InputError
-from agentrl.files.modules import names_function
+from agentrl.system.files.modules import names_function
 
 APPS_FIELD = "apps"  # holds the applications' sections, which flags and recipes name like any other section
 

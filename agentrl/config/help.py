@@ -15,7 +15,7 @@ import docstring_parser
 
 from agentrl.config.config import Config, Setting, members
 from agentrl.config.settings import ValueRange
-from agentrl.files.reading import builtin_folder
+from agentrl.system.files.reading import builtin_folder
 
 # `agentrl train --help` shows these first.
 COMMON_SETTINGS = (

@@ -13,8 +13,8 @@ from agentrl.config.config import APPS_FIELD, Config, Setting, all_settings, mem
 from agentrl.config.help import format_help
 from agentrl.config.upgrade import upgraded
 from agentrl.errors import InputError, suggest
-from agentrl.files import strict_yaml
-from agentrl.files.reading import builtin_folder, locate, read_text
+from agentrl.system.files import strict_yaml
+from agentrl.system.files.reading import builtin_folder, locate, read_text
 
 ConfigT = TypeVar("ConfigT")
 KnownSettings = Mapping[str, Setting]  # by dotted name, each with its default as its value

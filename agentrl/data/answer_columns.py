@@ -8,7 +8,7 @@ from agentrl.chat.latex import boxed_contents
 from agentrl.config.settings import ColumnSettings
 from agentrl.data.values import as_list, find_value, fold_key, read_text_list
 from agentrl.episode import Json
-from agentrl.files import strict_json
+from agentrl.system.files import strict_json
 
 ALIASES_KEY = "answer_aliases"  # in a native row: other right forms of its one answer
 

@@ -15,7 +15,7 @@ import pyarrow.parquet
 from agentrl.data.source_row import MAX_ROW_CHARS, ROW_TOO_LONG, SourceRow
 from agentrl.episode import Json
 from agentrl.errors import InputError, brief
-from agentrl.files import strict_json
+from agentrl.system.files import strict_json
 
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 16 * 2**20

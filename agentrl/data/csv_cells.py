@@ -5,7 +5,7 @@ from typing import Any
 
 from agentrl.data.answer_columns import ALIASES_KEY
 from agentrl.data.values import read_text_list
-from agentrl.files import strict_json
+from agentrl.system.files import strict_json
 
 _JSON_COLUMNS = {
     "messages",

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from agentrl.data import bfcl
 from agentrl.episode import Call, Json, Task
-from agentrl.files.strict_json import frozen
-from agentrl.tooling.schemas import call_error
+from agentrl.system.files.strict_json import frozen
+from agentrl.tools.schemas import call_error
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import IO, Any
 
 from agentrl.data.source_row import MAX_ROW_CHARS, ROW_TOO_LONG, SourceRow, checked_lines
 from agentrl.errors import InputError
-from agentrl.files import strict_json
-from agentrl.files.text import check_utf8, stream_text
+from agentrl.system.files import strict_json
+from agentrl.system.files.text import check_utf8, stream_text
 
 _WINDOW_CHARS = 256 * 1024  # most rows fit, so that they are parsed at the first try
 _WHITESPACE = re.compile(r"\s*")

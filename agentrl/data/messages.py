@@ -11,7 +11,7 @@ from agentrl.data.native import read_list, read_message
 from agentrl.data.reply_text import split_reply, split_results
 from agentrl.data.values import as_list, read_boolean
 from agentrl.episode import Json, Message
-from agentrl.files import strict_json
+from agentrl.system.files import strict_json
 
 _SHAREGPT_SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
 _CALL_ROLES = ("function_call", "tool_call")  # ShareGPT's and ms-swift's. The content is the call, in JSON.

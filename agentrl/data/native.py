@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from agentrl.episode import Call, Json, Message, Task
-from agentrl.files import strict_json
-from agentrl.tooling.schemas import listed_tools, read_schema
+from agentrl.system.files import strict_json
+from agentrl.tools.schemas import listed_tools, read_schema
 
 Item = TypeVar("Item")
 

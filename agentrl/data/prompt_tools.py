@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from agentrl.chat.literals import LiteralReader
 from agentrl.episode import Json
-from agentrl.files import strict_json
+from agentrl.system.files import strict_json
 
 _TAGGED_LIST = re.compile(r"<tools>\s*(?=[\[{])")  # Hermes and Qwen. Their prose also names the empty tags.
 _TAGGED_LIST_END = re.compile(r"\s*</tools>\n?")

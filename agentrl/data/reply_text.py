@@ -11,7 +11,7 @@ from agentrl.chat.literals import LiteralReader
 from agentrl.chat.parse import parse_reply
 from agentrl.chat.syntaxes import ParsedCalls, Syntax, call_from_json
 from agentrl.episode import Call, Json, Reply
-from agentrl.files import strict_json
+from agentrl.system.files import strict_json
 
 _END_MARKER = "<|endoftext|>"  # Glaive closes each reply with it
 

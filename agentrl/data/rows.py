@@ -13,7 +13,7 @@ from agentrl.data.csv_rows import csv_rows
 from agentrl.data.json_rows import json_rows, jsonl_rows
 from agentrl.data.source_row import SourceRow
 from agentrl.errors import InputError
-from agentrl.files.text import stream_text
+from agentrl.system.files.text import stream_text
 
 HUB = "hf:"  # the prefix of a data set on the Hugging Face hub
 

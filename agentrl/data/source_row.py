@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from agentrl.errors import InputError
-from agentrl.files.text import check_utf8, stream_lines
+from agentrl.system.files.text import check_utf8, stream_lines
 
 MAX_ROW_CHARS = 10_000_000
 ROW_TOO_LONG = f"a row has more than {MAX_ROW_CHARS:,} characters"

@@ -13,14 +13,14 @@ from agentrl.config.config import all_settings
 from agentrl.config.parsing import parse_config
 from agentrl.episode import Json
 from agentrl.errors import InputError
-from agentrl.evaluation.report import RATES, sample_value
-from agentrl.evaluation.statistics import mean_interval, means_differ, paired_test
-from agentrl.evaluation.verdicts import fingerprint, verdict
-from agentrl.files import strict_json
-from agentrl.monitor.health import eval_rank
 from agentrl.report.index import last_question
-from agentrl.run.episodes import read_stored
-from agentrl.run.records import episode_file, read_info, read_metrics, read_status
+from agentrl.runs.episodes import read_stored
+from agentrl.runs.monitor.health import eval_rank
+from agentrl.runs.records import episode_file, read_info, read_metrics, read_status
+from agentrl.system.files import strict_json
+from agentrl.training.evaluation.report import RATES, sample_value
+from agentrl.training.evaluation.statistics import mean_interval, means_differ, paired_test
+from agentrl.training.evaluation.verdicts import fingerprint, verdict
 
 METRICS = ("accuracy", "answer_accuracy", "call_accuracy", "reward", "loss")  # by default, the first that all have
 SIGNIFICANCE = 0.05

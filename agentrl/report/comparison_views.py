@@ -3,14 +3,14 @@
 from typing import Any, NamedTuple
 
 from agentrl.episode import Json
-from agentrl.evaluation.report import RATES
-from agentrl.evaluation.tables import format_interval, format_number, format_table
-from agentrl.files import strict_json
-from agentrl.monitor.durations import format_duration
-from agentrl.monitor.safe_text import printable
 from agentrl.report.comparison import Comparison
 from agentrl.report.index import SNIPPET_CHARS
 from agentrl.report.run_data import rounded
+from agentrl.runs.monitor.durations import format_duration
+from agentrl.runs.monitor.safe_text import printable
+from agentrl.system.files import strict_json
+from agentrl.training.evaluation.report import RATES
+from agentrl.training.evaluation.tables import format_interval, format_number, format_table
 
 MAX_VALUE_CHARS = 40  # of a setting. Its end is kept, which for a path says most.
 CURVE_KEYS = ("phase", "step", "reward", "success", "loss", "entropy")

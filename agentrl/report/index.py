@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from agentrl.episode import Json, Message, StopReason
-from agentrl.files import strict_json
-from agentrl.replay.selection import Selection
+from agentrl.report.replay.selection import Selection
 from agentrl.report.texts import PageTexts
 from agentrl.rollout.tool_errors import error_in
-from agentrl.run.episodes import StoredEpisode, read_stored
+from agentrl.runs.episodes import StoredEpisode, read_stored
+from agentrl.system.files import strict_json
 
 # These keep the page of a long run small enough for a browser.
 MAX_ROWS = 200_000

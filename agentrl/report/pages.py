@@ -11,8 +11,8 @@ from pathlib import Path
 
 from agentrl.episode import Json
 from agentrl.errors import InputError
-from agentrl.files.atomic import atomic
 from agentrl.report.trees import viewers
+from agentrl.system.files.atomic import atomic
 
 ASSETS = Path(__file__).with_name("assets")
 SHARED_SCRIPTS = ("dom", "address", "source", "charts")

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from agentrl.episode import Json
-from agentrl.monitor import health
-from agentrl.replay.selection import Selection
 from agentrl.report.index import MESSAGE_CHARS, SNIPPET_CHARS, EpisodeIndex
+from agentrl.report.replay.selection import Selection
 from agentrl.report.trees import trees_within_budget
-from agentrl.run.records import read_decoder, read_info, read_metrics, read_status
+from agentrl.runs.monitor import health
+from agentrl.runs.records import read_decoder, read_info, read_metrics, read_status
 
 
 def file_data(run: Path, selection: Selection) -> Json:

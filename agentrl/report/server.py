@@ -13,15 +13,15 @@ from urllib.parse import parse_qsl, urlsplit
 
 from agentrl.episode import Json
 from agentrl.errors import InputError
-from agentrl.replay.selection import Selection
 from agentrl.report import pages
 from agentrl.report.comparison import compare_runs
 from agentrl.report.comparison_views import page_data
 from agentrl.report.index import EpisodeIndex
+from agentrl.report.replay.selection import Selection
 from agentrl.report.run_data import run_data
 from agentrl.report.texts import PageTexts
 from agentrl.report.trees import group_tree
-from agentrl.run.records import episode_files, read_decoder, read_status
+from agentrl.runs.records import episode_files, read_decoder, read_status
 
 LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")
 GROWTH = 2  # an index may grow to this many times its budget, before it is thinned out by building it anew

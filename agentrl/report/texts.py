@@ -1,6 +1,6 @@
 """A page's texts. Each is stored once, and the rest of the data refers to it by its number."""
 
-from agentrl.monitor.safe_text import printable
+from agentrl.runs.monitor.safe_text import printable
 
 MAX_TEXT_CHARS = 20_000_000  # in all texts together, past which viewers leave out what is bulky
 

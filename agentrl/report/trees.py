@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from agentrl.config.applications import Viewer, applications
 from agentrl.episode import Episode, Json
-from agentrl.files import strict_json
 from agentrl.model.tree.trie import common_prefix
-from agentrl.replay.selection import Selection
+from agentrl.report.replay.selection import Selection
 from agentrl.report.texts import PageTexts
-from agentrl.run.episodes import StoredEpisode, read_stored
-from agentrl.run.records import Decode
+from agentrl.runs.episodes import StoredEpisode, read_stored
+from agentrl.runs.records import Decode
+from agentrl.system.files import strict_json
 
 # These keep the file of a long run small enough for a browser.
 MAX_DETAILED_EPISODES = 3000

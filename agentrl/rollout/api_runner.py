@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from agentrl.agents.api_session import ApiAgentSession
 from agentrl.config.settings import RolloutSettings
+from agentrl.engines.clients.interface import Llm, LlmContextFull, LlmRequest
 from agentrl.episode import Episode, StopReason, Task, Turn
 from agentrl.errors import Failure
-from agentrl.llm.interface import Llm, LlmContextFull, LlmRequest
+from agentrl.rollout.agents.api_session import ApiAgentSession
 from agentrl.rollout.failures import DropLog, with_retry
 from agentrl.rollout.preflight import try_starting
 from agentrl.rollout.session import EnvSession, EnvSpec, score
 from agentrl.rollout.tool_errors import ToolWatch
 
 if TYPE_CHECKING:
-    from agentrl.agents.player import AgentPlayer
+    from agentrl.rollout.agents.player import AgentPlayer
 
 log = logging.getLogger(__name__)
 

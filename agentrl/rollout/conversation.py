@@ -8,8 +8,8 @@ from agentrl.engines.engine import Engine, SamplingParams
 from agentrl.environment import Tool
 from agentrl.episode import Message
 from agentrl.rollout.runner import RolloutRunner
-from agentrl.tooling.calls import run_calls
-from agentrl.tooling.state import ToolState, using
+from agentrl.tools.calls import run_calls
+from agentrl.tools.state import ToolState, using
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from agentrl.episode import Task
 from agentrl.errors import Failure, InputError, RunError, brief, user_traceback
-from agentrl.supervision.faults import CallFault, CallTimeout
+from agentrl.system.timeouts.faults import CallFault, CallTimeout
 
 log = logging.getLogger(__name__)
 

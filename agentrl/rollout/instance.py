@@ -10,8 +10,8 @@ from typing import Any
 
 from agentrl.environment import Environment, Tool
 from agentrl.rollout.failures import describe
-from agentrl.supervision.supervisor import Supervisor
-from agentrl.tooling.state import ToolState, using
+from agentrl.system.timeouts.supervisor import Supervisor
+from agentrl.tools.state import ToolState, using
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from agentrl.episode import Json, Task
 from agentrl.errors import Failure, InputError, RunError
 from agentrl.rollout.failures import as_failure, describe
 from agentrl.rollout.session import EnvSession, EnvSpec
-from agentrl.supervision.faults import CallFault, CallTimeout
-from agentrl.tooling.schemas import call_error
+from agentrl.system.timeouts.faults import CallFault, CallTimeout
+from agentrl.tools.schemas import call_error
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from agentrl.agents.session import PolicySession
 from agentrl.chat.hints import Hint
 from agentrl.chat.template import Chat
 from agentrl.config.settings import RolloutSettings
@@ -20,16 +19,17 @@ from agentrl.data.conversations import merge_replies, recorded_conversation
 from agentrl.engines.engine import Engine, SamplingParams
 from agentrl.episode import Episode, Groups, Json, Message, Reply, StopReason, Task, Turn
 from agentrl.errors import Failure, InputError
-from agentrl.rewards.scorer import unused_weight
+from agentrl.rollout.agents.session import PolicySession
 from agentrl.rollout.failures import DropLog, with_retry
 from agentrl.rollout.preflight import invalid_expected_calls, try_starting
 from agentrl.rollout.recorded import RecordedEnv
+from agentrl.rollout.rewards.scorer import unused_weight
 from agentrl.rollout.session import EnvSession, EnvSpec, score
 from agentrl.rollout.tool_errors import ToolWatch
-from agentrl.tooling.calls import offered_tools
+from agentrl.tools.calls import offered_tools
 
 if TYPE_CHECKING:
-    from agentrl.agents.player import AgentPlayer
+    from agentrl.rollout.agents.player import AgentPlayer
 
 log = logging.getLogger(__name__)
 

@@ -11,15 +11,15 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from agentrl.config.settings import RolloutSettings
+from agentrl.engines.clients.user import RecordedUser
 from agentrl.environment import Environment, Observation, SimulatedUser, Step
 from agentrl.episode import Episode, Json, Message, Reply, StopReason, Task, Turn
 from agentrl.errors import Failure
-from agentrl.files import strict_json
-from agentrl.llm.user import RecordedUser
-from agentrl.rewards.scorer import Scorer
 from agentrl.rollout.failures import as_failure
 from agentrl.rollout.instance import EnvInstance, open_instance
-from agentrl.tooling.state import ToolState
+from agentrl.rollout.rewards.scorer import Scorer
+from agentrl.system.files import strict_json
+from agentrl.tools.state import ToolState
 
 
 @dataclass(frozen=True)

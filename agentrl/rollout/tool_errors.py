@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from agentrl.episode import Episode, reply_places
 from agentrl.errors import MAX_ERROR_CHARS
-from agentrl.tooling.schemas import call_error
+from agentrl.tools.schemas import call_error
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from agentrl.api.tinker_server.settings import ServeConfig
 from agentrl.config.config import Config
 from agentrl.config.help import SettingHelp, config_flag_text, describe
-from agentrl.service.settings import ServeConfig
 
 PAGE = Path(__file__).with_name("settings.md")
 COMMANDS = {"agentrl train": Config, "agentrl serve": ServeConfig}

@@ -4,8 +4,8 @@ import asyncio
 import dataclasses
 import textwrap
 
-from agentrl.agents.player import open_player
 from agentrl.config.settings import AgentSettings
+from agentrl.rollout.agents.player import open_player
 from tests.helpers.episodes import Script, ask, make_runner
 from tests.helpers.files import write_rows
 

@@ -1,6 +1,6 @@
 """Playing the battle environment with set replies."""
 
-from agentrl.components.env_classes import load_environment
+from agentrl.training.setup.env_classes import load_environment
 from tests.helpers.episodes import ask, make_runner, play
 from tests.helpers.files import ROOT
 

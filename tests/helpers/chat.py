@@ -7,7 +7,7 @@ import transformers
 
 from agentrl import Tool
 from agentrl.chat.template import Chat
-from agentrl.evaluation.audit import add_missing_markers
+from agentrl.training.evaluation.audit import add_missing_markers
 from tests.helpers.models import SMOL, minimind, real_template, tiny_tokenizer
 
 SYNTAX_OF_TEMPLATE = {

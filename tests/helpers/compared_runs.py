@@ -5,10 +5,10 @@ import dataclasses
 import yaml
 
 from agentrl import Reply, Task
-from agentrl.evaluation.report import held_out_metrics
-from agentrl.files.atomic import write_lines
-from agentrl.run.episodes import encode
-from agentrl.run.records import episode_file
+from agentrl.runs.episodes import encode
+from agentrl.runs.records import episode_file
+from agentrl.system.files.atomic import write_lines
+from agentrl.training.evaluation.report import held_out_metrics
 from tests.helpers.episodes import token_episode
 
 TASKS = 40

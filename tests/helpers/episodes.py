@@ -7,12 +7,12 @@ import json
 
 from agentrl import Episode, StopReason, Task, Turn
 from agentrl.chat.template import Chat
-from agentrl.components.env_classes import load_environment
 from agentrl.config.settings import RewardSettings, RolloutSettings
 from agentrl.config.upgrade import MINIMIND_TERMS
-from agentrl.rewards.scorer import Scorer
+from agentrl.rollout.rewards.scorer import Scorer
 from agentrl.rollout.runner import RolloutRunner
 from agentrl.rollout.session import EnvSpec
+from agentrl.training.setup.env_classes import load_environment
 from tests.helpers.models import (
     tiny_tokenizer,
 )

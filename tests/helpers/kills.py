@@ -13,7 +13,7 @@ from pathlib import Path
 
 import transformers
 
-import agentrl.train.loop  # noqa: F401
+import agentrl.training.loop  # noqa: F401
 from agentrl.cli import main
 
 

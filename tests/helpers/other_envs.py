@@ -5,12 +5,12 @@ import functools
 import importlib.util
 
 from agentrl import Episode, Reply, StopReason
-from agentrl.components.env_classes import load_environment
-from agentrl.components.env_tasks import own_tasks
 from agentrl.config.settings import RewardSettings, RolloutSettings, Source
-from agentrl.rewards.scorer import Scorer
+from agentrl.rollout.rewards.scorer import Scorer
 from agentrl.rollout.session import EnvSpec, score, try_replies
-from agentrl.run.episodes import read_episodes
+from agentrl.runs.episodes import read_episodes
+from agentrl.training.setup.env_classes import load_environment
+from agentrl.training.setup.env_tasks import own_tasks
 from tests.helpers.processes import require
 from tests.helpers.recipes import metric_lines
 

@@ -9,9 +9,9 @@ import sys
 import torch
 
 from agentrl.cli import main
-from agentrl.distributed import shards
 from agentrl.engines.local.engine import LocalEngine
-from agentrl.train import loop
+from agentrl.model.distributed import shards
+from agentrl.training import loop
 from tests.helpers import pretend_device
 
 

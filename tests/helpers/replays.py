@@ -8,11 +8,11 @@ import re
 from agentrl import Call
 from agentrl.algorithms.advantages import estimate_advantages
 from agentrl.chat.template import Chat
-from agentrl.components.environments import open_env_specs
 from agentrl.config.parsing import parse_config
-from agentrl.monitor.metrics import episode_metrics
 from agentrl.rollout.runner import RolloutRunner
-from agentrl.run.folder import RunFolder
+from agentrl.runs.folder import RunFolder
+from agentrl.runs.monitor.metrics import episode_metrics
+from agentrl.training.setup.environments import open_env_specs
 from tests.helpers.episodes import Script, ask, call
 from tests.helpers.models import tiny_tokenizer
 

@@ -4,7 +4,7 @@ import torch
 
 from agentrl import Call
 from agentrl.config.settings import RewardSettings
-from agentrl.rewards.model import RewardModel
+from agentrl.rollout.rewards.model import RewardModel
 from tests.helpers.episodes import call
 
 GOLD = {"calls": (Call("calculate_math", {"expression": "6 * 7"}),), "answers": ("42",)}  # the task's fields

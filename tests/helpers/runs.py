@@ -1,6 +1,6 @@
 """Training runs of a few seconds."""
 
-from agentrl.run.episodes import read_episodes
+from agentrl.runs.episodes import read_episodes
 from tests.helpers.files import read_lines, write_rows
 
 # Rewards vary even for a random model, so every step changes the weights.
@@ -73,8 +73,8 @@ def record(run):
 
 def stop_after(monkeypatch, phase, step):
     """Ends the run as that step begins, as a kill would: nothing more is saved."""
-    from agentrl.train import loop
-    from agentrl.train.checkpointing import Checkpointer
+    from agentrl.training import loop
+    from agentrl.training.checkpointing import Checkpointer
 
     seed_step = loop.seed_step
 
@@ -85,7 +85,7 @@ def stop_after(monkeypatch, phase, step):
         seed_step(seed, *now)
 
     monkeypatch.setattr(loop, "seed_step", dying)
-    monkeypatch.setattr("agentrl.train.evaluator.seed_step", dying)
+    monkeypatch.setattr("agentrl.training.evaluator.seed_step", dying)
 
 
 def resumable_flags(folder, model):

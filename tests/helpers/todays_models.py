@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from agentrl.evaluation.audit import add_missing_markers
+from agentrl.training.evaluation.audit import add_missing_markers
 from tests.helpers.models import TINY_CONFIG, real_template, tiny_tokenizer
 
 TEXT = TINY_CONFIG | {"head_dim": 16, "vocab_size": 672}  # with room for the templates' markers

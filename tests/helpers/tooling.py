@@ -5,8 +5,8 @@ import json
 
 from agentrl import Call
 from agentrl.config.settings import ToolSettings
-from agentrl.tooling.calls import observe
-from agentrl.tooling.plugins import open_tools
+from agentrl.tools.calls import observe
+from agentrl.tools.plugins import open_tools
 
 UNRULY_HANDLER = """
 import os, pathlib

@@ -13,7 +13,7 @@ from agentrl.config.applications import Application
 from agentrl.environment import Tool
 
 if TYPE_CHECKING:
-    from agentrl.sandbox.box import Sandbox
+    from agentrl.tools.sandbox.box import Sandbox
 
 
 def _open_tool(settings: BattleSettings, get_sandbox: Callable[[], "Sandbox"]) -> AbstractContextManager[Tool]:

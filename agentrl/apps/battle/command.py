@@ -6,7 +6,7 @@ from typing import Any
 
 from agentrl.environment import tool
 from agentrl.episode import Json
-from agentrl.files import strict_json
+from agentrl.system.files import strict_json
 
 # How much of the simulator's output is quoted.
 MAX_STDERR_CHARS = 300

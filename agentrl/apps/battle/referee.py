@@ -18,8 +18,8 @@ from agentrl.config.settings import ToolSettings
 from agentrl.environment import Tool
 from agentrl.episode import Json
 from agentrl.errors import InputError, RunError
-from agentrl.sandbox.box import TOO_SLOW, Sandbox
-from agentrl.tooling.pool import ToolError, WorkerPool
+from agentrl.tools.pool import ToolError, WorkerPool
+from agentrl.tools.sandbox.box import TOO_SLOW, Sandbox
 
 MAX_CACHED_RESULTS = 4096
 SEEDS_PER_TASK = 1000  # the upper limit of battle.battles, so that tasks with different seeds share no battle

@@ -18,7 +18,7 @@ from agentrl.apps.battle import guest as guest_program
 from agentrl.config.settings import SandboxSettings
 from agentrl.environment import tool
 from agentrl.episode import Json
-from agentrl.sandbox.box import Guest, OverLimit, Sandbox
+from agentrl.tools.sandbox.box import Guest, OverLimit, Sandbox
 
 ORDERS = [*guest_program.MOVES, "stop"]  # SMAX's first actions, in its order. An attack on each enemy follows them.
 MAX_ANSWER_BYTES = 2**20

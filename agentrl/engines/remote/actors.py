@@ -8,15 +8,15 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from agentrl.distributed.ray.actors import Actor, ActorLost
-from agentrl.distributed.ray.cluster import open_cluster
-from agentrl.distributed.ray.job import portable_variables
 from agentrl.engines.remote.backend import Backend, GpuPlace
 from agentrl.engines.remote.client import HttpClient
 from agentrl.engines.remote.hosting import ServerHost
 from agentrl.engines.remote.retries import ServerTimeout, ServerUnreachable
 from agentrl.engines.remote.server import RemoteServer
 from agentrl.errors import RunError
+from agentrl.model.distributed.ray.actors import Actor, ActorLost
+from agentrl.model.distributed.ray.cluster import open_cluster
+from agentrl.model.distributed.ray.job import portable_variables
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-from agentrl.distributed.shards import buckets
 from agentrl.engines.remote.client import HttpClient
 from agentrl.episode import Json
+from agentrl.model.distributed.shards import buckets
 
 T = TypeVar("T")
 

@@ -8,12 +8,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from agentrl.distributed.ray.actors import node_address
 from agentrl.engines.remote.backend import Backend, GpuPlace
 from agentrl.engines.remote.client import HttpClient
 from agentrl.engines.remote.server import StartedServer
 from agentrl.engines.remote.starting import start_server
 from agentrl.errors import InputError, RunError
+from agentrl.model.distributed.ray.actors import node_address
 
 # In a process of its own, or the actor would hold GPU memory for as long as it lives.
 _ASK_GPU_MEMORY = "import torch; print(*torch.cuda.mem_get_info(0))"

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
-from agentrl.distributed.ray.rank import cluster_address
 from agentrl.engines.remote.backend import Backend, GpuPlace
 from agentrl.engines.remote.process import local_world_size
 from agentrl.engines.remote.server import RemoteServer
 from agentrl.engines.remote.starting import start_server
 from agentrl.errors import InputError
+from agentrl.model.distributed.ray.rank import cluster_address
 from agentrl.model.policy import Policy
 
 

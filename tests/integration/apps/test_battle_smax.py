@@ -18,9 +18,9 @@ from agentrl.apps.battle.referee import Referee, open_battle
 from agentrl.apps.battle.settings import BattleSettings
 from agentrl.config.settings import SandboxSettings
 from agentrl.errors import RunError
-from agentrl.files.atomic import write_lines
-from agentrl.run.episodes import encode
-from agentrl.sandbox.box import open_sandbox
+from agentrl.runs.episodes import encode
+from agentrl.system.files.atomic import write_lines
+from agentrl.tools.sandbox.box import open_sandbox
 from tests.helpers.battles import FOCUS, KITE, battle_runner, battle_task, code_block, last_attempt, play_script
 from tests.helpers.episodes import play
 from tests.helpers.files import ROOT, read_lines, readable_file, write_rows

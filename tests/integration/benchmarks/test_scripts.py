@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from agentrl.run.episodes import read_episodes
+from agentrl.runs.episodes import read_episodes
 from tests.helpers.files import ROOT
 
 BENCHMARKS = ROOT / "benchmarks"

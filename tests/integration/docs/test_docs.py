@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from agentrl.components.env_classes import load_environment
+from agentrl.training.setup.env_classes import load_environment
 from tests.helpers.episodes import make_runner, play
 from tests.helpers.files import ROOT, read_lines
 from tests.helpers.runs import toy_flags

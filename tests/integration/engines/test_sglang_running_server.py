@@ -15,7 +15,7 @@ from agentrl.engines.remote.server import RemoteServer
 from agentrl.engines.sglang.api import SglangApi
 from agentrl.engines.sglang.backend import SglangBackend
 from agentrl.engines.sglang.broadcast import BroadcastTransfer
-from agentrl.run.episodes import read_episodes
+from agentrl.runs.episodes import read_episodes
 from tests.helpers.agents import agent_flags
 from tests.helpers.faults import assert_each_was_closed_once, faulty_flags
 from tests.helpers.files import read_lines

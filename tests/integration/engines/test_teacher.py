@@ -17,7 +17,7 @@ def check_teacher_at(url, cli, student, teacher, folder, monkeypatch):
 
     other = shutil.copytree(student, folder / "other")
     save_with_other_ids(other)
-    monkeypatch.setattr("agentrl.components.teacher._load_served_tokenizer", None)  # so the server itself must tell
+    monkeypatch.setattr("agentrl.training.setup.teacher._load_served_tokenizer", None)  # so the server itself must tell
     status, _, err = cli(*distill_flags(folder, other), f"--teacher.model={teacher}", *server_flags)
     assert status == 2, err
     assert "different tokenizer: the id 300 is" in err

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from agentrl import Call, Reply
-from agentrl.components.env_classes import find_environment
+from agentrl.training.setup.env_classes import find_environment
 from tests.helpers.other_envs import play_one, play_together, require_package, tasks_of, train_one_step
 
 CATEGORIES = ("base", "miss_func", "miss_param", "long_context")

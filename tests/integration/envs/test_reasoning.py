@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from agentrl.components.env_classes import find_environment
-from agentrl.components.environments import open_env_tools
 from agentrl.config.parsing import parse_config
+from agentrl.training.setup.env_classes import find_environment
+from agentrl.training.setup.environments import open_env_tools
 from tests.helpers.other_envs import play_one, require_package, tasks_of, train_one_step
 from tests.helpers.recipes import refusal_before_loading
 

@@ -13,8 +13,8 @@ from agentrl.algorithms.losses import make_loss
 from agentrl.algorithms.trainer import Trainer
 from agentrl.config.settings import LossSettings, OptimSettings
 from agentrl.config.teacher import TeacherSettings
-from agentrl.distributed.data_parallel import DataParallel
 from agentrl.errors import RunError
+from agentrl.model.distributed.data_parallel import DataParallel
 from agentrl.model.tree.trie import count_distinct_tokens
 from tests.helpers.episodes import token_episode
 from tests.helpers.models import VOCAB, gradients, make_policy, plain_logprobs, plain_model

@@ -8,12 +8,12 @@ import types
 import pytest
 
 import agentrl.apps
-from agentrl.components.toolbox import Toolbox
 from agentrl.config.applications import applications
 from agentrl.config.parsing import parse_config
 from agentrl.errors import InputError
-from agentrl.run.checkpoints import Position
-from agentrl.run.resume import find_start
+from agentrl.runs.checkpoints import Position
+from agentrl.runs.resume import find_start
+from agentrl.training.setup.toolbox import Toolbox
 from tests.helpers.files import ROOT, STORED
 
 DICE = '''

@@ -10,9 +10,9 @@ import pytest
 from agentrl import Tool
 from agentrl.apps.battle.referee import Referee, open_battle
 from agentrl.apps.battle.settings import BattleSettings
-from agentrl.components.tasks import load_tasks
 from agentrl.data.tasks import overlap, read_tasks
-from agentrl.sandbox.box import TOO_SLOW
+from agentrl.tools.sandbox.box import TOO_SLOW
+from agentrl.training.setup.tasks import load_tasks
 from tests.helpers.battles import FOCUS, KITE, battle_runner, battle_task, code_block, last_attempt, play_script
 from tests.helpers.episodes import Script, play
 from tests.helpers.files import ROOT, read_lines, write_rows

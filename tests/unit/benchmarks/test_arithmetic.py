@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from agentrl.files.modules import load_module
+from agentrl.system.files.modules import load_module
 from tests.helpers.episodes import token_episode
 from tests.helpers.files import ROOT
 from tests.helpers.models import make_policy, plain_model

@@ -11,7 +11,7 @@ import pytest
 from agentrl import Call, Environment, Observation, Reply, Step, Turn
 from agentrl.chat.parse import parse_reply
 from agentrl.chat.template import Chat
-from agentrl.evaluation.audit import add_missing_markers
+from agentrl.training.evaluation.audit import add_missing_markers
 from tests.helpers.chat import ECHO_TOOL, SYNTAX_OF_TEMPLATE, TYPED_TOOL, real_chat
 from tests.helpers.episodes import ask, make_runner, play
 from tests.helpers.models import real_template, tiny_tokenizer

@@ -9,8 +9,8 @@ import pytest
 import torch
 import transformers
 
-from agentrl.components.checks.packages import SUPPORTED
 from agentrl.engines.sglang.backend import SglangBackend
+from agentrl.training.setup.checks.packages import SUPPORTED
 from tests.helpers.files import ROOT
 from tests.helpers.runs import toy_flags
 

@@ -8,8 +8,8 @@ from collections import Counter
 import pytest
 
 from agentrl.data.tasks import read_tasks, shuffled
-from agentrl.evaluation.verdicts import verdict
-from agentrl.files.modules import load_module
+from agentrl.system.files.modules import load_module
+from agentrl.training.evaluation.verdicts import verdict
 from tests.helpers.episodes import make_runner
 from tests.helpers.files import ROOT, read_lines
 

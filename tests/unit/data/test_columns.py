@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from agentrl.components.tasks import load_splits
 from agentrl.config.parsing import parse_config
+from agentrl.training.setup.tasks import load_splits
 from tests.helpers.files import write_rows
 
 QUESTION = [{"role": "user", "content": "Q"}]

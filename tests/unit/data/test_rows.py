@@ -148,7 +148,7 @@ def test_an_endless_row_is_refused_without_being_read(tmp_path, start):
 @pytest.mark.parametrize("window", [1, 7, 50])
 def test_an_array_s_rows_do_not_depend_on_where_it_is_cut(tmp_path, monkeypatch, window):
     monkeypatch.setattr("agentrl.data.json_rows._WINDOW_CHARS", window)
-    monkeypatch.setattr("agentrl.files.text._CHUNK_BYTES", window)
+    monkeypatch.setattr("agentrl.system.files.text._CHUNK_BYTES", window)
     rows = [{"question": '"]} \\' * count, "n": [{"k": 10**count}]} for count in range(1, 30)]
     (tmp_path / "rows").write_text(json.dumps(rows, indent=1))
     assert list(read_rows(tmp_path / "rows")) == [(f"{tmp_path}/rows:{2 + 8 * n}", row) for n, row in enumerate(rows)]
@@ -163,7 +163,7 @@ def test_a_long_parquet_row_is_refused_before_it_becomes_a_python_value(tmp_path
 
 
 def test_rows_with_plain_schemas_never_wait_for_the_slow_check(tmp_path, monkeypatch):
-    monkeypatch.setattr("agentrl.tooling.validation.find_draft", None)
+    monkeypatch.setattr("agentrl.tools.validation.find_draft", None)
     parameters = {"ids": {"type": "List[int], optional", "description": "Some.", "default": ""}}
     row = {
         "query": "Q",

@@ -4,14 +4,14 @@ import asyncio
 import dataclasses
 
 from agentrl.chat.template import Chat
-from agentrl.components.env_classes import load_environment
-from agentrl.components.environments import open_env_specs
-from agentrl.components.tasks import load_tasks
 from agentrl.config.parsing import parse_config
 from agentrl.data.tasks import read_tasks
-from agentrl.files.modules import load_module
 from agentrl.rollout.runner import RolloutRunner
 from agentrl.rollout.session import score
+from agentrl.system.files.modules import load_module
+from agentrl.training.setup.env_classes import load_environment
+from agentrl.training.setup.environments import open_env_specs
+from agentrl.training.setup.tasks import load_tasks
 from tests.helpers.episodes import call, make_runner, play
 from tests.helpers.files import ROOT, read_lines, shared
 from tests.helpers.models import tiny_tokenizer

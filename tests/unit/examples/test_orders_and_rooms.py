@@ -5,9 +5,9 @@ from statistics import fmean
 
 import pytest
 
-from agentrl.components.environments import open_env_specs
-from agentrl.components.tasks import load_split
 from agentrl.config.config import Config
+from agentrl.training.setup.environments import open_env_specs
+from agentrl.training.setup.tasks import load_split
 from tests.helpers.episodes import call, make_runner, play
 
 

@@ -9,10 +9,10 @@ import sqlite3
 
 import pytest
 
-from agentrl.components.env_classes import load_environment
-from agentrl.components.env_tasks import own_tasks
 from agentrl.config.settings import Source
 from agentrl.errors import InputError
+from agentrl.training.setup.env_classes import load_environment
+from agentrl.training.setup.env_tasks import own_tasks
 from tests.helpers.episodes import ask, call, make_runner, play
 from tests.helpers.files import ROOT, contents
 

@@ -7,13 +7,13 @@ import re
 import pytest
 
 from agentrl.chat.template import Chat
-from agentrl.components.env_tasks import demonstrable
-from agentrl.components.environments import open_env_specs
-from agentrl.components.tasks import load_tasks
 from agentrl.config.parsing import parse_config
 from agentrl.config.settings import Source
-from agentrl.files.modules import load_module
 from agentrl.rollout.runner import RolloutRunner
+from agentrl.system.files.modules import load_module
+from agentrl.training.setup.env_tasks import demonstrable
+from agentrl.training.setup.environments import open_env_specs
+from agentrl.training.setup.tasks import load_tasks
 from tests.helpers.episodes import call, play
 from tests.helpers.files import ROOT, read_lines
 from tests.helpers.models import tiny_tokenizer

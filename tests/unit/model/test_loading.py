@@ -9,11 +9,11 @@ import torch
 import transformers
 
 from agentrl.chat.loading import adapter_base, load_config, load_tokenizer
-from agentrl.components.sampling import open_inference
 from agentrl.config.parsing import parse_config
 from agentrl.errors import InputError
 from agentrl.model.loading import fingerprint, load_model
 from agentrl.model.support import check_trainable
+from agentrl.training.setup.sampling import open_inference
 from tests.helpers.models import make_policy
 
 

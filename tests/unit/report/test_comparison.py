@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from agentrl.evaluation.statistics import t_95
+from agentrl.training.evaluation.statistics import t_95
 from tests.helpers.compared_runs import write_run
 from tests.helpers.files import ROOT, read_lines, write_rows
 

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from agentrl import Call, Task
-from agentrl.components.environments import open_env_specs
 from agentrl.config.parsing import parse_config
-from agentrl.llm.user import END_MARK, GREETING
-from agentrl.run.episodes import read_episodes
+from agentrl.engines.clients.user import END_MARK, GREETING
+from agentrl.runs.episodes import read_episodes
+from agentrl.training.setup.environments import open_env_specs
 from tests.helpers.chat_api import KEY, chat_api, completion, refusal
 from tests.helpers.episodes import call, make_runner, play
 from tests.helpers.files import contents, read_lines, write_rows

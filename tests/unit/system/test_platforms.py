@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from agentrl.config.settings import ParallelSettings, SandboxSettings, SglangSettings
-from agentrl.distributed.launch import open_ranks
 from agentrl.engines.remote.installs import find_python
 from agentrl.engines.sglang.backend import SglangBackend
 from agentrl.errors import InputError
 from agentrl.model.cpu import onednn
-from agentrl.sandbox.box import open_sandbox
+from agentrl.model.distributed.launch import open_ranks
 from agentrl.system import processes
+from agentrl.tools.sandbox.box import open_sandbox
 from tests.helpers.processes import alive, wait_until
 
 PARENT = """

@@ -1,0 +1,81 @@
+"""OpenAI's and Anthropic's routes of `agentrl serve`."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+from http import HTTPStatus
+
+from fastapi import Request, Response
+
+from agentrl.api.model import Model
+from agentrl.api.sampler import ReplyRequest
+from agentrl.api.tinker_server.errors import HttpError
+from agentrl.api.tinker_server.settings import Limits
+from agentrl.api.tinker_server.worker import ModelWorker, WorkItem
+from agentrl.chat.template import Chat
+from agentrl.episode import Json
+from agentrl.errors import InputError
+from agentrl.rollout.chat_api import routes
+from agentrl.rollout.chat_api.completion import build_prompt, read_answer
+from agentrl.rollout.chat_api.requests import ApiError, ChatRequest, Completion
+
+DEFAULT_MAX_TOKENS = 1024
+
+
+class ChatRoutes:
+    """Answers with the served model itself. Requests that arrive together are sampled as one batch."""
+
+    def __init__(self, model: Model, name: str, template: str | None, worker: ModelWorker, limits: Limits) -> None:
+        self._model = model
+        self._name = name
+        self._worker = worker
+        self._max_body_bytes = int(limits.body_mb * 2**20)
+        self._sampler = model.sampler()
+        self._chat: Chat | InputError
+        try:
+            self._chat = Chat(model.tokenizer, template, model._shared.stop_ids)
+        except InputError as error:
+            if template:
+                raise
+            self._chat = error  # Tinker's routes need no template
+
+    async def handle(self, request: Request) -> Response:
+        body = bytearray()
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > self._max_body_bytes:
+                raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "the request is too large. See --limits.body_mb.")
+        answer = await routes.answer(request.method, request.url.path, bytes(body), self._name, self._complete)
+        return Response(answer.body, answer.status, media_type=answer.content_type)
+
+    async def _complete(self, request: ChatRequest) -> Completion:
+        chat = self._chat
+        if isinstance(chat, InputError):
+            raise ApiError(str(chat))
+        if request.biased:
+            raise ApiError("agentrl supports no penalties and no logit_bias", code="unsupported")
+
+        shared = self._model._shared
+        prompt = build_prompt(chat, request, thinking=bool(request.thinking))
+        room = prompt.room(request, request.max_tokens or DEFAULT_MAX_TOKENS, shared.bounds.context)
+        [reply_request] = shared.requests(
+            prompt.ids,
+            samples=1,
+            max_tokens=room,
+            temperature=1.0 if request.temperature is None else request.temperature,
+            stop=[*chat.stop_ids, *request.stop],
+            seed=request.seed,
+            top_k=request.top_k or 0,
+            top_p=1.0 if request.top_p is None else request.top_p,
+        )
+
+        # Shielded, since the worker would fail on a cancelled future.
+        queued = self._worker.submit(WorkItem(self._sample, reply_request, batch_key="chat"))
+        result = await asyncio.shield(asyncio.wrap_future(queued))
+        if "error" in result:
+            raise ApiError(result["error"], HTTPStatus.INTERNAL_SERVER_ERROR)
+        return read_answer(chat, request, prompt, result["turn"], secrets.token_hex(12)).completion
+
+    def _sample(self, batch: Sequence[ReplyRequest]) -> list[Json]:
+        [turns] = self._sampler._generate([batch])
+        return [{"turn": turn} for turn in turns]

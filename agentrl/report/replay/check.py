@@ -1,0 +1,186 @@
+"""Plays the recorded replies through today's tools, environments and rewards, and says what has changed."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from agentrl.config.config import Config
+from agentrl.episode import Episode, Json, Message
+from agentrl.errors import Failure, InputError
+from agentrl.model.tree.trie import common_prefix
+from agentrl.report.replay.old_answer_rule import answers_stated_then
+from agentrl.rollout.rewards.terms import answers_stated
+from agentrl.rollout.session import EnvSpec, score, try_replies
+from agentrl.runs.episodes import StoredEpisode
+from agentrl.system.files import strict_json
+from agentrl.training.setup.environments import open_env_specs
+
+PlayAgain = Callable[[Episode], Awaitable[Episode | Failure]]
+
+RULE_CHANGED = "the rule for answers has changed since this run"
+TOLERANCE = 1e-4  # a reward model's score depends a little on its batch
+
+# A long value is shown as an excerpt of this many characters, which begins a little before the first difference.
+_EXCERPT_LENGTH = 240
+_EXCERPT_LEAD = 80
+
+
+@dataclass
+class CheckCounts:
+    """How many episodes were checked, and how many of them differ from their record."""
+
+    total: int = 0
+    differing: int = 0
+    rejudged: int = 0  # they differ only since the rule for answers has changed
+
+
+async def check_episodes(
+    config: Config,
+    batches: Iterable[Sequence[StoredEpisode]],
+    report: Callable[[str], None],
+    started: datetime | None = None,
+) -> CheckCounts:
+    """Plays the episodes again under `config`. Each difference goes to `report` as soon as its batch is done.
+
+    `started` is the date that the run's chat template saw.
+    """
+    counts = CheckCounts()
+    async with contextlib.AsyncExitStack() as stack:
+        env_specs = stack.enter_context(open_env_specs(config, samples=False))
+        play_again: PlayAgain = functools.partial(try_replies, env_specs, settings=config.rollout)
+        if config.agent.is_set:
+            from agentrl.report.replay.agent_check import open_replayer
+
+            play_again = await stack.enter_async_context(open_replayer(config, started))
+
+        for batch in batches:
+            changes_by_id = await check_batch(env_specs, batch, play_again)
+            for episode_id, changes in changes_by_id.items():
+                counts.total += 1
+                if len(changes) == 1 and changes[0].startswith(RULE_CHANGED):
+                    counts.rejudged += 1
+                elif changes:
+                    counts.differing += 1
+                for change in changes:
+                    report(f"{episode_id}: {change}")
+    return counts
+
+
+async def check_batch(
+    env_specs: Mapping[str, EnvSpec], batch: Sequence[StoredEpisode], play_again: PlayAgain
+) -> dict[str, list[str]]:
+    """The differences, by episode id. The episodes are scored together, as they were in the run."""
+    for stored in batch:
+        env = stored.episode.task.env
+        if env not in env_specs:
+            raise InputError(f"the settings have no environment named {env!r}, which the run mixed in")
+    played = await asyncio.gather(*(play_again(stored.episode) for stored in batch))
+
+    changes_by_id = {}
+    for stored, outcome in zip(batch, await score(env_specs, played), strict=True):
+        if isinstance(outcome, Episode):
+            changes_by_id[stored.id] = list(differences(stored.episode, outcome))
+        else:
+            changes_by_id[stored.id] = [f"the environment now fails: {outcome.reason}"]
+    return changes_by_id
+
+
+def differences(recorded: Episode, replayed: Episode) -> Iterator[str]:
+    """A sentence for each schema, message, stop reason, final state, success and reward that has changed."""
+    yield from _schema_differences(recorded.tools, replayed.tools)
+    yield from _message_differences(recorded.messages, replayed.messages)
+
+    if len(recorded.all_turns) != len(replayed.all_turns) and recorded.earlier_branches:
+        yield _describe_change("the number of turns", len(recorded.all_turns), len(replayed.all_turns))
+    if recorded.final_answer != replayed.final_answer:
+        yield _describe_change("the agent's answer", recorded.final_answer, replayed.final_answer)
+    if recorded.stop is not replayed.stop:
+        yield _describe_change("the stop reason", recorded.stop.value, replayed.stop.value)
+    if strict_json.dumps(recorded.state) != strict_json.dumps(replayed.state):
+        yield _describe_change("the final state", recorded.state, replayed.state)
+    if _is_rejudged(recorded, replayed):
+        verdict = _describe_change("reward/answer", recorded.rewards.get("answer"), replayed.rewards.get("answer"))
+        if "answer" not in recorded.rewards:
+            verdict = _describe_change("success", recorded.success, replayed.success)
+        yield f"{RULE_CHANGED}: {verdict}"
+        return
+
+    if recorded.success is not None and recorded.success != replayed.success:  # older runs hold none
+        yield _describe_change("success", recorded.success, replayed.success)
+
+    for term in recorded.rewards | replayed.rewards:
+        old = recorded.rewards.get(term)
+        new = replayed.rewards.get(term)
+        if not _is_same_reward(old, new):
+            yield _describe_change(f"reward/{term}", old, new)
+    if not _is_same_reward(recorded.reward, replayed.reward):
+        yield _describe_change("the reward", recorded.reward, replayed.reward)
+
+
+def _is_rejudged(recorded: Episode, replayed: Episode) -> bool:
+    """Whether the older rule for answers gives the record, and today's gives all that differs in the scores."""
+    if not recorded.task.answers or recorded.rewards.keys() != replayed.rewards.keys():
+        return False
+    changed = {term for term, old in recorded.rewards.items() if not _is_same_reward(old, replayed.rewards[term])}
+    success_changed = recorded.success not in (None, replayed.success)
+    if not changed <= {"answer", "success"} or not (changed or success_changed):
+        return False
+
+    then = answers_stated_then(recorded)
+    now = answers_stated(recorded)
+    if then == now or (success_changed and recorded.success != all(then)):
+        return False
+    if "answer" not in recorded.rewards:
+        return True
+    # The term is its weight times the share of the answers that are stated.
+    old = recorded.rewards["answer"]
+    new = replayed.rewards["answer"]
+    return (old != 0) == any(then) and _is_same_reward(old * sum(now), new * sum(then))
+
+
+def _schema_differences(recorded: Sequence[Json], replayed: Sequence[Json]) -> Iterator[str]:
+    old = {tool["function"]["name"]: tool["function"] for tool in recorded}
+    new = {tool["function"]["name"]: tool["function"] for tool in replayed}
+    for name in old | new:
+        if old.get(name) != new.get(name):
+            yield _describe_change(f"the schema of {name}", old.get(name), new.get(name))
+
+
+def _message_differences(recorded: Sequence[Message], replayed: Sequence[Message]) -> Iterator[str]:
+    absent: Message = {}
+    pairs = itertools.zip_longest(recorded, replayed, fillvalue=absent)
+    for number, (old, new) in enumerate(pairs, 1):
+        if old.get("role") == new.get("role") and old.get("content") == new.get("content"):
+            continue
+        message = old or new
+        speaker = message.get("name") or message["role"]
+        yield _describe_change(f"message {number} ({speaker})", old.get("content"), new.get("content"))
+
+
+def _is_same_reward(old: float | None, new: float | None) -> bool:
+    if old is None or new is None:
+        return False
+    return math.isclose(old, new, abs_tol=TOLERANCE)
+
+
+def _describe_change(subject: str, old: Any, new: Any) -> str:
+    old_text = "nothing" if old is None else strict_json.dumps(old)
+    new_text = "nothing" if new is None else strict_json.dumps(new)
+    start = max(0, common_prefix(old_text, new_text) - _EXCERPT_LEAD)
+    return f"{subject} was {_excerpt(old_text, start)}, and is now {_excerpt(new_text, start)}"
+
+
+def _excerpt(text: str, start: int) -> str:
+    end = start + _EXCERPT_LENGTH
+    excerpt = text[start:end]
+    if start > 0:
+        excerpt = "…" + excerpt
+    if end < len(text):
+        excerpt += "…"
+    return excerpt

@@ -1,0 +1,77 @@
+"""One episode of an agent whose requests go on to a model behind an API, as a baseline."""
+
+import secrets
+from http import HTTPStatus
+
+from agentrl.config.settings import RolloutSettings
+from agentrl.engines.clients.interface import Llm, LlmContextFull, LlmError, LlmReply, LlmRequest
+from agentrl.episode import Message, StopReason
+from agentrl.rollout.agents.branches import Exchange, find_parent
+from agentrl.rollout.agents.session import AgentSession
+from agentrl.rollout.chat_api.completion import Answer, shown_tools
+from agentrl.rollout.chat_api.requests import ApiError, ChatRequest, Completion, IssuedCall
+
+
+class ApiAgentSession(AgentSession):
+    """The agent meets the same routes and limits as under training, whichever SDK it uses."""
+
+    def __init__(self, llm: Llm, settings: RolloutSettings, temperature: float) -> None:
+        super().__init__(settings)
+        self._llm = llm
+        self._temperature = temperature
+        self._api_messages: dict[Exchange, Message] = {}
+
+    async def _answer(self, request: ChatRequest) -> Exchange:
+        parent = find_parent(self.exchanges, request)
+        try:
+            reply = await self._llm.complete(self._api_request(request, parent))
+        except LlmContextFull as error:
+            self.limit_reached = StopReason.CONTEXT
+            raise ApiError(f"prompt is too long: {error}", code="context_length_exceeded") from None
+        except LlmError as error:
+            self.engine_error = error
+            raise ApiError(str(error), HTTPStatus.INTERNAL_SERVER_ERROR) from error
+
+        exchange = Exchange(request, Answer(reply.turn(), reply.reply, _completion(reply, request)), parent)
+        self._api_messages[exchange] = reply.api_message
+        return exchange
+
+    def _api_request(self, request: ChatRequest, parent: Exchange | None) -> LlmRequest:
+        # Some APIs want their earlier replies back whole, with fields that the agent has never seen.
+        messages = list(request.messages)
+        while parent:
+            if len(parent.answer.completion.calls) == len(parent.answer.reply.calls):
+                messages[len(parent.request.messages)] = self._api_messages[parent]
+            parent = parent.parent
+
+        limit = self._settings.max_new_tokens
+        return LlmRequest(
+            messages,
+            self._temperature,
+            max_new_tokens=min(request.max_tokens or limit, limit),
+            tools=shown_tools(request),
+            must_call=request.required_tool or request.tool_choice == "required",
+            stop=request.stop,
+        )
+
+
+def _completion(answer: LlmReply, request: ChatRequest) -> Completion:
+    """As under training, a call that is broken or cut off comes as text."""
+    reply = answer.reply
+    content = reply.content
+    calls = reply.calls if request.parallel_calls else reply.calls[:1]
+    if any(call.error or answer.cut_off for call in reply.calls):
+        content = reply.text
+        calls = ()
+
+    answer_id = secrets.token_hex(12)
+    return Completion(
+        id=answer_id,
+        content=content,
+        reasoning=reply.reasoning,
+        calls=tuple(IssuedCall(f"{answer_id}{index}", call.name, call.arguments) for index, call in enumerate(calls)),
+        cut_off=answer.cut_off,
+        stop_string=None,  # OpenAI's API does not tell
+        prompt_tokens=answer.prompt_tokens,
+        output_tokens=answer.output_tokens,
+    )

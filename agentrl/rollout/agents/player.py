@@ -1,0 +1,159 @@
+"""Plays one episode with the user's agent, in the place of an environment."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import math
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from agentrl.config.settings import AGENT_TERM, AgentSettings, RolloutSettings
+from agentrl.episode import Episode, StopReason, Task
+from agentrl.errors import suggest
+from agentrl.rollout.agents.branches import to_episode
+from agentrl.rollout.agents.programs import AgentCommand, AgentCrashed, AgentFunction, AgentProgram
+from agentrl.rollout.agents.server import AgentServer, open_server
+from agentrl.rollout.agents.session import AgentSession
+from agentrl.system.files import strict_json
+from agentrl.system.timeouts.faults import CallFault
+from agentrl.system.timeouts.supervisor import TICKS
+
+log = logging.getLogger(__name__)
+
+LOG_FILE = "agent.log"
+RESULT_KEYS = ("reward", "answer", "success")
+LIMITS = {
+    StopReason.TURNS: "--rollout.turns",
+    StopReason.LENGTH: "--rollout.max_new_tokens",
+    StopReason.CONTEXT: "--rollout.max_tokens",
+}
+MIN_TURNS_TO_JUDGE = 4  # that follow an episode's first, before a warning of branches
+
+
+class AgentPlayer:
+    """Runs the agent against an endpoint of its own, and makes an episode of what the model said there."""
+
+    def __init__(self, program: AgentProgram, server: AgentServer, settings: RolloutSettings) -> None:
+        self._program = program
+        self._server = server
+        self._timeout = settings.timeout
+        self._slots = asyncio.Semaphore(settings.concurrency) if settings.concurrency else contextlib.nullcontext()
+        self._later_turns = 0
+        self._later_branches = 0
+        self._has_warned = False
+        self._has_told_of_crash = False
+
+    async def play(self, task: Task, session: AgentSession) -> Episode:
+        """The episode, with the agent's own reward but not yet scored. Raises if the agent or the engine failed."""
+        result = None
+        async with self._slots:
+            with self._server.admitting(session) as endpoint:
+                try:
+                    result = await self._program.run(task, endpoint, lambda end: self._wait(end, session))
+                except AgentCrashed as crash:
+                    # An SDK raises when the model has used up its turns or tokens. That is the model's doing.
+                    if not session.engine_error and _stop_reason(session) is StopReason.DONE:
+                        raise
+                    self._tell_of_crash_at_limit(session, crash)
+        if session.engine_error:  # even if the agent has caught it, or the model would be scored on it
+            raise session.engine_error
+        if not session.exchanges:
+            cause = f" Its last request was refused: {session.last_refusal}" if session.last_refusal else ""
+            raise CallFault(f"the agent got no reply from the model.{cause or ' Does it use the URL and the key?'}")
+
+        episode = _with_result(to_episode(task, session.exchanges, _stop_reason(session)), result)
+        self._watch_branches(episode, session.difference)
+        return episode
+
+    async def _wait(self, end: asyncio.Future[Any], session: AgentSession) -> bool:
+        """Waits for the agent's `end`. False if it is silent for too long. Waiting for the model is no silence."""
+        silent_ticks = 0
+        while silent_ticks < TICKS and not end.done():
+            tick_began = time.monotonic()
+            await asyncio.wait([end], timeout=self._timeout / TICKS)
+            was_active = session.is_busy or session.last_active > tick_began
+            silent_ticks = 0 if was_active else silent_ticks + 1
+        return end.done()
+
+    def _tell_of_crash_at_limit(self, session: AgentSession, crash: AgentCrashed) -> None:
+        """Once, in case the cause is a fault of the agent after all."""
+        if session.exchanges and not session.engine_error and not self._has_told_of_crash:
+            self._has_told_of_crash = True
+            log.warning(
+                "The model ran into a limit (%s), and then %s Such episodes count as unfinished, with no reward from "
+                "the agent.",
+                LIMITS[_stop_reason(session)],
+                f"{crash}".rstrip(".") + ".",
+            )
+
+    def _watch_branches(self, episode: Episode, difference: str | None) -> None:
+        self._later_turns += len(episode.all_turns) - 1
+        self._later_branches += len(episode.earlier_branches)
+        most_branch = self._later_turns >= MIN_TURNS_TO_JUDGE and 2 * self._later_branches > self._later_turns
+        if most_branch and difference and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "Most of the agent's requests don't continue the one before, so they share fewer tokens and training "
+                "is slower. On task %s, the first such request differs in that %s",
+                episode.task.id,
+                difference,
+            )
+
+
+def _stop_reason(session: AgentSession) -> StopReason:
+    if session.limit_reached:
+        return session.limit_reached
+    if session.exchanges and session.exchanges[-1].answer.completion.cut_off:
+        return StopReason.LENGTH
+    return StopReason.DONE
+
+
+def _with_result(episode: Episode, result: Any) -> Episode:
+    """Takes in what the agent returned. The keys of a dict that we don't know are kept as the episode's state."""
+    fields = result if isinstance(result, dict) else {"reward": result}
+    others = {key: value for key, value in fields.items() if key not in RESULT_KEYS}
+    if others and len(others) == len(fields):
+        key = next(iter(others))
+        hint = suggest(key, RESULT_KEYS)
+        raise CallFault(f'the agent\'s result has "{key}", but no "reward", "answer" or "success".{hint}')
+
+    reward = fields.get("reward")
+    if reward is not None and not (isinstance(reward, int | float) and math.isfinite(reward)):
+        raise CallFault(
+            f"the agent's reward must be a finite number or None, not {reward!r:.100}. To hand in its final answer, "
+            'return {"answer": ...}.'
+        )
+    if fields.get("success") not in (True, False, None):
+        raise CallFault(f"the agent's success must be true, false or null, not {fields['success']!r:.100}")
+
+    answer = fields.get("answer")
+    if not isinstance(answer, str | None):
+        answer = strict_json.dumps(answer)
+    return dataclasses.replace(
+        episode,
+        rewards={} if reward is None else {AGENT_TERM: float(reward)},
+        success=None if fields.get("success") is None else bool(fields["success"]),
+        final_answer=answer,
+        state=strict_json.loads(strict_json.dumps(others)),
+    )
+
+
+@contextlib.asynccontextmanager
+async def open_player(agent: AgentSettings, rollout: RolloutSettings, folder: Path) -> AsyncIterator[AgentPlayer]:
+    """Starts the server and checks the agent, whose output goes to a log in `folder`."""
+    with (folder / LOG_FILE).open("ab", buffering=0) as log_file:
+        program: AgentProgram
+        if agent.run:
+            program = AgentFunction(agent.run, agent.python, rollout.timeout, log_file)
+        else:
+            program = AgentCommand(agent.command or "", rollout.timeout, log_file)
+
+        async with open_server() as server:
+            try:
+                await program.start()
+                yield AgentPlayer(program, server, rollout)
+            finally:
+                await program.close()

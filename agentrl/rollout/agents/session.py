@@ -1,0 +1,153 @@
+"""The model's side of one episode of an agent: it answers the agent's requests, and remembers the tokens."""
+
+import asyncio
+import dataclasses
+import hashlib
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from agentrl.chat.template import Chat
+from agentrl.config.settings import RolloutSettings
+from agentrl.episode import Json, Message, StopReason, Turn
+from agentrl.rollout.agents.branches import Exchange, continued_prompt, find_parent, first_difference
+from agentrl.rollout.chat_api.completion import build_prompt, read_answer, shown_tools
+from agentrl.rollout.chat_api.requests import ApiError, ChatRequest, Completion, ContextFull
+
+# Samples a turn from a prompt's ids, the most tokens that it may have, a seed, and the prompt's messages and tools.
+SampleTurn = Callable[[tuple[int, ...], int, int, Sequence[Message], Sequence[Json]], Awaitable[Turn]]
+
+
+@dataclass
+class _Attempt:
+    """The work on one request. It goes on if the client hangs up, so that a retry can have its result."""
+
+    request: ChatRequest
+    task: asyncio.Task[Exchange]
+    waiting_clients: int = 0
+    was_delivered: bool = False
+
+
+class AgentSession(ABC):
+    """Answers one episode's requests. Only answers that reach the agent become part of the episode."""
+
+    def __init__(self, settings: RolloutSettings) -> None:
+        self.exchanges: list[Exchange] = []  # in the order in which they were delivered
+        self.limit_reached: StopReason | None = None  # if the latest request was refused for that
+        self.last_refusal: ApiError | None = None
+        self.engine_error: Exception | None = None
+        self.difference: str | None = None  # why a request first began a new branch
+        self.last_active = time.monotonic()
+
+        self._settings = settings
+        self._attempts: list[_Attempt] = []
+        self._turns_taken = 0
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether the agent is waiting for the model."""
+        return any(attempt.waiting_clients for attempt in self._attempts)
+
+    async def complete(self, request: ChatRequest, is_retry: bool = False) -> Completion:
+        """A request that repeats another gets a new sample, unless it `is_retry` or the other's answer was lost."""
+        attempt = self._attempt_to_reuse(request, is_retry)
+        if attempt is None:
+            attempt = _Attempt(request, asyncio.create_task(self._exchange(request)))
+            self._attempts.append(attempt)
+
+        attempt.waiting_clients += 1
+        try:
+            exchange = await asyncio.shield(attempt.task)
+        except ApiError as error:
+            self.last_refusal = error
+            if attempt in self._attempts:
+                self._attempts.remove(attempt)
+            raise
+        finally:
+            attempt.waiting_clients -= 1
+            self.last_active = time.monotonic()
+
+        if not attempt.was_delivered:
+            attempt.was_delivered = True
+            self.exchanges.append(exchange)
+        return exchange.answer.completion
+
+    def close(self) -> None:
+        """Stops the sampling of answers that nobody waits for."""
+        for attempt in self._attempts:
+            if not attempt.task.cancel() and not attempt.task.cancelled():
+                attempt.task.exception()  # marks it as seen
+
+    def _attempt_to_reuse(self, request: ChatRequest, is_retry: bool) -> _Attempt | None:
+        equal = [attempt for attempt in self._attempts if attempt.request == request]
+        for attempt in equal:
+            if not attempt.was_delivered and not attempt.waiting_clients:
+                return attempt
+        return equal[-1] if equal and is_retry else None
+
+    async def _exchange(self, request: ChatRequest) -> Exchange:
+        turns = self._settings.turns
+        if self._turns_taken >= turns:
+            self.limit_reached = StopReason.TURNS
+            raise ApiError(f"this episode has had its {turns} turns (--rollout.turns)", code="out_of_turns")
+
+        self.limit_reached = None
+        self._turns_taken += 1
+        try:
+            return await self._answer(request)
+        except ApiError:
+            self._turns_taken -= 1  # a refused request is no turn
+            raise
+
+    @abstractmethod
+    async def _answer(self, request: ChatRequest) -> Exchange:
+        """Asks the model. Raises ApiError, having noted a full context or a failed engine."""
+
+
+class PolicySession(AgentSession):
+    """The answers are sampled from the policy, and keep their ids."""
+
+    def __init__(self, chat: Chat, settings: RolloutSettings, sample: SampleTurn, seed: str, thinking: bool) -> None:
+        super().__init__(settings)
+        self._chat = chat
+        self._sample = sample
+        self._seed = seed
+        self._thinking = thinking
+        self._prompts: Counter[bytes] = Counter()  # how often each was sampled from, by its digest
+
+    async def _answer(self, request: ChatRequest) -> Exchange:
+        parent = find_parent(self.exchanges, request)
+        prompt = continued_prompt(self._chat, request, parent, self._thinking) if parent else None
+        if prompt is None:
+            parent = None
+            prompt = build_prompt(self._chat, request, self._thinking)
+            if self.exchanges and not self.difference:
+                self.difference = first_difference(self.exchanges[-1], request)
+        try:
+            room = prompt.room(request, self._settings.max_new_tokens, self._settings.max_tokens)
+        except ContextFull:
+            self.limit_reached = StopReason.CONTEXT
+            raise
+
+        digest = self._digest(prompt.ids)
+        turn_seed = int.from_bytes(digest[:4]) >> 1
+        try:
+            turn = await self._sample(prompt.ids, room, turn_seed, request.messages, shown_tools(request))
+        except Exception as error:
+            self.engine_error = error
+            raise ApiError(str(error), HTTPStatus.INTERNAL_SERVER_ERROR) from error
+
+        answer = read_answer(self._chat, request, prompt, turn, answer_id=digest[4:16].hex())
+        if parent:  # so that memory holds a long conversation's messages once
+            shared = parent.request.messages
+            request = dataclasses.replace(request, messages=shared + request.messages[len(shared) :])
+        return Exchange(request, answer, parent)
+
+    def _digest(self, prompt_ids: tuple[int, ...]) -> bytes:
+        """Gives a turn its seed and its id, which so don't depend on the order in which parallel requests arrive."""
+        prompt_digest = hashlib.sha256(repr(prompt_ids).encode()).digest()
+        self._prompts[prompt_digest] += 1
+        return hashlib.sha256(f"{self._seed}/{self._prompts[prompt_digest]}".encode() + prompt_digest).digest()

@@ -1,0 +1,169 @@
+"""Anthropic's Messages API: /v1/messages."""
+
+from collections.abc import Iterator
+from http import HTTPStatus
+from typing import Any
+
+from agentrl.episode import Json, Message
+from agentrl.rollout.chat_api.requests import (
+    ApiError,
+    ChatRequest,
+    Completion,
+    Event,
+    assistant_message,
+    refuse_unsupported,
+    required,
+    stop_strings,
+    text_of,
+    tool_call,
+    tool_schema,
+    typed,
+    without_call_ids,
+)
+from agentrl.system.files import strict_json
+
+SUPPORTED = (
+    *("model", "messages", "system", "tools", "tool_choice", "stop_sequences", "stream", "max_tokens"),
+    *("temperature", "top_p", "top_k", "thinking", "metadata", "service_tier", "cache_control"),
+)
+TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+ERROR_TYPES = {
+    HTTPStatus.BAD_REQUEST: "invalid_request_error",
+    HTTPStatus.UNAUTHORIZED: "authentication_error",
+    HTTPStatus.NOT_FOUND: "not_found_error",
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: "request_too_large",
+    HTTPStatus.TOO_MANY_REQUESTS: "rate_limit_error",
+}
+
+
+def read_request(body: Json) -> ChatRequest:
+    if body.get("thread"):
+        raise ApiError("agentrl keeps no threads. Send the whole history: for the tool runner, pass thread=False.")
+    refuse_unsupported(body, SUPPORTED, only_as={})
+
+    messages: list[Message] = []
+    if body.get("system"):
+        messages.append({"role": "system", "content": text_of(body["system"])})
+    for message in required(body, "messages", list):
+        messages += _read_message(message)
+
+    tools = []
+    for tool in typed(body, "tools", list, []):
+        if typed(tool, "type", str, "custom") != "custom":
+            raise ApiError(f"agentrl supports only tools with an input_schema, not {tool['type']}")
+        tools.append(tool_schema(tool, "input_schema"))
+
+    choice = typed(body, "tool_choice", dict, {"type": "auto"})
+    if required(choice, "type", str) not in TOOL_CHOICES:
+        raise ApiError(f"the type of tool_choice must be one of {', '.join(TOOL_CHOICES)}")
+    thinking = typed(body, "thinking", dict)
+    tool_choice: Any = TOOL_CHOICES[choice["type"]]
+
+    return ChatRequest(
+        messages=without_call_ids(messages),
+        tools=tools,
+        tool_choice=tool_choice,
+        required_tool=required(choice, "name", str) if choice["type"] == "tool" else None,
+        parallel_calls=not typed(choice, "disable_parallel_tool_use", bool),
+        stop=stop_strings(typed(body, "stop_sequences", list)),
+        max_tokens=typed(body, "max_tokens", int),
+        temperature=typed(body, "temperature", (int, float)),
+        top_p=typed(body, "top_p", (int, float)),
+        top_k=typed(body, "top_k", int),
+        thinking=None if thinking is None else thinking.get("type") != "disabled",
+    )
+
+
+def _read_message(message: Any) -> list[Message]:
+    """A user's message may hold tool results, each of which is a message of its own for a chat template."""
+    role = required(message, "role", str)
+    blocks = required(message, "content", (str, list))
+    if isinstance(blocks, str):
+        blocks = [{"type": "text", "text": blocks}]
+    if role not in ("user", "assistant"):
+        raise ApiError("a message's role is user or assistant")
+
+    texts = []
+    thoughts = []
+    calls = []
+    messages = []
+    for block in blocks:
+        kind = required(block, "type", str)
+        if kind == "thinking" and role == "assistant":
+            thoughts.append(required(block, "thinking", str))
+        elif kind == "tool_use" and role == "assistant":
+            arguments = required(block, "input", dict)
+            calls.append(tool_call(required(block, "id", str), required(block, "name", str), arguments))
+        elif kind == "tool_result" and role == "user":
+            content = text_of(block.get("content"))
+            if block.get("is_error"):
+                content = strict_json.dumps({"error": content})
+            messages.append({"role": "tool", "content": content, "tool_call_id": required(block, "tool_use_id", str)})
+        else:
+            texts.append(text_of([block]))
+
+    if role == "assistant":
+        return [assistant_message("".join(texts), "\n".join(thoughts), calls)]
+    if texts or not messages:
+        messages.append({"role": "user", "content": "".join(texts)})
+    return messages
+
+
+def write_response(completion: Completion, body: Json) -> Json:
+    blocks: list[Json] = []
+    if completion.reasoning:
+        blocks.append({"type": "thinking", "thinking": completion.reasoning, "signature": completion.id})
+    if completion.content or not completion.calls:
+        blocks.append({"type": "text", "text": completion.content})
+    for call in completion.calls:
+        blocks.append({"type": "tool_use", "id": f"toolu_{call.id}", "name": call.name, "input": call.arguments})
+
+    stop_reason = _stop_reason(completion)
+    return {
+        "id": f"msg_{completion.id}",
+        "type": "message",
+        "role": "assistant",
+        "model": body["model"],
+        "content": blocks,
+        "stop_reason": stop_reason,
+        "stop_sequence": completion.stop_string if stop_reason == "stop_sequence" else None,
+        "usage": {"input_tokens": completion.prompt_tokens, "output_tokens": completion.output_tokens},
+    }
+
+
+def _stop_reason(completion: Completion) -> str:
+    if completion.cut_off:
+        return "max_tokens"
+    if completion.calls:
+        return "tool_use"
+    return "stop_sequence" if completion.stop_string else "end_turn"
+
+
+def write_events(completion: Completion, body: Json) -> Iterator[Event]:
+    def event(name: str, **data: Any) -> Event:
+        return Event(name, {"type": name, **data})
+
+    message = write_response(completion, body)
+    ending = {key: message[key] for key in ("stop_reason", "stop_sequence")}
+    begun: Json = message | dict.fromkeys(ending) | {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
+    yield event("message_start", message=begun)
+
+    for index, block in enumerate(message["content"]):
+        if block["type"] == "tool_use":
+            empty = block | {"input": {}}
+            deltas = [{"type": "input_json_delta", "partial_json": strict_json.dumps(block["input"])}]
+        else:
+            fields = [key for key in block if key != "type"]  # text, or thinking and signature
+            empty = block | dict.fromkeys(fields, "")
+            deltas = [{"type": f"{key}_delta", key: block[key]} for key in fields]
+        yield event("content_block_start", index=index, content_block=empty)
+        for delta in deltas:
+            yield event("content_block_delta", index=index, delta=delta)
+        yield event("content_block_stop", index=index)
+
+    yield event("message_delta", delta=ending, usage={"output_tokens": completion.output_tokens})
+    yield event("message_stop")
+
+
+def write_error(error: ApiError) -> Json:
+    return {"type": "error", "error": {"type": ERROR_TYPES.get(error.status, "api_error"), "message": str(error)}}

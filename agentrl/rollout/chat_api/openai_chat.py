@@ -1,0 +1,153 @@
+"""OpenAI's Chat Completions API: /v1/chat/completions."""
+
+import time
+from collections.abc import Iterator
+from http import HTTPStatus
+from typing import Any
+
+from agentrl.episode import Json, Message
+from agentrl.rollout.chat_api.requests import (
+    ApiError,
+    ChatRequest,
+    Completion,
+    Event,
+    assistant_message,
+    refuse_unsupported,
+    required,
+    stop_strings,
+    text_of,
+    tool_call,
+    tool_schema,
+    typed,
+    without_call_ids,
+)
+from agentrl.system.files import strict_json
+
+# These only concern OpenAI's billing, storage and caches.
+BOOKKEEPING = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
+BIASES = ("frequency_penalty", "presence_penalty", "logit_bias")
+SUPPORTED = (
+    *("model", "messages", "tools", "tool_choice", "parallel_tool_calls", "stop", "stream", "stream_options"),
+    *("max_tokens", "max_completion_tokens", "temperature", "top_p", "top_k", "seed", "reasoning_effort"),
+    *BIASES,
+    *BOOKKEEPING,
+)
+
+
+def read_request(body: Json) -> ChatRequest:
+    refuse_unsupported(body, SUPPORTED, only_as={"n": 1, "response_format": {"type": "text"}, "modalities": ["text"]})
+    tools = []
+    for tool in typed(body, "tools", list, []):
+        require_function(tool)
+        tools.append(tool_schema(required(tool, "function", dict)))
+
+    return ChatRequest(
+        messages=without_call_ids([_read_message(message) for message in required(body, "messages", list)]),
+        tools=tools,
+        **read_tool_choice(body),
+        stop=stop_strings(typed(body, "stop", (str, list))),
+        max_tokens=typed(body, "max_completion_tokens", int, typed(body, "max_tokens", int)),
+        temperature=typed(body, "temperature", (int, float)),
+        top_p=typed(body, "top_p", (int, float)),
+        top_k=typed(body, "top_k", int),
+        seed=typed(body, "seed", int),
+        thinking=wants_thinking(typed(body, "reasoning_effort", str)),
+        biased=any(body.get(name) for name in BIASES),
+    )
+
+
+def require_function(tool: Any) -> None:
+    kind = typed(tool, "type", str, "function")
+    if kind != "function":
+        raise ApiError(f"agentrl supports only function tools, not {kind}", code="unsupported")
+
+
+def read_tool_choice(body: Json) -> Json:
+    """The fields of a `ChatRequest` that concern calls. The Responses API has nearly the same form."""
+    choice = typed(body, "tool_choice", (str, dict), "auto")
+    fields: Json = {"tool_choice": choice, "parallel_calls": typed(body, "parallel_tool_calls", bool, True)}
+    if isinstance(choice, dict):
+        require_function(choice)
+        fields["tool_choice"] = "required"
+        fields["required_tool"] = required(choice.get("function", choice), "name", str)
+    elif choice not in ("auto", "none", "required"):
+        raise ApiError("tool_choice must be auto, none, required or a function")
+    return fields
+
+
+def wants_thinking(effort: str | None) -> bool | None:
+    return None if effort is None else effort not in ("none", "minimal")
+
+
+def _read_message(message: Any) -> Message:
+    role = required(message, "role", str)
+    content = text_of(message.get("content"))
+    if role in ("system", "developer"):
+        return {"role": "system", "content": content}
+    if role == "user":
+        return {"role": "user", "content": content}
+    if role == "tool":
+        return {"role": "tool", "content": content, "tool_call_id": typed(message, "tool_call_id", str, "")}
+    if role != "assistant" or message.get("function_call"):
+        raise ApiError("a message's role is system, developer, user, assistant or tool, and calls are in tool_calls")
+
+    calls = []
+    for call in typed(message, "tool_calls", list, []):
+        function = required(call, "function", dict)
+        arguments = typed(function, "arguments", (str, dict), "")
+        calls.append(tool_call(typed(call, "id", str, ""), required(function, "name", str), arguments))
+    return assistant_message(content, typed(message, "reasoning_content", str), calls)
+
+
+def write_response(completion: Completion, body: Json) -> Json:
+    choice = {"index": 0, "message": _message(completion), "finish_reason": _finish_reason(completion)}
+    return _envelope("chat.completion", completion, body) | {"choices": [choice], "usage": _usage(completion)}
+
+
+def write_events(completion: Completion, body: Json) -> Iterator[Event]:
+    envelope = _envelope("chat.completion.chunk", completion, body)
+    delta = _message(completion)
+    for index, call in enumerate(delta.get("tool_calls", ())):
+        call["index"] = index
+
+    yield Event(None, envelope | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]})
+    yield Event(None, envelope | {"choices": [{"index": 0, "delta": {}, "finish_reason": _finish_reason(completion)}]})
+    if typed(typed(body, "stream_options", dict, {}), "include_usage", bool):
+        yield Event(None, envelope | {"choices": [], "usage": _usage(completion)})
+    yield Event(None, "[DONE]")
+
+
+def write_error(error: ApiError) -> Json:
+    kind = "server_error" if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR else "invalid_request_error"
+    return {"error": {"message": str(error), "type": kind, "param": None, "code": error.code}}
+
+
+def _envelope(kind: str, completion: Completion, body: Json) -> Json:
+    return {"id": f"chatcmpl-{completion.id}", "object": kind, "created": int(time.time()), "model": body["model"]}
+
+
+def _message(completion: Completion) -> Json:
+    message: Json = {"role": "assistant", "content": completion.content}
+    if completion.reasoning:
+        message["reasoning_content"] = completion.reasoning
+    if completion.calls:
+        message["content"] = completion.content or None
+        message["tool_calls"] = []
+    for call in completion.calls:
+        function = {"name": call.name, "arguments": strict_json.dumps(call.arguments)}
+        message["tool_calls"].append({"id": f"call_{call.id}", "type": "function", "function": function})
+    return message
+
+
+def _finish_reason(completion: Completion) -> str:
+    if completion.cut_off:
+        return "length"
+    return "tool_calls" if completion.calls else "stop"
+
+
+def _usage(completion: Completion) -> Json:
+    return {
+        "prompt_tokens": completion.prompt_tokens,
+        "completion_tokens": completion.output_tokens,
+        "total_tokens": completion.prompt_tokens + completion.output_tokens,
+    }

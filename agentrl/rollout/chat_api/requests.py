@@ -1,0 +1,211 @@
+"""What the three APIs have in common: a request, its completion, and a refusal."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any, Literal, NamedTuple
+
+from agentrl.data.conversations import name_tool_results
+from agentrl.episode import Json, Message
+from agentrl.system.files import strict_json
+from agentrl.tools.schemas import read_schema
+
+MAX_STOP_STRINGS = 16
+
+
+class ApiError(Exception):
+    """A request that is refused. Each API writes it in its own shape."""
+
+    def __init__(self, message: str, status: HTTPStatus = HTTPStatus.BAD_REQUEST, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+
+class ContextFull(ApiError):
+    """Clients recognise this by OpenAI's code or by either vendor's wording, and may then shorten their history."""
+
+    def __init__(self, length: int, limit: int) -> None:
+        message = (
+            f"prompt is too long: {length} tokens > {limit - 1} maximum. This model's maximum context length is "
+            f"{limit} tokens, the reply included."
+        )
+        super().__init__(message, code="context_length_exceeded")
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    """A request of any of the APIs. Its messages and tools have the form that chat templates take."""
+
+    messages: list[Message]
+    tools: list[Json]
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    required_tool: str | None = None  # the one that must be called
+    parallel_calls: bool = True
+    stop: tuple[str, ...] = ()
+    max_tokens: int | None = None
+    # Training has its own values for these.
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    thinking: bool | None = None
+    biased: bool = False  # it asks for penalties or a logit bias
+
+    def __post_init__(self) -> None:
+        if not self.messages:
+            raise ApiError("there are no messages")
+        if self.messages[-1]["role"] == "assistant":
+            raise ApiError("the last message is the assistant's. agentrl can't continue a reply that was begun for it.")
+        names = [tool["function"]["name"] for tool in self.tools]
+        if self.tool_choice == "required" and not names:
+            raise ApiError("tool_choice asks for a call, but there are no tools")
+        if self.required_tool is not None and self.required_tool not in names:
+            raise ApiError(f"tool_choice names {self.required_tool}, which is not among the tools")
+        if self.max_tokens is not None and self.max_tokens < 1:
+            raise ApiError("the limit of tokens must be at least 1")
+
+
+class IssuedCall(NamedTuple):
+    """A tool call, as the client gets it."""
+
+    id: str
+    name: str
+    arguments: Json
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The model's answer to a `ChatRequest`."""
+
+    id: str  # each API puts its own prefix before it
+    content: str
+    reasoning: str | None
+    calls: tuple[IssuedCall, ...]
+    cut_off: bool
+    stop_string: str | None  # the one that ended it
+    prompt_tokens: int
+    output_tokens: int
+
+
+class Event(NamedTuple):
+    """A server-sent event."""
+
+    name: str | None
+    data: Json | str
+
+
+# Reading a request's JSON
+
+
+def typed(source: Any, key: str, kind: type | tuple[type, ...], default: Any = None) -> Any:
+    """The value under `key`, which must be of that kind. Null counts as absent."""
+    if not isinstance(source, dict):
+        raise ApiError(f"expected an object with {key}")
+    value = source.get(key)
+    if value is None:
+        return default
+    kinds = kind if isinstance(kind, tuple) else (kind,)
+    if type(value) not in kinds or (isinstance(value, float) and not math.isfinite(value)):
+        raise ApiError(f"{key} must be of type {' or '.join(kind.__name__ for kind in kinds)}")
+    return value
+
+
+def required(source: Any, key: str, kind: type | tuple[type, ...]) -> Any:
+    value = typed(source, key, kind)
+    if value is None:
+        raise ApiError(f"{key} is missing")
+    return value
+
+
+def refuse_unsupported(body: Json, supported: Collection[str], only_as: Json) -> None:
+    """Refuses a field that is not `supported`, unless it is empty or has the one value that `only_as` gives for it."""
+    for key, value in body.items():
+        is_unset = value in (None, False, [], {}) or (key in only_as and value == only_as[key])
+        if key not in supported and not is_unset:
+            raise ApiError(f"agentrl does not support {key}: {strict_json.dumps(value)[:100]}", code="unsupported")
+
+
+def text_of(content: Any, kinds: Collection[str] = ("text",)) -> str:
+    """A string, or a list of text parts."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list):
+        raise ApiError("content must be a string or a list of parts")
+
+    texts = []
+    for part in content:
+        kind = required(part, "type", str)
+        if kind not in kinds:
+            raise ApiError(f"agentrl supports only text, not content of the type {kind}", code="unsupported")
+        texts.append(required(part, "text", str))
+    return "".join(texts)
+
+
+def stop_strings(value: str | list[Any] | None) -> tuple[str, ...]:
+    strings = [value] if isinstance(value, str) else value or []
+    if len(strings) > MAX_STOP_STRINGS or not all(isinstance(string, str) and string for string in strings):
+        raise ApiError(f"there can be up to {MAX_STOP_STRINGS} stop strings, and none can be empty")
+    return tuple(strings)
+
+
+def tool_schema(source: Json, parameters_key: str = "parameters") -> Json:
+    """The same schema whichever API sent it, without such keys as `strict`."""
+    function = {
+        "name": required(source, "name", str),
+        "description": typed(source, "description", str, ""),
+        "parameters": typed(source, parameters_key, dict, {"type": "object", "properties": {}}),
+    }
+    try:
+        return read_schema(function)
+    except ValueError as error:
+        raise ApiError(f"tools: {error}") from None
+
+
+def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
+    """An entry of a message's `tool_calls`, with its arguments as an object."""
+    if isinstance(arguments, str):
+        try:
+            arguments = strict_json.loads(arguments or "{}")
+        except ValueError as error:
+            raise ApiError(f"the arguments of the call {call_id} are not valid JSON: {error}") from None
+    if not isinstance(arguments, dict):
+        raise ApiError(f"the arguments of the call {call_id} must be an object")
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def assistant_message(content: str, reasoning: str | None, calls: Sequence[Json]) -> Message:
+    message: Message = {"role": "assistant", "content": content}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = list(calls)
+    return message
+
+
+def without_call_ids(messages: list[Message]) -> list[Message]:
+    """The conversation as an environment has it: results are named, and stand in the order of their calls."""
+    name_tool_results(messages)
+    plain: list[Message] = []
+    order: dict[str, int] = {}  # of the last reply's calls, by id
+    results: list[Message] = []
+
+    def add_results() -> None:
+        results.sort(key=lambda result: order.get(result["tool_call_id"], len(order)))
+        for result in results:
+            plain.append({"role": "tool", "name": result.get("name", "unknown"), "content": result["content"]})
+        results.clear()
+
+    for message in messages:
+        if message["role"] == "tool":
+            results.append(message)
+            continue
+        add_results()
+        calls = message.get("tool_calls", ())
+        order = {call["id"]: index for index, call in enumerate(calls)}
+        if calls:
+            message = message | {"tool_calls": [{"type": "function", "function": call["function"]} for call in calls]}
+        plain.append(message)
+    add_results()
+    return plain

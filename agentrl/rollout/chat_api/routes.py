@@ -1,0 +1,75 @@
+"""From an HTTP request to its answer, whichever web server carries them."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from http import HTTPStatus
+from typing import NamedTuple
+
+from agentrl.rollout.chat_api import anthropic, openai_chat, openai_responses
+from agentrl.rollout.chat_api.requests import ApiError, ChatRequest, Completion, Event, typed
+from agentrl.system.files import strict_json
+
+APIS = {"/v1/chat/completions": openai_chat, "/v1/responses": openai_responses, "/v1/messages": anthropic}
+MODELS_ROUTE = "/v1/models"
+
+Complete = Callable[[ChatRequest], Awaitable[Completion]]
+
+
+class HttpAnswer(NamedTuple):
+    status: int
+    content_type: str
+    body: bytes
+
+
+def sent_key(headers: Mapping[str, str]) -> str:
+    """The API key, from Anthropic's header or from OpenAI's."""
+    return headers.get("x-api-key") or headers.get("authorization", "").removeprefix("Bearer ")
+
+
+async def answer(method: str, path: str, raw_body: bytes, model: str, complete: Complete) -> HttpAnswer:
+    """Answers a request whose key is known to be right. The one `model` answers to any name."""
+    if method == "GET" and path == MODELS_ROUTE:
+        return _json_answer(HTTPStatus.OK, _model_list(model))
+    if method != "POST" or path not in APIS:
+        routes = ", ".join([*APIS, MODELS_ROUTE])
+        return refusal(path, ApiError(f"agentrl has no {method} {path[:200]}. It has {routes}.", HTTPStatus.NOT_FOUND))
+
+    api = APIS[path]
+    try:
+        try:
+            body = strict_json.loads(raw_body.decode())
+        except ValueError as error:
+            raise ApiError(f"the body is not valid JSON: {error}") from None
+        is_streamed = typed(body, "stream", bool)
+        body["model"] = typed(body, "model", str, model)
+
+        completion = await complete(api.read_request(body))
+        if not is_streamed:
+            return _json_answer(HTTPStatus.OK, api.write_response(completion, body))
+        events = "".join(_event_text(event) for event in api.write_events(completion, body))
+        return HttpAnswer(HTTPStatus.OK, "text/event-stream", events.encode())
+    except ApiError as error:
+        return refusal(path, error)
+
+
+def refusal(path: str, error: ApiError) -> HttpAnswer:
+    """The error in the shape of the API that `path` belongs to."""
+    api = anthropic if path.startswith("/v1/messages") else openai_chat
+    return _json_answer(error.status, api.write_error(error))
+
+
+def _model_list(model: str) -> object:
+    """With the keys of both vendors, which share the route."""
+    for_openai = {"id": model, "object": "model", "created": 0, "owned_by": "agentrl"}
+    for_anthropic = {"type": "model", "display_name": model, "created_at": "1970-01-01T00:00:00Z"}
+    page = {"has_more": False, "first_id": model, "last_id": model}
+    return {"object": "list", "data": [for_openai | for_anthropic], **page}
+
+
+def _json_answer(status: HTTPStatus, value: object) -> HttpAnswer:
+    return HttpAnswer(status, "application/json", strict_json.dumps(value).encode(errors="replace"))
+
+
+def _event_text(event: Event) -> str:
+    data = event.data if isinstance(event.data, str) else strict_json.dumps(event.data)
+    name = f"event: {event.name}\n" if event.name else ""
+    return f"{name}data: {data}\n\n"

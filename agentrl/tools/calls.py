@@ -1,0 +1,72 @@
+"""From a reply's calls to the messages that answer them."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agentrl.environment import Tool
+from agentrl.episode import Call, Json, Message, Task
+from agentrl.errors import InputError, RunError, suggest
+from agentrl.system.files import strict_json
+from agentrl.tools.schemas import call_error
+from agentrl.tools.validation import has_patterns
+
+
+async def observe(call: Call, tools: Sequence[Tool]) -> Any:
+    """Check one call and run it. Returns what the model sees: the result as a JSON value, or {"error": ...}."""
+    matching = [tool for tool in tools if tool.name == call.name]
+    schemas = [tool.schema() for tool in matching]
+    if any(has_patterns(tool.parameters) for tool in matching):  # other episodes must not wait for a slow one
+        reason = await asyncio.to_thread(call_error, call, schemas)
+    else:
+        reason = call_error(call, schemas)
+    if reason:
+        return {"error": reason}
+
+    try:
+        result = await matching[0].run(call.arguments)
+        return strict_json.loads(strict_json.dumps(result))
+    except RunError:  # our machinery failed, not the tool: the model must not be scored on it
+        raise
+    except Exception as error:
+        message = str(error) or type(error).__name__
+        return {"error": message.encode(errors="replace").decode()}  # a lone surrogate can't be tokenized
+
+
+async def run_calls(calls: Sequence[Call], tools: Sequence[Tool]) -> list[Message]:
+    """Check and run the calls side by side. Returns one tool message for each, in call order."""
+    results = await asyncio.gather(*(observe(call, tools) for call in calls))
+
+    messages = []
+    for call, result in zip(calls, results, strict=True):
+        content = result if isinstance(result, str) else strict_json.dumps(result)
+        messages.append({"role": "tool", "name": call.name, "content": content})
+    return messages
+
+
+async def no_handler(arguments: Any) -> Any:
+    """The `run` of a tool that has only a schema."""
+    raise LookupError("this tool has no handler")
+
+
+def offered_tools(task: Task, tools: Sequence[Tool]) -> Sequence[Tool]:
+    """The tools that the model is offered for a task. By default, all of `tools`.
+
+    A task may list names, which pick from `tools`, and schemas of its own, which are run by the tool of the same name.
+    """
+    if task.tools is None:
+        return tools
+    loaded = {tool.name: tool for tool in tools}
+    return [_resolve_tool(entry, loaded) for entry in task.tools]
+
+
+def _resolve_tool(entry: Json | str, loaded: Mapping[str, Tool]) -> Tool:
+    if isinstance(entry, str):
+        if entry not in loaded:
+            raise InputError(f"it asks for the tool {entry}, which is not loaded.{suggest(entry, loaded)}")
+        return loaded[entry]
+
+    function = entry["function"]
+    name = function["name"]
+    run = loaded[name].run if name in loaded else no_handler
+    return Tool(name, function.get("description", ""), function.get("parameters", {}), run)

@@ -1,0 +1,118 @@
+"""When a run is saved: at intervals, at its best evaluation, and when it stops early."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from agentrl.algorithms.trainer import Trainer
+from agentrl.config.config import Config
+from agentrl.data.sampler import SamplerState
+from agentrl.errors import RunError
+from agentrl.model.distributed import interrupts
+from agentrl.model.distributed.saving import SaveCoordinator
+from agentrl.model.distributed.state import read_state
+from agentrl.runs.checkpoints import Checkpoints, Position
+from agentrl.training.guard import Guard
+from agentrl.training.state import TrainState, falls_due
+
+log = logging.getLogger(__name__)
+
+
+class Checkpointer:
+    """Moves a run's `state` from one completed step to the next, and saves it. A half-done step is never saved."""
+
+    def __init__(
+        self,
+        config: Config,
+        state: TrainState,
+        checkpoints: Checkpoints,
+        tokenizer: Any,
+        best_step: Callable[[], int | None],
+        coordinator: SaveCoordinator,
+    ) -> None:
+        self._config = config
+        self._state = state
+        self._checkpoints = checkpoints
+        self.tokenizer = tokenizer
+        self._best_step = best_step
+        self._coordinator = coordinator
+        self._trainer: Trainer | None = None  # whose weights belong to the state. None while an update is under way.
+        self.guard: Guard | None = None  # in RL, it is saved with the trainer
+
+    def restore(self, trainer: Trainer, checkpoint: Path) -> None:
+        """Gives the trainer the optimizer, reference and critic that the checkpoint holds."""
+        state = read_state(checkpoint / "trainer", trainer.optimizer.parameters)
+        trainer.restore(state)
+        if self.guard:
+            self.guard.restore(state)
+        self._trainer = trainer
+
+    @contextlib.contextmanager
+    def advancing(self, trainer: Trainer, position: Position, sampler_state: SamplerState) -> Iterator[None]:
+        """For the block that changes the weights and records it. After it, the run stands at `position`.
+
+        A signal waits for the end of the block, since halfway through there is nothing to save.
+        """
+        with interrupts.held():
+            self._trainer = None
+            yield
+            self._trainer = trainer
+            self._state.position = position
+            self._state.sampler_state = sampler_state
+        self._coordinator.stop_if_signalled()
+
+    def is_due(self, is_notable: bool = False) -> bool:
+        """A step `is_notable` if its evaluation is the best so far, or if the run stops early there."""
+        every = self._config.checkpoint.every
+        position = self._state.position
+        if is_notable:
+            return every > 0
+        if position.step:
+            return falls_due(position.step, every, self._config.steps)
+        return falls_due(position.warm_step, every, self._config.warm_start.num_steps)
+
+    def save(self) -> None:
+        """Saves the last completed step. Old checkpoints go only once the new one is whole."""
+        if self._trainer is None:
+            return
+        position = self._state.position
+        if position not in self._coordinator.once(self._checkpoints.by_position):
+            policy = self._trainer.policy.gather_full()
+            self._coordinator.write(
+                self._trainer.state() | (self.guard.state() if self.guard else {}),
+                lambda: self._checkpoints.writing(position, self._state.sampler_state, policy, self.tokenizer),
+            )
+        best_step = self._best_step()
+        self._coordinator.once(lambda: self._checkpoints.prune(self._config.checkpoint.keep, best_step))
+
+    @contextlib.contextmanager
+    def saving_on_stop(self) -> Iterator[None]:
+        """Whatever ends the block early, a signal or a failure, the steps that were completed are saved."""
+        try:
+            with self._coordinator.deferring_signals():
+                yield
+        except BaseException as error:
+            if self._coordinator.can_save_after(error):
+                self._try_to_save()
+            advice = self._resume_advice()
+            if isinstance(error, RunError | OSError | SafetensorError):
+                raise RunError(f"{error}\n{advice}".strip()) from error
+            log.info("Stopped. %s", advice)
+            raise
+
+    def _try_to_save(self) -> None:
+        try:
+            self.save()
+        except (OSError, SafetensorError) as error:
+            self._coordinator.abandon_save()
+            log.warning("Could not save %s: %s", self._state.position, error)
+
+    def _resume_advice(self) -> str:
+        paths = list(self._checkpoints.by_position().values())
+        if not paths:
+            return ""
+        return f"The last checkpoint is {paths[-1]}. To go on, add --resume."

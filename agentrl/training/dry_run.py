@@ -1,0 +1,179 @@
+"""--dry_run: makes a run's checks, plays a small part of it in a temporary folder, and scales up what that cost."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import math
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from agentrl.config.config import Config
+from agentrl.data.sampler import SamplerState
+from agentrl.episode import Episode, Json
+from agentrl.errors import InputError
+from agentrl.model.distributed.launch import open_ranks
+from agentrl.model.tree.trie import count_distinct_tokens
+from agentrl.runs.episodes import read_episodes
+from agentrl.runs.folder import RunFolder, require_unused
+from agentrl.runs.inputs import with_full_paths
+from agentrl.runs.monitor.durations import format_duration
+from agentrl.runs.monitor.trackers import check_installed
+from agentrl.runs.records import Decode, episode_files
+from agentrl.system.memory import MemoryMeter
+from agentrl.training.curriculum import TaskPlan, TaskPools, read_pools
+from agentrl.training.run import set_up_and_train
+from agentrl.training.setup.env_args import with_checked_env_args
+from agentrl.training.setup.sampling import Inference
+
+log = logging.getLogger(__name__)
+
+# The size of the trial. The warm start decides how long episodes are, so a short one is played whole.
+TRIAL_WARM_STEPS = 24
+TRIAL_EPISODES = 64
+TRIAL_HELD_OUT = 32
+GB = 1e9
+
+
+class _Trial:
+    """A small part of the run, and what was seen of it."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.prompt = ""
+        self.history: Sequence[Json] = ()
+        self.episodes: dict[str, list[Episode]] = {}  # by phase
+        self.scales: dict[str, float] = {}  # by phase: how many times as many tasks the whole run has in a step
+        self.warm_steps = 0  # of the whole run
+        self.other_seconds = 0.0  # outside its steps
+        self.device = "cpu"
+        self.cache_bytes_per_token = 0
+        self._decode: Decode | None = None
+
+    def seconds(self, phase: str) -> list[float]:
+        return [line["seconds"] for line in self.history if line["phase"] == phase]
+
+    def play(self, pools: TaskPools) -> None:
+        config = self.config
+        if config.parallel.launcher == "ray":
+            raise InputError("dry_run: start it without Ray's settings. It estimates a run on one device.")
+        began = time.perf_counter()
+        with (
+            open_ranks(config.parallel, config.compute.device) as ranks,
+            contextlib.closing(RunFolder(config)) as folder,
+        ):
+            if ranks.world_size > 1:
+                raise InputError("dry_run: start it without torchrun. It estimates a run on one device.")
+            asyncio.run(set_up_and_train(config, pools, folder, ranks, self._shorten))
+        self.history = folder.history
+        self.other_seconds = time.perf_counter() - began - sum(line["seconds"] for line in self.history)
+
+        self.episodes = {file.phase: list(read_episodes(file.path)) for file in episode_files(folder.path)}
+        played = [episode for episodes in self.episodes.values() for episode in episodes]
+        if self._decode and played and not self.prompt:  # only an agent knows its prompts
+            self.prompt = self._decode(played[0].all_turns[0].prompt_ids)
+
+    async def _shorten(self, inference: Inference, tasks: TaskPlan) -> tuple[Config, TaskPlan]:
+        config = self.config
+        group = 1 if config.loss.offline else config.group
+        short_config = dataclasses.replace(
+            config,
+            steps=min(config.steps, 1),
+            batch=min(config.batch, math.ceil(TRIAL_EPISODES / group)),
+            warm_start=dataclasses.replace(config.warm_start, steps=min(config.warm_start.num_steps, TRIAL_WARM_STEPS)),
+            critic=dataclasses.replace(config.critic, warmup=0),
+            optim=dataclasses.replace(config.optim, minibatch=0),  # so that its micro-batches are as full as the run's
+        )
+        short_tasks = dataclasses.replace(
+            tasks,
+            warm_start_batches=tasks.warm_start_batches[:TRIAL_WARM_STEPS],
+            held_out=tasks.held_out[:TRIAL_HELD_OUT],
+            held_out_recorded=tasks.held_out_recorded[:TRIAL_HELD_OUT],
+        )
+        held_out = len(tasks.held_out or tasks.held_out_recorded)
+        self.scales = {"train": config.batch / short_config.batch, "eval": max(1.0, held_out / TRIAL_HELD_OUT)}
+        self.warm_steps = len(tasks.warm_start_batches)
+
+        self.device = inference.policy.device.type
+        self.cache_bytes_per_token = _cache_bytes_per_token(inference) if config.engine == "local" else 0
+        self._decode = inference.runner.chat.codec.decode
+        if not config.agent.is_set:
+            [task], _ = tasks.sampler.draw(1, SamplerState())
+            self.prompt = self._decode(await inference.runner.first_prompt(task))
+        return short_config, short_tasks
+
+
+def dry_run(config: Config) -> str:
+    """Returns a prompt and the estimates, as text. Raises whatever the run would raise at its start."""
+    if config.out and not config.resume:
+        require_unused(Path(config.out).expanduser())
+    config = with_checked_env_args(with_full_paths(config))
+    check_installed(config.track)
+    pools = read_pools(config)
+
+    log.info("Trying a small part of the run, in a temporary folder.")
+    with tempfile.TemporaryDirectory(prefix="agentrl-") as scratch, MemoryMeter() as memory:
+        trial = _Trial(_confined(config, Path(scratch) / "trial"))
+        trial.play(pools)
+
+    lines = ["The first prompt, as the model sees it:", "", trial.prompt, ""]
+    lines += [*_time_estimate(config, trial), _memory_estimate(trial, memory.peak)]
+    if config.servers and config.servers.url:
+        lines.append("These are for the local engine, since a trial would replace the weights on your servers.")
+    if config.rollout.partial or config.rollout.staleness:
+        lines.append("The trial's one step waits for all of its episodes, so the run's steps may be much faster.")
+    return "\n".join([*lines, "The run can start. Nothing was written."])
+
+
+def _confined(config: Config, folder: Path) -> Config:
+    """The settings of a run that changes nothing outside the folder."""
+    if config.servers and config.servers.url:
+        default_servers: dict[str, Any] = {config.engine: type(config.servers)()}
+        config = dataclasses.replace(config, engine="local", **default_servers)
+    checkpoint = dataclasses.replace(config.checkpoint, every=0)
+    return dataclasses.replace(config, out=str(folder), resume=False, dry_run=False, track=[], checkpoint=checkpoint)
+
+
+def _cache_bytes_per_token(inference: Inference) -> int:
+    """Keys and values in every layer."""
+    model = inference.policy.config
+    heads = getattr(model, "num_attention_heads", 1)
+    head_size = getattr(model, "head_dim", None) or model.hidden_size // heads
+    key_heads = getattr(model, "num_key_value_heads", None) or heads
+    return 2 * model.num_hidden_layers * key_heads * head_size * inference.policy.dtype.itemsize
+
+
+def _time_estimate(config: Config, trial: _Trial) -> list[str]:
+    parts = [("Starting and saving", 1, trial.other_seconds)]  # a name, how often it happens, and the seconds for one
+    if trial.seconds("warm_start"):
+        parts.append(("Warm start", trial.warm_steps, fmean(trial.seconds("warm_start"))))
+    if trial.seconds("train"):
+        parts.append(("Training", config.steps, trial.seconds("train")[0] * trial.scales["train"]))
+    if trial.seconds("eval"):
+        evaluations = 1 + math.ceil(config.steps / config.eval.every)
+        parts.append(("Evaluation", evaluations, min(trial.seconds("eval")) * trial.scales["eval"]))
+
+    lines = [f"Estimated time: {format_duration(sum(count * seconds for _, count, seconds in parts))}"]
+    for name, count, seconds in parts:
+        lines.append(f"  {name}: {count} × {format_duration(seconds)}")
+    return lines
+
+
+def _memory_estimate(trial: _Trial, peak_bytes: int) -> str:
+    """An update's memory is set by its micro-batches. What grows with the batch is the local engine's cache."""
+    further_tokens = 0.0
+    for phase, episodes in trial.episodes.items():
+        tokens = count_distinct_tokens([branch.ids for episode in episodes for branch in episode.branches])
+        further_tokens = max(further_tokens, tokens * (trial.scales[phase] - 1))
+    further_bytes = further_tokens * trial.cache_bytes_per_token
+
+    if trial.device != "cuda":
+        return f"Estimated memory: {(peak_bytes + further_bytes) / GB:.1f} GB"
+    import torch
+
+    on_device = torch.cuda.max_memory_reserved() + further_bytes
+    return f"Estimated memory: {peak_bytes / GB:.1f} GB, and {on_device / GB:.1f} GB on the GPU without any servers"

@@ -1,0 +1,147 @@
+"""The batches of RL. With a staleness above 0, later ones are sampled while earlier ones are learned from."""
+
+import asyncio
+import dataclasses
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from agentrl.config.config import Config
+from agentrl.data.sampler import SamplerState, TaskSampler
+from agentrl.episode import Episode, Groups, Json
+from agentrl.model.policy import Policy
+from agentrl.runs.monitor.metrics import (
+    aid_metrics,
+    episode_metrics,
+    has_signal,
+    reward_metrics,
+    staleness_metrics,
+    success_metrics,
+)
+from agentrl.training.curriculum import has_solved, is_solved
+from agentrl.training.groups import PlayedGroup, sample_groups
+from agentrl.training.partial_rollouts import PartialRollouts
+from agentrl.training.rollout_workers import RolloutWorkers
+
+
+@dataclass(frozen=True)
+class RolloutBatch:
+    """The episodes of one step."""
+
+    groups: list[list[Episode]]  # scored episodes, by task
+    sampler_state: SamplerState  # the place in the data after them
+    metrics: Json  # of all that was sampled, also of groups that were left out
+    task_scores: list[tuple[float, float]]  # of each task's first rollouts: the mean reward, and success or else NaN
+    is_barren: bool  # whether every rollout has failed, and none has outscored another of its group
+
+
+class RolloutQueue:
+    """Samples the batches of a run in order, starting from `sampler_state`."""
+
+    def __init__(
+        self, config: Config, workers: RolloutWorkers, task_sampler: TaskSampler, sampler_state: SamplerState
+    ) -> None:
+        self._config = config
+        self._workers = workers
+        self._task_sampler = task_sampler
+        self._sampler_state = sampler_state  # after the last batch that was sampled
+        self._pending: dict[int, asyncio.Task[RolloutBatch]] = {}  # by step
+        self._partial = PartialRollouts(config, workers)
+
+    async def next_batch(self, policy: Policy, step: int) -> RolloutBatch:
+        """Gives the engine the policy's weights, starts the batches that may use them, and returns the step's own."""
+        full_policy = policy.gather_full()
+        batch = await self._workers.run(lambda: self._sync_and_sample(full_policy, step))
+        return dataclasses.replace(batch, metrics=batch.metrics | staleness_metrics(batch.groups, step))
+
+    def close(self) -> None:
+        tasks: list[asyncio.Task[Any]] = [*self._pending.values(), *self._partial.samplings()]
+        for task in tasks:
+            if not task.done():
+                task.cancel()
+            elif not task.cancelled():
+                task.exception()  # marks it as seen: a later batch's failure is no news
+
+    async def _sync_and_sample(self, policy: Policy, step: int) -> RolloutBatch:
+        engine = self._workers.engine
+        if step in self._pending:
+            await asyncio.wait([self._pending[step]])
+        await engine.update_weights(policy, version=step - 1)
+
+        # A batch starts no sooner than `staleness` steps before its own, which bounds the age of its weights.
+        # Partial rollouts spend that allowance on the slow groups instead.
+        rollout = self._config.rollout
+        last_step = min(step + (0 if rollout.partial else rollout.staleness), self._config.steps)
+        for ahead in range(step, last_step + 1):
+            if ahead not in self._pending:
+                previous = self._pending.get(ahead - 1)
+                self._pending[ahead] = asyncio.create_task(self._sample_batch(ahead, previous))
+
+        if not engine.remote:  # the local engine reads the very weights that the update changes
+            await asyncio.wait(self._pending.values())
+        return await self._pending.pop(step)
+
+    async def _sample_batch(self, step: int, previous: asyncio.Task[RolloutBatch] | None) -> RolloutBatch:
+        if previous:
+            await previous  # it decides where in the data this batch starts
+        config = self._config
+        began = time.perf_counter()
+
+        played = await self._sample_with_refills(step)
+        groups = [group.episodes() for group in played if group.episodes()]
+        solved_tasks = [group[0].task for group in groups if is_solved(group, config.curriculum)]
+        self._sampler_state = self._sampler_state.retiring(solved_tasks).carrying(self._partial.carried_tasks)
+
+        metrics = self._metrics(played, groups) | {"seconds_sampling": time.perf_counter() - began}
+        is_barren = not any(map(has_signal, groups)) and all(
+            has_solved(episode, config.curriculum) is False for group in groups for episode in group
+        )
+        if config.curriculum.refill or config.curriculum.drop_equal:
+            groups = [group for group in groups if has_signal(group)] or groups
+        self._workers.engine.prime_speculation(
+            [turn for group in groups for episode in group for turn in episode.turns]
+        )
+        return RolloutBatch(groups, self._sampler_state, metrics, _task_scores(played, config.group), is_barren)
+
+    async def _sample_with_refills(self, step: int) -> list[PlayedGroup]:
+        """DAPO's dynamic sampling: each refill draws new tasks in place of the groups whose rewards are all equal."""
+        config = self._config
+        groups: list[PlayedGroup] = []
+        for refill in range(1 + config.curriculum.refill):
+            missing = config.batch - sum(has_signal(group.episodes()) for group in groups)
+            if missing <= 0:
+                break
+            tasks, self._sampler_state = self._task_sampler.draw(missing, self._sampler_state)
+            seed = f"{config.seed}/{step}" + "+" * refill
+            if config.rollout.partial:
+                played = await self._partial.sample(tasks, seed, step)
+            else:
+                played = await sample_groups(config, self._workers, dict(enumerate(tasks)), seed)
+            self._workers.without_failures({slot: group.outcomes for slot, group in enumerate(played)})
+            groups += played
+        return groups
+
+    def _metrics(self, played: Sequence[PlayedGroup], groups: Groups) -> Json:
+        config = self._config
+        metrics = episode_metrics(groups, started=sum(len(group.outcomes) for group in played))
+        # Hard tasks get more rollouts and hints, so only the first of each group say how well the policy does.
+        metrics |= reward_metrics([episode for group in played for episode in group.episodes(config.group)])
+        metrics["unsolved_groups"] = fmean(group.is_unsolved for group in played)
+        metrics |= aid_metrics(groups)
+        if config.rollout.partial:
+            metrics["carried_groups"] = len(self._sampler_state.carried)
+        metrics["retired"] = len(self._sampler_state.retired)
+        if config.teacher.model or config.advantage in ("gae", "best"):
+            del metrics["equal_reward_groups"]  # those are learned from too
+        return metrics
+
+
+def _task_scores(played: Sequence[PlayedGroup], first: int) -> list[tuple[float, float]]:
+    return [
+        (fmean(episode.reward for episode in episodes), success_metrics(episodes).get("success", math.nan))
+        for group in played
+        if (episodes := group.episodes(first))
+    ]

@@ -1,0 +1,176 @@
+"""Builds what samples episodes: a policy, an engine, and the runner that plays them."""
+
+import contextlib
+import dataclasses
+import logging
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from agentrl.chat.loading import check_model_path, load_limits, load_tokenizer
+from agentrl.chat.template import Chat
+from agentrl.config.config import Config
+from agentrl.config.settings import LoraSettings, RolloutSettings
+from agentrl.engines.engine import Engine
+from agentrl.episode import Task
+from agentrl.rollout.api_runner import ApiRunner
+from agentrl.rollout.runner import RolloutRunner
+from agentrl.training.setup.environments import open_env_specs
+from agentrl.training.setup.llms import load_llm
+
+if TYPE_CHECKING:
+    import torch
+
+    from agentrl.model.policy import Policy
+    from agentrl.rollout.agents.player import AgentPlayer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inference:
+    policy: "Policy"
+    engine: Engine
+    runner: RolloutRunner
+
+
+@contextlib.asynccontextmanager
+async def open_inference(
+    config: Config, tasks: Sequence[Task], now: datetime | None = None
+) -> AsyncIterator[Inference]:
+    """Samples from `config.model` as it is, outside a run."""
+    if config.servers and config.servers.weights == "adapter":  # a trained adapter is merged in as it loads
+        by_disk: dict[str, Any] = {config.engine: dataclasses.replace(config.servers, weights="disk")}
+        config = dataclasses.replace(config, **by_disk)
+    config = dataclasses.replace(config, lora=LoraSettings(rank=0))
+    with tempfile.TemporaryDirectory(prefix="agentrl-") as scratch:
+        async with open_sampling(
+            config, lambda runner: runner.check(tasks), Path(scratch), now, frozen=True
+        ) as inference:
+            await inference.engine.update_weights(inference.policy, version=0)
+            yield inference
+
+
+@contextlib.asynccontextmanager
+async def open_sampling(
+    config: Config,
+    check_tasks: Callable[[RolloutRunner], Awaitable[None]],
+    folder: Path,
+    now: datetime | None = None,
+    connect: bool = True,
+    frozen: bool = False,
+) -> AsyncIterator[Inference]:
+    """Loads the policy, once `check_tasks` has tried the tasks. All that is started ends with the block.
+
+    The engine may write in `folder`. `now` is the date that chat templates see. A process that leaves the servers to
+    another does not `connect`, and gets a local engine that stays unused. A `frozen` policy is not trained.
+    """
+    check_model_path(config.model)
+    uses_servers = config.engine != "local" and connect
+    if uses_servers:
+        from agentrl.engines.backends import backend_of, warn_of_other_engines_settings
+        from agentrl.engines.remote.connecting import check_available
+
+        warn_of_other_engines_settings(config)
+        check_available(backend_of(config))
+
+    # The checks come before any weights, and so before a reward model. Otherwise the tools go first: they fail faster.
+    if config.reward.model:
+        _check_machine(config, uses_servers)
+    plays = connect or config.engine == "local"
+    async with contextlib.AsyncExitStack() as stack:
+        env_specs = stack.enter_context(open_env_specs(config))
+        if not config.reward.model:
+            _check_machine(config, uses_servers)
+        agent = await stack.enter_async_context(_open_agent(config, folder)) if plays else None
+
+        from agentrl.model.loading import choose_device  # only now, since importing torch takes seconds
+
+        device, dtype = choose_device(config.compute)
+        chat, limits = load_chat(config, now)
+        runner = RolloutRunner(env_specs, chat, limits, agent)
+        if plays:
+            await check_tasks(runner)
+
+        policy = _load_policy(config, device, dtype, frozen)
+        with _open_engine(config, policy, runner.settings.max_tokens, folder, device, uses_servers) as engine:
+            server_limits = _limit_context(limits, engine.context, "server")
+            if server_limits != limits:
+                runner = dataclasses.replace(runner, settings=server_limits)
+                await check_tasks(runner)
+            yield Inference(policy, engine, runner)
+
+
+@contextlib.asynccontextmanager
+async def open_api_runner(config: Config) -> AsyncIterator[ApiRunner]:
+    """Samples from `config.model` at `config.api.url`."""
+    llm = load_llm("api", config.api, config.model, config.compute)
+    with tempfile.TemporaryDirectory(prefix="agentrl-") as scratch, open_env_specs(config) as env_specs:
+        async with _open_agent(config, Path(scratch)) as agent:
+            yield ApiRunner(env_specs, llm, config.rollout, config.api.concurrency, agent)
+
+
+def _open_agent(config: Config, folder: Path) -> "contextlib.AbstractAsyncContextManager[AgentPlayer | None]":
+    if not config.agent.is_set:
+        return contextlib.nullcontext()
+    from agentrl.rollout.agents.player import open_player
+
+    return open_player(config.agent, config.rollout, folder)
+
+
+def _check_machine(config: Config, uses_servers: bool) -> None:
+    from agentrl.training.setup.checks.result import require
+    from agentrl.training.setup.checks.run import cheap_checks
+
+    require(cheap_checks(config, uses_servers))
+
+
+def load_chat(config: Config, now: datetime | None) -> tuple[Chat, RolloutSettings]:
+    """The model's chat template, and the limits of an episode within the model's context."""
+    stop_ids, model_context = load_limits(config.model, config.trust_remote_code)
+    chat = Chat(load_tokenizer(config.model, config.trust_remote_code), config.template, stop_ids, now)
+    return chat, _limit_context(config.rollout, model_context, "model")
+
+
+def _limit_context(limits: RolloutSettings, context: int | None, owner: str) -> RolloutSettings:
+    if context is None or context >= limits.max_tokens:
+        return limits
+    log.info("Episodes end at %d tokens, the most that the %s takes.", context, owner)
+    return dataclasses.replace(limits, max_tokens=context)
+
+
+def _load_policy(config: Config, device: "torch.device", dtype: "torch.dtype", frozen: bool) -> "Policy":
+    import torch
+
+    from agentrl.model.loading import DTYPES
+    from agentrl.model.policy import Policy
+
+    log.info("Loading %s on %s in %s.", config.model, device, str(dtype).removeprefix("torch."))
+    torch.manual_seed(config.seed)
+    compute = config.compute
+    if config.engine != "local" and config.parallel.mode == "fsdp":
+        # Nothing samples from this copy, so only its shards go to the device.
+        precision: Any = next(name for name in DTYPES if DTYPES[name] == dtype)
+        compute = dataclasses.replace(compute, device="cpu", precision=precision)
+    return Policy(config.model, config.lora, compute, trust_remote_code=config.trust_remote_code, frozen=frozen)
+
+
+@contextlib.contextmanager
+def _open_engine(
+    config: Config, policy: "Policy", max_tokens: int, folder: Path, device: "torch.device", uses_servers: bool
+) -> Iterator[Engine]:
+    if uses_servers:
+        from agentrl.engines.backends import backend_of
+        from agentrl.engines.remote.opening import open_remote_engine
+
+        with open_remote_engine(backend_of(config), policy, max_tokens, folder, device) as engine:
+            yield engine
+    else:
+        from agentrl.engines.local.engine import LocalEngine
+
+        # A repeatable engine waits for every open episode, which is what partial rollouts are there to avoid.
+        repeatable = config.local.repeatable and not config.rollout.partial
+        yield LocalEngine(dataclasses.replace(config.local, repeatable=repeatable))

@@ -1,0 +1,53 @@
+import asyncio
+import json
+import shutil
+
+import pytest
+import torch
+
+from agentrl.chat.codec import Codec
+from agentrl.chat.loading import load_tokenizer
+from agentrl.config.settings import ComputeSettings
+from agentrl.engines.clients.interface import LlmContextFull, LlmRequest
+from agentrl.engines.clients.local import LocalLlm
+from agentrl.model.loading import load_model
+from tests.helpers.models import plain_logprobs
+
+NO_SYSTEM_TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"
+    "{{ m.content }}<|im_end|>{% endfor %}"
+)
+MESSAGES = [{"role": "system", "content": "Judge."}, {"role": "user", "content": "Good?"}]
+SCORE = {"type": "number", "minimum": 0, "maximum": 1}
+
+
+@pytest.fixture(scope="module")
+def folder(tiny, tmp_path_factory):
+    folder = shutil.copytree(tiny(), tmp_path_factory.mktemp("judge") / "model")
+    (folder / "chat_template.jinja").write_text(NO_SYSTEM_TEMPLATE)
+    return str(folder)
+
+
+def complete(folder, messages, **fields):
+    llm = LocalLlm(folder, ComputeSettings(device="cpu"), concurrency=2)
+    return asyncio.run(llm.complete(LlmRequest(messages, 0.0, 5, **fields)))
+
+
+def test_a_number_is_the_mean_under_the_models_probabilities(folder):
+    answer = complete(folder, MESSAGES, schema={"type": "object", "properties": {"score": SCORE}})
+
+    codec = Codec(load_tokenizer(folder))
+    model = load_model(folder, torch.float32)
+    prompt = codec.encode('Judge.\n\nGood?<|im_end|>{"score":', start=True)
+    values = torch.linspace(0, 1, 11)
+    logprobs = []
+    for value in values:
+        ids = prompt + codec.encode(f" {value:.1f}")
+        logprobs.append(plain_logprobs(model, ids, range(len(prompt), len(ids))).sum().item())
+    expected = float(torch.tensor(logprobs).softmax(0) @ values)
+    assert json.loads(answer.reply.content) == {"score": pytest.approx(expected, abs=1e-3)}
+
+
+def test_a_request_that_is_too_long_is_refused_and_not_truncated(folder):
+    with pytest.raises(LlmContextFull, match="takes 4096 tokens"):
+        complete(folder, [{"role": "user", "content": "ß" * 4096}])

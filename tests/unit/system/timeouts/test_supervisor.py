@@ -1,0 +1,170 @@
+"""Calls of a user's code that hang, exit or block."""
+
+import asyncio
+import contextvars
+import inspect
+import sys
+import threading
+import time
+
+import pytest
+
+from agentrl.errors import Interrupted
+from agentrl.system.timeouts.faults import CallExited, CallFault, CallTimeout
+from agentrl.system.timeouts.supervisor import Supervisor
+
+
+async def call_once(function, timeout=0.2):
+    supervisor = Supervisor(timeout)
+    try:
+        return await supervisor.call("step()", function)
+    finally:
+        supervisor.stop()
+
+
+async def waits():
+    await asyncio.Event().wait()  # here
+
+
+async def blocks():
+    time.sleep(60)  # here
+
+
+async def spins_and_catches():
+    while True:
+        try:  # noqa: SIM105
+            time.sleep(60)  # here
+        except Exception:
+            pass
+
+
+async def ignores_cancellation():
+    while True:
+        try:  # noqa: SIM105
+            await asyncio.sleep(60)  # here
+        except asyncio.CancelledError:
+            pass
+
+
+def polls():
+    while True:
+        time.sleep(0.01)  # here
+
+
+def sleeps_in_c():
+    time.sleep(3)  # here
+
+
+def marked_line(function):
+    lines, first = inspect.getsourcelines(function)
+    return first + next(index for index, line in enumerate(lines) if "# here" in line)
+
+
+@pytest.mark.parametrize("hang", [waits, blocks, spins_and_catches, ignores_cancellation, polls, sleeps_in_c])
+def test_a_hang_times_out_says_where_it_stood_and_leaves_room_for_the_next_call(hang):
+    async def main():
+        supervisor = Supervisor(0.2)
+        with pytest.raises(
+            CallTimeout, match=rf"step\(\) did not return within 0.2 .*{__file__}:{marked_line(hang)}\."
+        ):
+            await supervisor.call("step()", hang)
+        assert await supervisor.call("close()", lambda: "closed") == "closed"
+        supervisor.stop()
+
+    asyncio.run(main())
+
+
+def exits():
+    sys.exit(0)
+
+
+async def exits_on_the_loop():
+    sys.exit(0)
+
+
+async def exits_in_a_task_of_its_own():
+    await asyncio.gather(exits_on_the_loop())
+
+
+@pytest.mark.parametrize("function", [exits, exits_on_the_loop, exits_in_a_task_of_its_own])
+def test_an_exit_is_a_failure_of_the_call(function):
+    with pytest.raises(CallExited, match=rf"step\(\) called sys.exit\(0\) at {__file__}"):
+        asyncio.run(call_once(function))
+
+
+def test_a_signal_still_ends_the_program():
+    async def interrupted():
+        raise Interrupted(130)
+
+    with pytest.raises(SystemExit, match="130"):
+        asyncio.run(call_once(interrupted))
+
+
+def test_a_cancellation_of_its_own_is_a_failure_of_the_call():
+    async def cancelled():
+        raise asyncio.CancelledError
+
+    with pytest.raises(CallFault, match="CancelledError"):
+        asyncio.run(call_once(cancelled))
+
+
+def test_stop_iteration_in_a_thread_is_an_error_and_no_hang():
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        asyncio.run(call_once(lambda: next(iter(()))))
+
+
+def test_its_own_time_limits_work():
+    async def patient():
+        try:
+            async with asyncio.timeout(0.01):
+                await asyncio.sleep(60)
+        except TimeoutError:
+            return "gave up"
+
+    assert asyncio.run(call_once(patient, timeout=30)) == "gave up"
+
+
+def test_a_blocked_loop_is_named_and_uses_up_no_other_calls_time(caplog):
+    async def hog():
+        await asyncio.sleep(0)
+        time.sleep(1.2)  # here
+
+    async def innocent():
+        for _ in range(3):
+            await asyncio.sleep(0.01)
+        return "done"
+
+    async def main():
+        return await asyncio.gather(call_once(innocent, timeout=0.5), call_once(hog, timeout=30))
+
+    assert asyncio.run(main()) == ["done", None]
+    assert caplog.text.count(f"step() blocks the event loop at {__file__}:{marked_line(hog)},") == 1
+
+
+def test_calls_share_a_task_its_context_and_a_thread_even_after_a_hang():
+    variable = contextvars.ContextVar("variable")
+
+    async def first():
+        variable.set("kept")
+        return asyncio.current_task()
+
+    async def second():
+        return asyncio.current_task(), variable.get()
+
+    async def main():
+        supervisor = Supervisor(0.3)
+        task = await supervisor.call("first", first)
+        thread = await supervisor.call("thread", threading.current_thread)
+        for hang in (polls, waits):
+            with pytest.raises(CallTimeout):
+                await supervisor.call("hang", hang)
+
+        assert await supervisor.call("second", second) == (task, "kept")
+        assert await supervisor.call("thread", threading.current_thread) is thread is not threading.main_thread()
+        supervisor.stop()
+        await task
+        return thread
+
+    thread = asyncio.run(main())
+    thread.join(30)
+    assert not thread.is_alive()
