@@ -111,7 +111,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         torch.manual_seed(0)
         save_models(Path(scratch), TINY if tiny else QWEN3)
-        run = run_training(run_config(Path(scratch), tiny))
+        run = run_training(run_config(Path(scratch), tiny)).folder
     assert run
 
     summary: dict[str, Any] = {figure: [line[figure] for line in run.history] for figure in FIGURES}

@@ -34,7 +34,7 @@ def _train(config: Config) -> None:
     if config.parallel.launcher == "ray":
         train_on_ray(config)
         return
-    folder = run_training(config)
+    folder = run_training(config).folder
     if folder:
         print(summary(folder.history, _sample_episode(folder.path), folder.path))
 

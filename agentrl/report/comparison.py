@@ -14,8 +14,8 @@ from agentrl.config.parsing import parse_config
 from agentrl.episode import Json
 from agentrl.errors import InputError
 from agentrl.report.index import last_question
+from agentrl.runs.best import eval_rank
 from agentrl.runs.episodes import read_stored
-from agentrl.runs.monitor.health import eval_rank
 from agentrl.runs.records import episode_file, read_info, read_metrics, read_status
 from agentrl.system.files import strict_json
 from agentrl.training.evaluation.report import RATES, sample_value

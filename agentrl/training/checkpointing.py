@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from agentrl.errors import RunError
 from agentrl.model.distributed import interrupts
 from agentrl.model.distributed.saving import SaveCoordinator
 from agentrl.model.distributed.state import read_state
+from agentrl.runs.best import best_step
 from agentrl.runs.checkpoints import Checkpoints, Position
 from agentrl.training.guard import Guard
 from agentrl.training.state import TrainState, falls_due
@@ -26,21 +27,15 @@ class Checkpointer:
     """Moves a run's `state` from one completed step to the next, and saves it. A half-done step is never saved."""
 
     def __init__(
-        self,
-        config: Config,
-        state: TrainState,
-        checkpoints: Checkpoints,
-        tokenizer: Any,
-        best_step: Callable[[], int | None],
-        coordinator: SaveCoordinator,
+        self, config: Config, state: TrainState, checkpoints: Checkpoints, tokenizer: Any, coordinator: SaveCoordinator
     ) -> None:
         self._config = config
         self._state = state
         self._checkpoints = checkpoints
-        self.tokenizer = tokenizer
-        self._best_step = best_step
+        self._tokenizer = tokenizer
         self._coordinator = coordinator
         self._trainer: Trainer | None = None  # whose weights belong to the state. None while an update is under way.
+        self._update = contextlib.ExitStack()
         self.guard: Guard | None = None  # in RL, it is saved with the trainer
 
     def restore(self, trainer: Trainer, checkpoint: Path) -> None:
@@ -51,18 +46,17 @@ class Checkpointer:
             self.guard.restore(state)
         self._trainer = trainer
 
-    @contextlib.contextmanager
-    def advancing(self, trainer: Trainer, position: Position, sampler_state: SamplerState) -> Iterator[None]:
-        """For the block that changes the weights and records it. After it, the run stands at `position`.
+    def begin_update(self) -> None:
+        """The weights are about to change. A signal waits for `end_update`, since until then nothing can be saved."""
+        self._update.enter_context(interrupts.held())
+        self._trainer = None
 
-        A signal waits for the end of the block, since halfway through there is nothing to save.
-        """
-        with interrupts.held():
-            self._trainer = None
-            yield
-            self._trainer = trainer
-            self._state.position = position
-            self._state.sampler_state = sampler_state
+    def end_update(self, trainer: Trainer, position: Position, sampler_state: SamplerState) -> None:
+        """The update is made and recorded, and the run stands at `position`."""
+        self._trainer = trainer
+        self._state.position = position
+        self._state.sampler_state = sampler_state
+        self._update.close()
         self._coordinator.stop_if_signalled()
 
     def is_due(self, is_notable: bool = False) -> bool:
@@ -84,16 +78,16 @@ class Checkpointer:
             policy = self._trainer.policy.gather_full()
             self._coordinator.write(
                 self._trainer.state() | (self.guard.state() if self.guard else {}),
-                lambda: self._checkpoints.writing(position, self._state.sampler_state, policy, self.tokenizer),
+                lambda: self._checkpoints.writing(position, self._state.sampler_state, policy, self._tokenizer),
             )
-        best_step = self._best_step()
-        self._coordinator.once(lambda: self._checkpoints.prune(self._config.checkpoint.keep, best_step))
+        best = best_step(self._state.history)
+        self._coordinator.once(lambda: self._checkpoints.prune(self._config.checkpoint.keep, best))
 
     @contextlib.contextmanager
     def saving_on_stop(self) -> Iterator[None]:
         """Whatever ends the block early, a signal or a failure, the steps that were completed are saved."""
         try:
-            with self._coordinator.deferring_signals():
+            with self._coordinator.deferring_signals(), self._update:
                 yield
         except BaseException as error:
             if self._coordinator.can_save_after(error):

@@ -1,7 +1,5 @@
 """--dry_run: makes a run's checks, plays a small part of it in a temporary folder, and scales up what that cost."""
 
-import asyncio
-import contextlib
 import dataclasses
 import logging
 import math
@@ -16,18 +14,16 @@ from agentrl.config.config import Config
 from agentrl.data.sampler import SamplerState
 from agentrl.episode import Episode, Json
 from agentrl.errors import InputError
-from agentrl.model.distributed.launch import open_ranks
+from agentrl.model.distributed import interrupts
 from agentrl.model.tree.trie import count_distinct_tokens
 from agentrl.runs.episodes import read_episodes
-from agentrl.runs.folder import RunFolder, require_unused
-from agentrl.runs.inputs import with_full_paths
+from agentrl.runs.folder import require_unused
 from agentrl.runs.monitor.durations import format_duration
 from agentrl.runs.monitor.trackers import check_installed
-from agentrl.runs.records import Decode, episode_files
+from agentrl.runs.records import Decode, episode_files, read_metrics
 from agentrl.system.memory import MemoryMeter
-from agentrl.training.curriculum import TaskPlan, TaskPools, read_pools
-from agentrl.training.run import set_up_and_train
-from agentrl.training.setup.env_args import with_checked_env_args
+from agentrl.training.loading import LoadedRun, RunInput, RunPlace, load_run, read_input
+from agentrl.training.run import open_place, train_loaded
 from agentrl.training.setup.sampling import Inference
 
 log = logging.getLogger(__name__)
@@ -57,28 +53,30 @@ class _Trial:
     def seconds(self, phase: str) -> list[float]:
         return [line["seconds"] for line in self.history if line["phase"] == phase]
 
-    def play(self, pools: TaskPools) -> None:
-        config = self.config
-        if config.parallel.launcher == "ray":
+    def play(self) -> None:
+        if self.config.parallel.launcher == "ray":
             raise InputError("dry_run: start it without Ray's settings. It estimates a run on one device.")
         began = time.perf_counter()
-        with (
-            open_ranks(config.parallel, config.compute.device) as ranks,
-            contextlib.closing(RunFolder(config)) as folder,
-        ):
-            if ranks.world_size > 1:
+        with open_place(self.config) as place:
+            if place.ranks.world_size > 1:
                 raise InputError("dry_run: start it without torchrun. It estimates a run on one device.")
-            asyncio.run(set_up_and_train(config, pools, folder, ranks, self._shorten))
-        self.history = folder.history
+            run = read_input(self.config, place)
+            log.info("Trying a small part of the run, in a temporary folder.")
+            interrupts.run(self._train(run, place))
+        self.history = read_metrics(place.path)
         self.other_seconds = time.perf_counter() - began - sum(line["seconds"] for line in self.history)
 
-        self.episodes = {file.phase: list(read_episodes(file.path)) for file in episode_files(folder.path)}
+        self.episodes = {file.phase: list(read_episodes(file.path)) for file in episode_files(place.path)}
         played = [episode for episodes in self.episodes.values() for episode in episodes]
         if self._decode and played and not self.prompt:  # only an agent knows its prompts
             self.prompt = self._decode(played[0].all_turns[0].prompt_ids)
 
-    async def _shorten(self, inference: Inference, tasks: TaskPlan) -> tuple[Config, TaskPlan]:
-        config = self.config
+    async def _train(self, run: RunInput, place: RunPlace) -> None:
+        async with load_run(run, place) as loaded:
+            await train_loaded(await self._shorten(loaded), place)
+
+    async def _shorten(self, loaded: LoadedRun) -> LoadedRun:
+        config, tasks, inference = loaded.input.config, loaded.tasks, loaded.inference
         group = 1 if config.loss.offline else config.group
         short_config = dataclasses.replace(
             config,
@@ -104,21 +102,18 @@ class _Trial:
         if not config.agent.is_set:
             [task], _ = tasks.sampler.draw(1, SamplerState())
             self.prompt = self._decode(await inference.runner.first_prompt(task))
-        return short_config, short_tasks
+        short_input = dataclasses.replace(loaded.input, config=short_config)
+        return dataclasses.replace(loaded, input=short_input, tasks=short_tasks)
 
 
 def dry_run(config: Config) -> str:
     """Returns a prompt and the estimates, as text. Raises whatever the run would raise at its start."""
     if config.out and not config.resume:
         require_unused(Path(config.out).expanduser())
-    config = with_checked_env_args(with_full_paths(config))
     check_installed(config.track)
-    pools = read_pools(config)
-
-    log.info("Trying a small part of the run, in a temporary folder.")
     with tempfile.TemporaryDirectory(prefix="agentrl-") as scratch, MemoryMeter() as memory:
         trial = _Trial(_confined(config, Path(scratch) / "trial"))
-        trial.play(pools)
+        trial.play()
 
     lines = ["The first prompt, as the model sees it:", "", trial.prompt, ""]
     lines += [*_time_estimate(config, trial), _memory_estimate(trial, memory.peak)]

@@ -10,7 +10,7 @@ from agentrl.rollout.failures import name_tasks
 from agentrl.training.demonstrations import load_demonstrations
 from agentrl.training.evaluation.report import held_out_metrics
 from agentrl.training.rollout_workers import RolloutWorkers
-from agentrl.training.state import falls_due, seed_step
+from agentrl.training.state import falls_due
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,6 @@ class Evaluator:
         return falls_due(step, self.config.eval.every, self.config.steps)
 
     async def evaluate(self, step: int) -> Evaluation:
-        seed_step(self.config.seed, "eval", step)
         groups = await self._play(step)
         self._warn_of_tasks_never_played(groups)
         metrics = held_out_metrics(groups)

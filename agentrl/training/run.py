@@ -1,243 +1,157 @@
-"""Sets a run up: checks its input, opens its folder, builds its parts, and hands them to the loop.
+"""A run from its start to its end: opens its folder, has it loaded, and takes it through its phases."""
 
-Cheap checks come first, and torch is imported only after them, so that bad input fails within a second.
-"""
-
-import asyncio
 import contextlib
 import dataclasses
 import functools
 import gc
 import logging
-from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from datetime import datetime
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from agentrl.chat.template import Chat
 from agentrl.config.config import Config
 from agentrl.config.settings import LossSettings
 from agentrl.errors import InputError
+from agentrl.model.distributed import interrupts
 from agentrl.model.distributed.launch import open_ranks
-from agentrl.model.distributed.lead import on_lead
 from agentrl.model.distributed.ranks import Ranks
 from agentrl.model.distributed.saving import SaveCoordinator
-from agentrl.runs.checkpoints import Checkpoints, Position
-from agentrl.runs.episodes import read_episodes
+from agentrl.runs import best
+from agentrl.runs.checkpoints import Position
 from agentrl.runs.folder import RunFolder
-from agentrl.runs.inputs import digests, with_full_paths
-from agentrl.runs.monitor import health
 from agentrl.runs.monitor.display import Display
 from agentrl.runs.monitor.recorder import Recorder
-from agentrl.runs.monitor.trackers import check_installed, open_trackers
-from agentrl.runs.records import episode_file
-from agentrl.runs.resume import ResumePoint, find_start
-from agentrl.training.curriculum import TaskPlan, TaskPools, has_solved, plan_tasks, read_pools
-from agentrl.training.long_prompts import LongPrompts
-from agentrl.training.setup.env_args import with_checked_env_args
-from agentrl.training.setup.objective import check_objective
-from agentrl.training.setup.sampling import Inference, open_sampling
-from agentrl.training.setup.teacher import check_teacher, open_teacher
+from agentrl.runs.monitor.trackers import open_trackers
+from agentrl.training.curriculum import has_solved
+from agentrl.training.loading import LoadedRun, RunInput, RunPlace, load_run, read_input
 from agentrl.training.state import TrainState
 
 if TYPE_CHECKING:
-    from agentrl.algorithms.distillation import Teacher
     from agentrl.algorithms.trainer import Trainer
     from agentrl.model.policy import Policy
 
 log = logging.getLogger(__name__)
 
-# Once all is checked and loaded, it gives the settings and the tasks of the part of the run that is really played.
-Shorten = Callable[[Inference, TaskPlan], Awaitable[tuple[Config, TaskPlan]]]
 
-
-@dataclass(frozen=True)
-class _RunLocation:
-    path: Path
-    started: datetime
-
-
-def run_training(config: Config) -> RunFolder | None:
-    """Starts or resumes the run, and trains to its end. Returns its folder in the process that wrote it."""
-    with open_ranks(config.parallel, config.compute.device) as ranks, contextlib.ExitStack() as stack:
-        folder = None
-        if ranks.is_lead:
-            folder = stack.enter_context(contextlib.closing(RunFolder(config)))
-        if ranks.broadcast(folder and _is_finished(folder, config)):
+def run_training(config: Config) -> RunPlace:
+    """Starts or resumes the run, and trains to its end."""
+    with open_place(config) as place:
+        folder = place.folder
+        if place.ranks.broadcast(folder and _is_finished(folder, config)):
             setting = "eval.patience" if folder and folder.info.get("stopped_early") else "steps"
             log.info("This run is finished. To train it further, raise --%s.", setting)
         else:
-            config = with_checked_env_args(with_full_paths(config))
-            check_installed(config.track)
-            asyncio.run(set_up_and_train(config, read_pools(config), folder, ranks))
-    return folder
+            interrupts.run(_load_and_train(read_input(config, place), place))
+    return place
 
 
-async def set_up_and_train(
-    config: Config, pools: TaskPools, folder: RunFolder | None, ranks: Ranks, shorten: Shorten | None = None
-) -> None:
-    """Only the lead rank has the `folder`."""
-    check_objective(config)
-    if config.rollout.partial and config.engine == "local" and ranks.world_size > 1:
-        raise InputError("rollout.partial: with several ranks it needs servers. Pass --engine sglang or vllm.")
-    if config.teacher.is_wanted:
-        ranks.call_on_lead(lambda: check_teacher(config))
-    warm_steps = config.warm_start.num_steps if pools.demonstrations else 0
-
-    location = _locate_run(folder, ranks)
-    checkpoints = Checkpoints((folder.path if folder else location.path) / "checkpoints", warm_steps)
-    input_digests = digests(config)
-    start: ResumePoint = ranks.broadcast(folder and find_start(folder, checkpoints, config, input_digests))
-    if folder:
-        folder.sweep()
-
-    own_config = _with_share_of_concurrency(config, ranks)
-    long_prompts = LongPrompts(config, pools)
-    sampling = open_sampling(own_config, long_prompts.check, location.path, location.started, ranks.is_lead)
-    async with sampling as inference, contextlib.AsyncExitStack() as opened:
-        chat = inference.runner.chat
-        inference.policy.add_stop_ids(chat.turn_end_ids)
-        _restore(inference, start, location.path)
-        policy = _trainable(inference.policy, config, ranks)
-        teacher = opened.enter_context(open_teacher(config, chat.tokenizer, ranks))
-
-        ranks.barrier()  # only now, when no rank can refuse anything more, is a stored run touched
-        tasks = plan_tasks(config, pools, ranks.broadcast(long_prompts.left_out))
-        if shorten:
-            config, tasks = await shorten(inference, tasks)
-            warm_steps = len(tasks.warm_start_batches)
-        with contextlib.ExitStack() as stack:
-            recorder = None
-            if folder:
-                checkpoints.set_aside_after(start.position)
-                folder.roll_back(start.position, warm_steps)
-                half_precision = policy.dtype.itemsize < 4
-                folder.begin(
-                    config, chat.tokenizer, half_precision=half_precision, digests=input_digests, changes=start.changes
-                )
-                best = health.best_step(folder.history)
-                best_checkpoint = None if best is None else checkpoints.by_position().get(Position(best, warm_steps))
-                folder.restore_best(best, best_checkpoint)
-                recorder = stack.enter_context(_open_recorder(config, folder, chat, start, warm_steps))
-            await _train(config, tasks, start, policy, teacher, inference, checkpoints, on_lead(ranks, recorder), ranks)
+@contextlib.contextmanager
+def open_place(config: Config) -> Iterator[RunPlace]:
+    """Joins the other ranks, and locks the run folder."""
+    with open_ranks(config.parallel, config.compute.device) as ranks, contextlib.ExitStack() as stack:
+        folder = stack.enter_context(contextlib.closing(RunFolder(config))) if ranks.is_lead else None
+        path, started = ranks.broadcast(folder and (folder.path.resolve(), folder.info["started"]))
+        if not (path / ".lock").exists():
+            raise InputError(
+                f"out: rank {ranks.rank} can't see {path}. The run folder must be on a disk that all hosts share."
+            )
+        yield RunPlace(ranks, folder, folder.path if folder else path, datetime.fromisoformat(started))
 
 
-async def _train(
-    config: Config,
-    tasks: TaskPlan,
-    start: ResumePoint,
-    policy: "Policy",
-    teacher: "Teacher | None",
-    inference: Inference,
-    checkpoints: Checkpoints,
-    recorder: Recorder,
-    ranks: Ranks,
-) -> None:
+async def _load_and_train(run: RunInput, place: RunPlace) -> None:
+    async with load_run(run, place) as loaded:
+        await train_loaded(loaded, place)
+
+
+async def train_loaded(loaded: LoadedRun, place: RunPlace) -> None:
     """The warm start, then the steps of the objective, from wherever the run stands."""
-    from agentrl.training import loop
+    if not place.folder:
+        await _train_phases(loaded, place.ranks, None)
+        return
+    _return_to_start(loaded, place.folder)
+    with _open_recorder(loaded, place.folder) as recorder:
+        await _train_phases(loaded, place.ranks, recorder)
+
+
+async def _train_phases(loaded: LoadedRun, ranks: Ranks, recorder: Recorder | None) -> None:
+    from agentrl.training import loop  # these import torch
     from agentrl.training.checkpointing import Checkpointer
     from agentrl.training.evaluator import Evaluator
     from agentrl.training.guard import Guard
     from agentrl.training.rollout_queue import RolloutQueue
     from agentrl.training.rollout_workers import RolloutWorkers
+    from agentrl.training.steps import Training
 
+    config, start, tasks, inference = loaded.input.config, loaded.input.start, loaded.tasks, loaded.inference
+    state = TrainState(start.position, start.sampler_state, ranks.broadcast(recorder and list(recorder.history)))
+    workers = RolloutWorkers(config, inference.runner, inference.engine, loaded.policy.device, ranks)
     tokenizer = inference.runner.chat.tokenizer
-    state = TrainState(start.position, start.sampler_state)
-    workers = RolloutWorkers(config, inference.runner, inference.engine, policy.device, ranks)
-    checkpointer = Checkpointer(config, state, checkpoints, tokenizer, recorder.best_step, SaveCoordinator(ranks))
+    checkpointer = Checkpointer(config, state, loaded.input.checkpoints, tokenizer, SaveCoordinator(ranks))
 
     with frozen_heap(), checkpointer.saving_on_stop():
         if start.position.step == 0:
-            trainer = _build_trainer(_warm_start_config(config), policy, ranks)
+            trainer = _build_trainer(_warm_start_config(config), loaded.policy, ranks)
             if start.checkpoint:
                 checkpointer.restore(trainer, start.checkpoint)
-            await loop.warm_start(
-                config.seed, state, trainer, tasks.warm_start_batches, workers, recorder, checkpointer
-            )
+            run = Training("warm_start", config, state, trainer, workers, checkpointer, ranks, recorder)
+            await loop.warm_start(run, tasks.warm_start_batches)
 
-        trainer = _build_trainer(config, policy, ranks)
+        trainer = _build_trainer(config, loaded.policy, ranks)
         guard = checkpointer.guard = Guard(config, trainer)
         if start.checkpoint and start.position.step > 0:
             checkpointer.restore(trainer, start.checkpoint)
         if start.has_changed:
             guard.forget_scores()
         evaluator = Evaluator(config, trainer, workers, tasks.held_out, tasks.held_out_recorded)
-        await loop.evaluate_and_save(state.position.step, evaluator, recorder, checkpointer)
+        run = Training(
+            "train", config, state, trainer, workers, checkpointer, ranks, recorder, evaluator, loaded.teacher
+        )
 
-        has_patience = not recorder.is_out_of_patience()  # a run may have been killed just as it stopped
-        if has_patience and config.loss.offline:
-            await loop.train_offline(config, state, trainer, tasks.sampler, workers, evaluator, recorder, checkpointer)
-        elif has_patience:
+        await run.evaluate_and_save(state.position.step)
+        if config.loss.offline:
+            await loop.train_offline(run, tasks.sampler)
+        else:
             with contextlib.closing(RolloutQueue(config, workers, tasks.sampler, state.sampler_state)) as rollouts:
-                await loop.train_rl(
-                    config, state, trainer, guard, teacher, rollouts, workers, evaluator, recorder, checkpointer
-                )
-        recorder.finish(state.position.step, policy.gather_full(), tokenizer)
+                await loop.train_rl(run, rollouts, guard)
+        run.finish()
 
 
 def _is_finished(folder: RunFolder, config: Config) -> bool:
     last_step = folder.info.get("finished")
     if last_step is None or not (folder.path / "model").is_dir():
         return False
-    if folder.info.get("stopped_early") and health.is_out_of_patience(folder.history, config.eval.patience):
+    if folder.info.get("stopped_early") and best.is_out_of_patience(folder.history, config.eval.patience):
         return True
     return config.steps > 0 and last_step == config.steps
 
 
-def _locate_run(folder: RunFolder | None, ranks: Ranks) -> _RunLocation:
-    location = None
-    if folder:
-        location = _RunLocation(folder.path.resolve(), datetime.fromisoformat(folder.info["started"]))
-    shared: _RunLocation = ranks.broadcast(location)
-    if not (shared.path / ".lock").exists():
-        raise InputError(
-            f"out: rank {ranks.rank} can't see {shared.path}. The run folder must be on a disk that all hosts share."
-        )
-    return shared
-
-
-def _with_share_of_concurrency(config: Config, ranks: Ranks) -> Config:
-    """With the local engine every rank opens environments, so each may have its part of `rollout.concurrency`."""
-    concurrency = config.rollout.concurrency
-    if concurrency is None or config.engine != "local":
-        return config
-    if concurrency < ranks.world_size:
-        raise InputError(f"rollout.concurrency must be at least {ranks.world_size}, since every rank plays episodes")
-    rollout = dataclasses.replace(config.rollout, concurrency=concurrency // ranks.world_size)
-    return dataclasses.replace(config, rollout=rollout)
-
-
-def _restore(inference: Inference, start: ResumePoint, run: Path) -> None:
-    """The weights, and the last batch's replies: the engine speculates from those, which decides how it rounds."""
-    if start.checkpoint:
-        inference.policy.restore(start.checkpoint)
-    last_batch = episode_file(run, "train", start.position.step)
-    if last_batch.exists():
-        inference.engine.prime_speculation([turn for episode in read_episodes(last_batch) for turn in episode.turns])
-
-
-def _trainable(policy: "Policy", config: Config, ranks: Ranks) -> "Policy":
-    """The policy itself, or under FSDP its shards."""
-    if config.parallel.mode == "ddp":
-        return policy
-    from agentrl.model.distributed.fsdp import ShardedPolicy
-
-    samples_or_saves = config.engine == "local" or ranks.is_lead
-    return ShardedPolicy(policy, config.compute, config.parallel, ranks, keep_plain=samples_or_saves)
+def _return_to_start(loaded: LoadedRun, folder: RunFolder) -> None:
+    """Makes the folder say what it said at the starting point, but with today's settings."""
+    run = loaded.input
+    warm_steps = len(loaded.tasks.warm_start_batches)
+    run.checkpoints.set_aside_after(run.start.position)
+    folder.roll_back(run.start.position, warm_steps)
+    folder.begin(
+        run.config,
+        loaded.inference.runner.chat.tokenizer,
+        half_precision=loaded.policy.dtype.itemsize < 4,
+        digests=run.digests,
+        changes=run.start.changes,
+    )
+    step = best.best_step(folder.history)
+    folder.restore_best(step, None if step is None else run.checkpoints.by_position().get(Position(step, warm_steps)))
 
 
 @contextlib.contextmanager
-def _open_recorder(
-    config: Config, folder: RunFolder, chat: Chat, start: ResumePoint, warm_steps: int
-) -> Iterator[Recorder]:
+def _open_recorder(loaded: LoadedRun, folder: RunFolder) -> Iterator[Recorder]:
     log.info("Writing the run to %s.", folder.path)
-    steps_done = start.position.warm_step + start.position.step
+    config, position = loaded.input.config, loaded.input.start.position
+    total_steps = len(loaded.tasks.warm_start_batches) + config.steps
     with (
         open_trackers(config, folder.path, folder.info["id"], folder.history) as trackers,
-        contextlib.closing(Display(warm_steps + config.steps, steps_done)) as display,
+        contextlib.closing(Display(total_steps, position.warm_step + position.step)) as display,
     ):
-        yield Recorder(config, folder, display, trackers, chat.codec.decode)
+        yield Recorder(config, folder, display, trackers, loaded.inference.runner.chat)
 
 
 def _build_trainer(config: Config, policy: "Policy", ranks: Ranks) -> "Trainer":

@@ -6,15 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from agentrl.data.sampler import SamplerState
+from agentrl.episode import Json
 from agentrl.runs.checkpoints import Position
 
 
 @dataclass
 class TrainState:
-    """The last step that was completed, and the place in the data after it."""
+    """The last step that was completed, the place in the data after it, and the lines of metrics so far."""
 
     position: Position
     sampler_state: SamplerState
+    history: list[Json]
 
 
 def seed_step(seed: int, phase: str, step: int) -> None:

@@ -73,10 +73,10 @@ def record(run):
 
 def stop_after(monkeypatch, phase, step):
     """Ends the run as that step begins, as a kill would: nothing more is saved."""
-    from agentrl.training import loop
+    from agentrl.training import steps
     from agentrl.training.checkpointing import Checkpointer
 
-    seed_step = loop.seed_step
+    seed_step = steps.seed_step
 
     def dying(seed, *now):
         if now == (phase, step):
@@ -84,8 +84,7 @@ def stop_after(monkeypatch, phase, step):
             raise SystemExit(9)
         seed_step(seed, *now)
 
-    monkeypatch.setattr(loop, "seed_step", dying)
-    monkeypatch.setattr("agentrl.training.evaluator.seed_step", dying)
+    monkeypatch.setattr(steps, "seed_step", dying)
 
 
 def resumable_flags(folder, model):

@@ -5,8 +5,8 @@ from pathlib import Path
 from agentrl.chat.loading import adapter_base, load_tokenizer
 from agentrl.chat.template import Chat
 from agentrl.errors import InputError
+from agentrl.runs.best import best_step
 from agentrl.runs.checkpoints import Checkpoints
-from agentrl.runs.monitor.health import best_step
 from agentrl.runs.records import read_info, read_metrics
 from agentrl.system.files.atomic import atomic
 

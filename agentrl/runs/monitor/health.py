@@ -12,6 +12,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from agentrl.episode import Json
+from agentrl.runs.best import accuracy, comparable_evals, has_accuracy
 
 WINDOW = 3  # steps that are averaged, so that one odd batch is no trend
 
@@ -280,14 +281,14 @@ def clipped_rewards(history: MetricHistory) -> str | None:
 
 def reward_hacking(history: MetricHistory) -> str | None:
     """The reward has risen while held-out accuracy fell from its peak. Overfitting looks the same."""
-    evals = [line for line in _comparable_evals(history.lines) if _has_accuracy(line)]
+    evals = [line for line in comparable_evals(history.lines) if has_accuracy(line)]
     if len(evals) < 2:
         return None
     latest = evals[-1]
-    peak = max(evals[:-1], key=_accuracy)
+    peak = max(evals[:-1], key=accuracy)
 
-    now = _accuracy(latest)
-    best = _accuracy(peak)
+    now = accuracy(latest)
+    best = accuracy(peak)
     standard_error = math.sqrt((best * (1 - best) + now * (1 - now)) / latest["rows"])  # of their difference
     if best - now <= max(MAX_ACCURACY_FALL, MAX_ACCURACY_FALL_IN_STANDARD_ERRORS * standard_error):
         return None
@@ -366,47 +367,3 @@ def all_warnings(history: Sequence[Json], half_precision: bool) -> Iterator[str]
     for line in history:
         so_far.append(line)
         yield from warnings(so_far, half_precision)
-
-
-def best_step(history: Sequence[Json]) -> int | None:
-    """The step of the best evaluation, or None if there is none."""
-    evals = _comparable_evals(history)
-    if not evals:
-        return None
-    return max(evals, key=eval_rank)["step"]
-
-
-def is_out_of_patience(history: Sequence[Json], patience: int | None) -> bool:
-    """Whether so many evaluations have followed the best one. One that only equals it is no gain."""
-    ranks = [eval_rank(line)[:-1] for line in _comparable_evals(history)]
-    if patience is None or not ranks:
-        return False
-    return len(ranks) - 1 - ranks.index(max(ranks)) >= patience
-
-
-def _comparable_evals(history: Sequence[Json]) -> list[Json]:
-    """A resumed run may have begun before its environment defined success. Then no evaluation is judged by that."""
-    evals = [line for line in history if _is_eval(line)]
-    if all("success" in line for line in evals):
-        return evals
-    return [line | {"success": None} for line in evals]
-
-
-def eval_rank(line: Json) -> tuple[float, float, float, int]:
-    """By held-out accuracy, then by held-out loss where replies are recorded, then by reward. Of equals, the later."""
-    loss = line.get("loss") or 0
-    reward = line["reward"] or 0
-    return _accuracy(line), -loss, reward, line["step"]
-
-
-def _has_accuracy(line: Json) -> bool:
-    return any(line.get(name) is not None for name in ("success", "answer_accuracy", "call_accuracy"))
-
-
-def _accuracy(line: Json) -> float:
-    """The one figure by which evaluations are compared: success, answer accuracy, call accuracy, or else 0."""
-    if line.get("success") is not None:
-        return line["accuracy"]  # in a mix, it also counts the environments that don't define success
-    if line.get("answer_accuracy") is not None:
-        return line["answer_accuracy"]
-    return line.get("call_accuracy") or 0

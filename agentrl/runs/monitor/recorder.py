@@ -3,11 +3,12 @@
 import logging
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich.text import Text
 
 from agentrl.algorithms.advantages import Advantages
+from agentrl.chat.template import Chat
 from agentrl.config.config import Config
 from agentrl.episode import Episode, Groups, Json
 from agentrl.runs.folder import RunFolder
@@ -16,7 +17,6 @@ from agentrl.runs.monitor.display import Display
 from agentrl.runs.monitor.safe_text import printable
 from agentrl.runs.monitor.sample import sample_lines
 from agentrl.runs.monitor.trackers import Tracker
-from agentrl.runs.records import Decode
 
 if TYPE_CHECKING:
     from agentrl.model.policy import Policy
@@ -25,17 +25,21 @@ log = logging.getLogger(__name__)
 
 
 class Recorder:
-    """Records and shows what a run does, and knows its history."""
+    """Records and shows what a run does. Of several ranks, only the lead has one."""
 
     def __init__(
-        self, config: Config, folder: RunFolder, display: Display, trackers: Sequence[Tracker], decode: Decode
+        self, config: Config, folder: RunFolder, display: Display, trackers: Sequence[Tracker], chat: Chat
     ) -> None:
         self._config = config
         self._folder = folder
         self._display = display
         self._trackers = trackers
-        self._decode = decode
+        self._chat = chat
         self._step_began = 0.0
+
+    @property
+    def history(self) -> Sequence[Json]:
+        return self._folder.history
 
     def begin(self, phase: str) -> None:
         """A step of this phase begins. Its time counts from here."""
@@ -44,8 +48,8 @@ class Recorder:
 
     def log(
         self, phase: str, step: int, metrics: Json, groups: Groups = (), advantages: Advantages | None = None
-    ) -> None:
-        """Stores the step's episodes and its line of metrics, and shows them."""
+    ) -> Json:
+        """Stores the step's episodes and its line of metrics, and shows them. Returns the line."""
         metrics = metrics | {"seconds": time.perf_counter() - self._step_began}
         if groups:
             self._folder.save_episodes(phase, step, groups, advantages)
@@ -60,29 +64,17 @@ class Recorder:
             self._show_sample(groups)
         if advantages and self._config.debug and (step == 1 or step % self._config.debug_every == 0):
             self._show_group(f"{phase}-{step}", groups, advantages)
+        return line
 
-    def was_evaluated(self, step: int) -> bool:
-        """Whether the history ends with this step's evaluation, as it may in a resumed run."""
-        history = self._folder.history
-        return bool(history) and history[-1]["phase"] == "eval" and history[-1]["step"] == step
+    def save_best(self, step: int, policy: "Policy") -> None:
+        self._folder.save_best(step, policy, self._chat.tokenizer)
 
-    def best_step(self) -> int | None:
-        """The step of the best evaluation so far."""
-        return health.best_step(self._folder.history)
-
-    def is_out_of_patience(self) -> bool:
-        """Whether the run should stop, since its evaluations show no gain."""
-        return health.is_out_of_patience(self._folder.history, self._config.eval.patience)
-
-    def save_best(self, step: int, policy: "Policy", tokenizer: Any) -> None:
-        self._folder.save_best(step, policy, tokenizer)
-
-    def finish(self, step: int, policy: "Policy", tokenizer: Any) -> None:
+    def finish(self, step: int, policy: "Policy") -> None:
         """Saves the final model, and marks the run as finished."""
         stopped_early = step < self._config.steps
         if stopped_early:
             log.info("Stopping at step %d, since evaluations show no gain (--eval.patience).", step)
-        self._folder.finish(step, policy, tokenizer, stopped_early)
+        self._folder.finish(step, policy, self._chat.tokenizer, stopped_early)
 
     def _show_sample(self, groups: Groups) -> None:
         for group in groups:
@@ -98,7 +90,9 @@ class Recorder:
             shown_before = group[0] if member else None
             name = f"{step_name}-{slot}-{member}"
             self._display.print(
-                *transcript.render_episode(name, episode, self._decode, advantages[slot][member], shown_before)
+                *transcript.render_episode(
+                    name, episode, self._chat.codec.decode, advantages[slot][member], shown_before
+                )
             )
 
 

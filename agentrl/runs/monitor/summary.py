@@ -5,8 +5,8 @@ from pathlib import Path
 from statistics import fmean
 
 from agentrl.episode import Episode, Json
+from agentrl.runs.best import best_step
 from agentrl.runs.monitor.headline import headline_metrics
-from agentrl.runs.monitor.health import best_step
 from agentrl.runs.monitor.safe_text import printable
 from agentrl.runs.monitor.sample import sample_lines
 

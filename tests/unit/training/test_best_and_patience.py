@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from agentrl.runs.monitor.health import is_out_of_patience
+from agentrl.runs.best import is_out_of_patience
 from agentrl.runs.records import read_info, read_status
 from agentrl.training.evaluator import Evaluation, Evaluator
 from tests.helpers.files import read_lines, write_rows

@@ -13,7 +13,7 @@ from agentrl.algorithms.optimizer import Optimizer
 from agentrl.algorithms.trainer import Trainer
 from agentrl.config.settings import OptimSettings
 from agentrl.engines.local.engine import LocalEngine
-from agentrl.runs.monitor.health import best_step
+from agentrl.runs.best import best_step
 from tests.helpers.files import contents, read_lines, write_rows
 from tests.helpers.models import make_policy
 from tests.helpers.runs import SLOW_ENV, record, resumable_flags, stop_after, toy_flags

@@ -1,0 +1,54 @@
+"""Which of a run's evaluations is the best, from the lines of its metrics."""
+
+from collections.abc import Sequence
+
+from agentrl.episode import Json
+
+
+def was_evaluated(history: Sequence[Json], step: int) -> bool:
+    """Whether the history ends with this step's evaluation, as it may in a resumed run."""
+    return bool(history) and history[-1]["phase"] == "eval" and history[-1]["step"] == step
+
+
+def best_step(history: Sequence[Json]) -> int | None:
+    """The step of the best evaluation, or None if there is none."""
+    evals = comparable_evals(history)
+    if not evals:
+        return None
+    return max(evals, key=eval_rank)["step"]
+
+
+def is_out_of_patience(history: Sequence[Json], patience: int | None) -> bool:
+    """Whether so many evaluations have followed the best one. One that only equals it is no gain."""
+    ranks = [eval_rank(line)[:-1] for line in comparable_evals(history)]
+    if patience is None or not ranks:
+        return False
+    return len(ranks) - 1 - ranks.index(max(ranks)) >= patience
+
+
+def comparable_evals(history: Sequence[Json]) -> list[Json]:
+    """A resumed run may have begun before its environment defined success. Then no evaluation is judged by that."""
+    evals = [line for line in history if line["phase"] == "eval"]
+    if all("success" in line for line in evals):
+        return evals
+    return [line | {"success": None} for line in evals]
+
+
+def eval_rank(line: Json) -> tuple[float, float, float, int]:
+    """By held-out accuracy, then by held-out loss where replies are recorded, then by reward. Of equals, the later."""
+    loss = line.get("loss") or 0
+    reward = line["reward"] or 0
+    return accuracy(line), -loss, reward, line["step"]
+
+
+def has_accuracy(line: Json) -> bool:
+    return any(line.get(name) is not None for name in ("success", "answer_accuracy", "call_accuracy"))
+
+
+def accuracy(line: Json) -> float:
+    """The one figure by which evaluations are compared: success, answer accuracy, call accuracy, or else 0."""
+    if line.get("success") is not None:
+        return line["accuracy"]  # in a mix, it also counts the environments that don't define success
+    if line.get("answer_accuracy") is not None:
+        return line["answer_accuracy"]
+    return line.get("call_accuracy") or 0
