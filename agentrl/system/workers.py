@@ -1,6 +1,5 @@
 """Child processes that answer a line of JSON with another. Only a process can be stopped in the middle of its work."""
 
-import atexit
 import contextlib
 import json
 import signal
@@ -11,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from agentrl.errors import RunError
+from agentrl.system.cleanup import at_cleanup
 from agentrl.system.processes import dying_after, kill_group, read_line
 
 START_SECONDS = 120  # for a worker's imports, which don't count against a call
@@ -75,9 +75,9 @@ class TimeLimited:
     def __init__(self, module: str, cpu_seconds: float) -> None:
         self._module = module
         self._cpu_seconds = cpu_seconds
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._worker: WorkerProcess | None = None
-        atexit.register(self._stop)
+        at_cleanup(self._stop)
 
     def __call__(self, *arguments: Any) -> Any:
         """Raises TimeoutError if the call does not finish, and RunError if the worker can't start."""
@@ -101,10 +101,11 @@ class TimeLimited:
         return self._worker
 
     def _stop(self) -> None:
-        if self._worker:
-            self._worker.kill()
-            self._worker.reap()
-            self._worker = None
+        with self._lock:
+            if self._worker:
+                self._worker.kill()
+                self._worker.reap()
+                self._worker = None
 
 
 def serve(function: Callable[..., Any]) -> None:

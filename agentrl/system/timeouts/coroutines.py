@@ -3,12 +3,16 @@
 import asyncio
 import contextlib
 import inspect
+import weakref
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
 from agentrl.errors import Interrupted, user_place, user_place_in_traceback
+from agentrl.system.cleanup import at_cleanup
 from agentrl.system.timeouts.faults import Aborted, CallExited, CallTimeout
-from agentrl.system.timeouts.watchdog import Watch, current_stretch, watching
+from agentrl.system.timeouts.watchdog import Watch, current_stretch, run_watched
+
+_watched_loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
 
 
 class WatchedCoroutine:
@@ -46,16 +50,15 @@ class WatchedCoroutine:
                 resume = self._coroutine.send
             except BaseException as error:
                 if self._given_up:
-                    with contextlib.suppress(Exception), watching(self._watch):
-                        self._coroutine.close()
+                    with contextlib.suppress(Exception):
+                        run_watched(self._watch, self._coroutine.close)
                     raise
                 value = error
                 resume = self._coroutine.throw
 
     def _run_stretch(self, resume: Callable[[Any], Any], value: Any) -> Any:
         try:
-            with watching(self._watch):
-                return resume(value)
+            return run_watched(self._watch, resume, value)
         except Interrupted:
             raise
         except SystemExit as error:
@@ -69,6 +72,17 @@ def watch_users_tasks(loop: asyncio.AbstractEventLoop) -> None:
     """Has the tasks that users' code starts watched too. asyncio lets `sys.exit` in any task end the whole loop."""
     if loop.get_task_factory() is None:
         loop.set_task_factory(_make_task)
+        _watched_loops.add(loop)
+
+
+@at_cleanup
+def _release_loops() -> None:
+    """A notebook's loop, for one, lives on after the run."""
+    while _watched_loops:
+        with contextlib.suppress(KeyError):  # the last one has just been collected
+            loop = _watched_loops.pop()
+            if loop.get_task_factory() is _make_task:
+                loop.set_task_factory(None)
 
 
 def _make_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:

@@ -6,12 +6,20 @@ import ctypes
 import queue
 import sys
 import threading
+import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 from agentrl.errors import user_place_in_stack
+from agentrl.system.cleanup import at_cleanup
 from agentrl.system.timeouts.faults import Aborted
+
+JOIN_SECONDS = 1.0  # for all stopped threads to end. One that is stuck in a call into C can't be ended.
+
+_stopped: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_stopped_lock = threading.Lock()
 
 
 class UserThread:
@@ -47,15 +55,31 @@ class UserThread:
         return user_place_in_stack(sys._current_frames().get(self._thread.ident or 0))
 
     def interrupt(self) -> None:
-        """Raises `Aborted` in the thread, as soon as it runs Python again. A call into C can't be stopped."""
-        thread_id = ctypes.c_ulong(self._thread.ident or 0)
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(thread_id, ctypes.py_object(Aborted))
+        """Raises `Aborted` in the call under way."""
+        abort_thread(self._thread.ident or 0)
 
     def stop(self) -> None:
         """Lets the thread end after the calls that it has."""
         self._jobs.put(None)
+        with _stopped_lock:
+            _stopped.add(self._thread)
 
     def _serve(self) -> None:
         with contextlib.suppress(Aborted):  # it may arrive just after the call that it was meant for
             for job in iter(self._jobs.get, None):
                 job()
+
+
+def abort_thread(thread_id: int) -> None:
+    """Raises `Aborted` in the thread, as soon as it runs Python again. A call into C can't be stopped."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread_id), ctypes.py_object(Aborted))
+
+
+@at_cleanup
+def _join_stopped_threads() -> None:
+    with _stopped_lock:
+        threads = list(_stopped)
+        _stopped.clear()
+    deadline = time.monotonic() + JOIN_SECONDS
+    for thread in threads:
+        thread.join(max(0.0, deadline - time.monotonic()))

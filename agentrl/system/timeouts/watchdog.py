@@ -1,22 +1,24 @@
 """Notices when a user's code holds the event loop, for instance with `time.sleep` in an `async def`.
 
 No timer of the loop can fire then, so a thread keeps watch. It names the line in a warning, and at the call's time
-limit it breaks in with a signal.
+limit it breaks in. On the main thread it does so with a signal, which also ends a system call such as a sleep. On any
+other, a call into C has to return first.
 """
 
-import contextlib
-import functools
 import logging
 import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
 from agentrl.errors import user_place_in_stack
+from agentrl.system.cleanup import at_cleanup
 from agentrl.system.timeouts.faults import Aborted
+from agentrl.system.timeouts.threads import abort_thread
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,14 @@ class Stretch:
     def seconds(self) -> float:
         return time.monotonic() - self.began
 
+    @property
+    def is_overdue(self) -> bool:
+        return self.seconds > self.watch.timeout
+
+    @property
+    def takes_signals(self) -> bool:
+        return BREAK_SIGNAL is not None and self.thread_id == threading.main_thread().ident
+
 
 @dataclass
 class _Sightings:
@@ -58,6 +68,7 @@ class _Sightings:
 
 
 _stretches: dict[int, Stretch] = {}  # by the thread that runs the loop
+_breaking_in = threading.Lock()  # held from finding a stretch overdue until it has been told
 
 
 def current_stretch() -> Stretch | None:
@@ -65,49 +76,75 @@ def current_stretch() -> Stretch | None:
     return _stretches.get(threading.get_ident())
 
 
-@contextlib.contextmanager
-def watching(watch: Watch) -> Iterator[None]:
-    """For a block that runs a user's code on the event loop. Past the time limit, `Aborted` is raised in it."""
-    thread_id = threading.get_ident()
-    _start_watchdog()
-    if thread_id == threading.main_thread().ident:
-        _install_handler()
+def run_watched(watch: Watch, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Runs one stretch of a user's code. Past the time limit, `Aborted` is raised in it."""
+    _watchdog.start()
+    stretch = Stretch(watch, threading.get_ident(), time.monotonic())
+    if BREAK_SIGNAL and stretch.takes_signals:
+        previous_handler = signal.signal(BREAK_SIGNAL, _on_signal)
 
-    _stretches[thread_id] = Stretch(watch, thread_id, time.monotonic())
+    # No context manager, since `Aborted` could strike in its exit and leave the stretch listed.
     try:
-        yield
+        _stretches[stretch.thread_id] = stretch
+        return function(*arguments)
     finally:
-        _stretches.pop(thread_id, None)
+        _stretches.pop(stretch.thread_id, None)
+        if BREAK_SIGNAL and stretch.takes_signals:
+            signal.signal(BREAK_SIGNAL, previous_handler or signal.SIG_DFL)
+        with _breaking_in:  # an `Aborted` that is under way strikes here, and not later in the event loop
+            pass
 
 
-@functools.cache
-def _start_watchdog() -> None:
-    threading.Thread(target=_keep_watch, name="agentrl-watchdog", daemon=True).start()
-
-
-@functools.cache
-def _install_handler() -> None:
-    if BREAK_SIGNAL:
-        signal.signal(BREAK_SIGNAL, _break_in)
-
-
-def _break_in(number: int, frame: FrameType | None) -> None:
+def _on_signal(number: int, frame: FrameType | None) -> None:
     stretch = current_stretch()
-    if stretch and stretch.seconds > stretch.watch.timeout:
+    if stretch and stretch.is_overdue:
         raise Aborted
 
 
-def _keep_watch() -> None:
-    sightings: dict[str, _Sightings] = {}  # by line
-    while True:
-        time.sleep(POLL_SECONDS)
-        for stretch in list(_stretches.values()):
-            if stretch.seconds > SHORT_SECONDS and not stretch.watch.may_block:
-                _count_sighting(stretch, sightings)
-            is_on_main_thread = stretch.thread_id == threading.main_thread().ident
-            is_overdue = stretch.seconds > stretch.watch.timeout
-            if sys.platform != "win32" and is_overdue and is_on_main_thread and BREAK_SIGNAL:
-                signal.pthread_kill(stretch.thread_id, BREAK_SIGNAL)
+class _Watchdog:
+    """The thread that keeps watch, from the first stretch until the next cleanup."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._stopping = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        with self._lock:
+            if self._thread is None:
+                self._stopping.clear()
+                self._thread = threading.Thread(target=self._keep_watch, name="agentrl-watchdog", daemon=True)
+                self._thread.start()
+
+    def stop(self) -> None:
+        with self._lock:
+            thread, self._thread = self._thread, None
+            if thread:
+                self._stopping.set()
+                thread.join()
+
+    def _keep_watch(self) -> None:
+        sightings: dict[str, _Sightings] = {}  # by line
+        while not self._stopping.wait(POLL_SECONDS):
+            for stretch in list(_stretches.values()):
+                if stretch.seconds > SHORT_SECONDS and not stretch.watch.may_block:
+                    _count_sighting(stretch, sightings)
+                if stretch.is_overdue:
+                    _break_in(stretch)
+
+
+_watchdog = _Watchdog()
+at_cleanup(_watchdog.stop)
+
+
+def _break_in(stretch: Stretch) -> None:
+    with _breaking_in:
+        if _stretches.get(stretch.thread_id) is not stretch:
+            return
+        if sys.platform != "win32" and stretch.takes_signals:
+            signal.pthread_kill(stretch.thread_id, signal.SIGURG)
+        else:
+            abort_thread(stretch.thread_id)
 
 
 def _count_sighting(stretch: Stretch, sightings: dict[str, _Sightings]) -> None:

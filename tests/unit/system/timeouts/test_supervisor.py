@@ -74,6 +74,26 @@ def test_a_hang_times_out_says_where_it_stood_and_leaves_room_for_the_next_call(
     asyncio.run(main())
 
 
+async def spins():
+    while True:
+        time.sleep(0.01)  # here
+
+
+@pytest.mark.parametrize("hang", [waits, spins, ignores_cancellation, polls])
+def test_a_hang_times_out_when_the_loop_is_not_on_the_main_thread(hang):
+    async def main():
+        with pytest.raises(CallTimeout, match=rf"{__file__}:{marked_line(hang)}\."):
+            await call_once(hang)
+        await asyncio.sleep(0.3)  # in which no late interruption may strike the loop
+        return await call_once(lambda: "next", timeout=30)
+
+    outcome = []
+    thread = threading.Thread(target=lambda: outcome.append(asyncio.run(main())), daemon=True)
+    thread.start()
+    thread.join(60)
+    assert outcome == ["next"]
+
+
 def exits():
     sys.exit(0)
 
