@@ -1,7 +1,6 @@
 """agentrl serve"""
 
 import contextlib
-import importlib.util
 import logging
 import os
 import secrets
@@ -15,6 +14,7 @@ from agentrl.api.tinker_server.store import WeightsStore
 from agentrl.config.parsing import parse_settings
 from agentrl.errors import InputError
 from agentrl.report.replay.export_model import is_adapter, write_model
+from agentrl.system import http_server
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +22,6 @@ log = logging.getLogger(__name__)
 def run(flags: Sequence[str]) -> None:
     """Serve until the process is stopped."""
     config = parse_settings(ServeConfig, flags, "agentrl serve")
-    if not importlib.util.find_spec("fastapi") or not importlib.util.find_spec("uvicorn"):
-        raise InputError("serve needs its extra. In the repository, run: pip install '.[serve]'")
-
     user_key = os.environ.get("AGENTRL_API_KEY", "").strip()
     if user_key and not user_key.startswith("tml-"):
         log.warning("Tinker's client takes only keys that start with tml-. MinT's also takes sk-.")
@@ -51,22 +48,13 @@ def _as_plain_model(name: str) -> Iterator[str]:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if _is_ipv6(host) else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, backlog=2048)
+        return http_server.listen(host, port)
     except OSError as error:
         raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-def _is_ipv6(host: str) -> bool:
-    return ":" in host
 
 
 def _serve(config: ServeConfig, model_path: str, listener: socket.socket, store: WeightsStore, user_key: str) -> None:
-    import uvicorn
-
     from agentrl.api.model import Model
     from agentrl.api.tinker_server.app import make_app
     from agentrl.api.tinker_server.chat import ChatRoutes
@@ -82,20 +70,15 @@ def _serve(config: ServeConfig, model_path: str, listener: socket.socket, store:
     api_key = user_key or f"tml-{secrets.token_urlsafe(24)}"
 
     with contextlib.closing(TinkerService(model, config, store)) as service:
-        chat = ChatRoutes(model, config.alias or config.model, config.template, service.worker, config.limits)
+        chat = ChatRoutes(model, config.alias or config.model, config.template, service.worker)
         log.info("Serving %s. States are kept in %s. For a client:", config.model, store.folder)
         printed_key = "$AGENTRL_API_KEY" if user_key else api_key  # the user's own key stays out of logs
-        _print_client_environment(config.host, listener.getsockname()[1], printed_key)
-
-        app = make_app(service, chat, api_key)
-        server_config = uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=1, timeout_keep_alive=120)
-        uvicorn.Server(server_config).run([listener])
+        _print_client_environment(http_server.url_of(listener, config.host), printed_key)
+        http_server.serve_forever(make_app(service, chat, api_key), listener)
 
 
-def _print_client_environment(host: str, port: int, api_key: str) -> None:
-    if _is_ipv6(host):
-        host = f"[{host}]"
-    print(f"export TINKER_BASE_URL=http://{host}:{port}")
+def _print_client_environment(url: str, api_key: str) -> None:
+    print(f"export TINKER_BASE_URL={url}")
     print(f"export TINKER_API_KEY={api_key}")
     print("export OPENAI_BASE_URL=$TINKER_BASE_URL/v1 OPENAI_API_KEY=$TINKER_API_KEY")
     print("export ANTHROPIC_BASE_URL=$TINKER_BASE_URL ANTHROPIC_API_KEY=$TINKER_API_KEY")

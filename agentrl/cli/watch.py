@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from agentrl.errors import InputError
-from agentrl.report.server import ReportServer
+from agentrl.report.server import make_app
 from agentrl.runs.records import read_status
+from agentrl.system import http_server
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +38,10 @@ def run(flags: Sequence[str]) -> None:
 
     runs = list(dict.fromkeys(path.resolve() for path in options.runs))
     try:
-        server = ReportServer(runs, options.port)
+        listener = http_server.listen(port=options.port)
     except OSError as error:
         raise InputError(f"port: cannot listen on {options.port}: {error.strerror}. Try --port 0.") from None
-    with server:
-        print(server.url, flush=True)
+    with listener:
+        print(f"{http_server.url_of(listener)}/", flush=True)
         log.info("Open that address in a browser. Ctrl-C stops the server, and no run.")
-        server.serve_forever()
+        http_server.serve_forever(make_app(runs), listener)

@@ -1,15 +1,13 @@
-"""Serves the reports of runs while they go on. It only reads, and listens only on loopback."""
+"""Serves the reports of runs while they go on. It only reads, and answers only under this machine's own names."""
 
-import contextlib
 import hashlib
 import re
-import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.parse import parse_qsl, urlsplit
+from typing import NamedTuple
+
+from aiohttp import web
 
 from agentrl.episode import Json
 from agentrl.errors import InputError
@@ -24,6 +22,8 @@ from agentrl.report.trees import group_tree
 from agentrl.runs.records import episode_files, read_decoder, read_status
 
 LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")
+HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+NO_SUCH_PAGE = "There is no such page."
 GROWTH = 2  # an index may grow to this many times its budget, before it is thinned out by building it anew
 
 _RUN_ROUTE = re.compile(r"/runs/(?P<number>\d{1,6})/(?P<resource>.*)")
@@ -90,59 +90,60 @@ class WatchedRun:
         self._indexed = stamps
 
 
-class PageAnswer(NamedTuple):
-    status: HTTPStatus
-    body: str = ""
-    content_type: str = "text/plain"
-
-
-NOT_FOUND = PageAnswer(HTTPStatus.NOT_FOUND, "There is no such page.")
-
-
-class ReportServer(ThreadingHTTPServer):
+def make_app(runs: Sequence[Path]) -> web.Application:
     """/ is the report of the one run, or the comparison of several. /runs/N/ is that of the Nth, from 0."""
+    app = web.Application()
+    app.router.add_get("/{path:.*}", _ReportPages(runs).handle)
+    return app
 
-    def __init__(self, runs: Sequence[Path], port: int) -> None:
-        super().__init__((LOCAL_HOSTS[0], port), _Handler)
+
+class _ReportPages:
+    """Requests share each run's index, so they are answered one at a time, on the loop."""
+
+    def __init__(self, runs: Sequence[Path]) -> None:
         self._runs = [WatchedRun(run) for run in runs]
-        self._lock = threading.Lock()
 
-    @property
-    def url(self) -> str:
-        return f"http://{LOCAL_HOSTS[0]}:{self.server_port}/"
+    async def handle(self, request: web.Request) -> web.Response:
+        # Another site can point its own name at this address, and its pages could then read the runs.
+        host = re.sub(r":\d+$", "", request.headers.get("Host", "")).strip("[]")
+        if host.lower() not in LOCAL_HOSTS:
+            return _answer(HTTPStatus.FORBIDDEN, f"Open this page at {LOCAL_HOSTS[0]} or {LOCAL_HOSTS[1]}.")
+        try:
+            return self._route(request.path, request.query)
+        except (InputError, OSError) as error:
+            return _answer(HTTPStatus.INTERNAL_SERVER_ERROR, str(error))
 
-    def answer(self, path: str, query: dict[str, str]) -> PageAnswer:
+    def _route(self, path: str, query: Mapping[str, str]) -> web.Response:
         match = _RUN_ROUTE.fullmatch(path)
-        with self._lock:
-            if match and int(match["number"]) < len(self._runs):
-                return self._answer_for_run(self._runs[int(match["number"])], match["resource"], query)
-            if len(self._runs) == 1:
-                return self._answer_for_run(self._runs[0], path.removeprefix("/"), query)
-            return self._answer_for_all(path.removeprefix("/"), query)
+        if match and int(match["number"]) < len(self._runs):
+            return self._answer_for_run(self._runs[int(match["number"])], match["resource"], query)
+        if len(self._runs) == 1:
+            return self._answer_for_run(self._runs[0], path.removeprefix("/"), query)
+        return self._answer_for_all(path.removeprefix("/"), query)
 
-    def _answer_for_run(self, run: WatchedRun, resource: str, query: dict[str, str]) -> PageAnswer:
+    def _answer_for_run(self, run: WatchedRun, resource: str, query: Mapping[str, str]) -> web.Response:
         if resource == "":
-            return PageAnswer(HTTPStatus.OK, pages.run_page(None), "text/html")
+            return _answer(HTTPStatus.OK, pages.run_page(None), "text/html")
         if resource == "tree":
             return _json_answer(run.tree(query.get("group", "")))
         if resource != "data":
-            return NOT_FOUND
+            return _answer(HTTPStatus.NOT_FOUND, NO_SUCH_PAGE)
 
         step = int(query["step"]) if re.fullmatch(r"\d{1,9}", query.get("step", "")) else None
         version = _short(f"{run.version()} {step}")
         if query.get("known") == version:
-            return PageAnswer(HTTPStatus.NO_CONTENT)
+            return _answer(HTTPStatus.NO_CONTENT)
         return _json_answer(run.data(step) | {"version": version})
 
-    def _answer_for_all(self, resource: str, query: dict[str, str]) -> PageAnswer:
+    def _answer_for_all(self, resource: str, query: Mapping[str, str]) -> web.Response:
         if resource == "":
-            return PageAnswer(HTTPStatus.OK, pages.comparison_page(None), "text/html")
+            return _answer(HTTPStatus.OK, pages.comparison_page(None), "text/html")
         if resource != "data":
-            return NOT_FOUND
+            return _answer(HTTPStatus.NOT_FOUND, NO_SUCH_PAGE)
 
         version = _short(" ".join(run.version() for run in self._runs))
         if query.get("known") == version:
-            return PageAnswer(HTTPStatus.NO_CONTENT)
+            return _answer(HTTPStatus.NO_CONTENT)
         numbers = [number for number, run in enumerate(self._runs) if read_status(run.path) != "starting"]
         data = page_data(compare_runs([self._runs[number].path for number in numbers]))
         for number, run in zip(numbers, data["runs"], strict=True):
@@ -154,36 +155,10 @@ def _short(version: str) -> str:
     return hashlib.sha256(version.encode(errors="replace")).hexdigest()[:16]
 
 
-def _json_answer(data: Json) -> PageAnswer:
-    return PageAnswer(HTTPStatus.OK, pages.to_json(data), "application/json")
+def _json_answer(data: Json) -> web.Response:
+    return _answer(HTTPStatus.OK, pages.to_json(data), "application/json")
 
 
-class _Handler(BaseHTTPRequestHandler):
-    server: ReportServer
-
-    def do_GET(self) -> None:
-        answer = self._answer()
-        body = answer.body.encode(errors="replace")
-        with contextlib.suppress(ConnectionError):  # the tab was closed
-            self.send_response(answer.status)
-            self.send_header("Content-Type", f"{answer.content_type}; charset=utf-8")
-            self.send_header("Content-Length", str(len(body)))
-            self.send_header("Cache-Control", "no-store")
-            self.send_header("X-Content-Type-Options", "nosniff")
-            self.end_headers()
-            self.wfile.write(body)
-
-    def _answer(self) -> PageAnswer:
-        # Another site can point its own name at this address, and its pages could then read the runs.
-        host = re.sub(r":\d+$", "", self.headers.get("Host", "")).strip("[]")
-        if host.lower() not in LOCAL_HOSTS:
-            return PageAnswer(HTTPStatus.FORBIDDEN, f"Open {self.server.url}")
-
-        url = urlsplit(self.path)
-        try:
-            return self.server.answer(url.path, dict(parse_qsl(url.query)))
-        except (InputError, OSError) as error:
-            return PageAnswer(HTTPStatus.INTERNAL_SERVER_ERROR, str(error))
-
-    def log_message(self, *arguments: Any) -> None:
-        """An open page asks every few seconds, which is no news."""
+def _answer(status: HTTPStatus, text: str = "", content_type: str = "text/plain") -> web.Response:
+    body = text.encode(errors="replace")
+    return web.Response(status=status, body=body, content_type=content_type, charset="utf-8", headers=HEADERS)

@@ -1,9 +1,11 @@
 """Opens our pages in a real Chromium."""
 
+import asyncio
 import contextlib
 import threading
 
-from agentrl.report.server import ReportServer
+from agentrl.report.server import make_app
+from agentrl.system import http_server
 
 
 @contextlib.contextmanager
@@ -25,9 +27,18 @@ def open_page(browser, url, **options):
 @contextlib.contextmanager
 def watching(*runs):
     """The address of the server of agentrl watch."""
-    with ReportServer(runs, port=0) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    stop = threading.Event()
+
+    async def serve(listener):
+        async with http_server.serving(make_app(runs), listener):
+            await asyncio.to_thread(stop.wait)
+
+    with http_server.listen() as listener:
+        url = f"{http_server.url_of(listener)}/"
+        thread = threading.Thread(target=asyncio.run, args=(serve(listener),))
+        thread.start()
         try:
-            yield server.url
+            yield url
         finally:
-            server.shutdown()
+            stop.set()
+            thread.join()

@@ -30,11 +30,11 @@ class RunningServer:
 
 
 @contextlib.contextmanager
-def start_server(model, out, *flags, key=KEY):
+def start_server(model, out, *flags, key=KEY, stderr=None):
     """Run agentrl serve for the length of the block."""
     command = [sys.executable, "-m", "agentrl", "serve", "--model", model, "--out", out, "--port=0", *flags]
     env = os.environ | {"AGENTRL_API_KEY": key}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True, env=env) as process:
         try:
             url = _exported_value(process.stdout.readline())
             printed_key = _exported_value(process.stdout.readline())

@@ -1,13 +1,12 @@
 """The web application: the key check in front of every route, the form of errors, and the freeing of what is idle."""
 
 import asyncio
-import contextlib
 import hmac
-import json
 from collections.abc import AsyncIterator
 from http import HTTPStatus
 
-from fastapi import Depends, FastAPI, Request, Response
+from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from agentrl.api.tinker_server.chat import ChatRoutes
 from agentrl.api.tinker_server.errors import HttpError
@@ -22,29 +21,34 @@ from agentrl.rollout.chat_api.requests import ApiError
 MAX_SWEEP_INTERVAL_SECONDS = 5
 
 
-def make_app(service: TinkerService, chat: ChatRoutes, api_key: str) -> FastAPI:
+def make_app(service: TinkerService, chat: ChatRoutes, api_key: str) -> web.Application:
     """The application that serves `service` and `chat` to clients that know `api_key`."""
 
-    async def check_key(request: Request) -> None:
-        _require_key(request, api_key)
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            _require_key(request, api_key)
+            return await handler(request)
+        except InputError as error:
+            return _refusal(request, error)
 
-    @contextlib.asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+    async def sweeping(_: web.Application) -> AsyncIterator[None]:
         sweeper = asyncio.create_task(_sweep_forever(service.sessions, service.limits))
         yield
         sweeper.cancel()
 
-    app = FastAPI(lifespan=lifespan, dependencies=[Depends(check_key)], openapi_url=None)
-    app.include_router(TinkerRoutes(service).router)
-    app.add_api_route("/v1/{path:path}", chat.handle, methods=["GET", "POST"], response_model=None)
-    app.add_api_route("/{path:path}", _unknown_route, methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
-    app.add_exception_handler(InputError, _error_response)
+    app = web.Application(middlewares=[guard], client_max_size=service.limits.body_bytes)
+    app.cleanup_ctx.append(sweeping)
+    app.add_routes(TinkerRoutes(service).table())
+    app.router.add_route("*", "/v1/{path:.*}", chat.handle)
+    app.router.add_route("*", "/{path:.*}", _unknown_route)
     return app
 
 
-def _require_key(request: Request, api_key: str) -> None:
+def _require_key(request: web.Request, api_key: str) -> None:
     sent_key = routes.sent_key(request.headers)
-    if not hmac.compare_digest(sent_key.encode("latin-1"), api_key.encode()):  # headers are decoded as latin-1
+    # Bytes that are not UTF-8 come as surrogates, from a header as from the environment.
+    if not hmac.compare_digest(sent_key.encode(errors="surrogateescape"), api_key.encode(errors="surrogateescape")):
         message = "the key is missing or wrong. It is the server's AGENTRL_API_KEY, or the one it printed."
         raise HttpError(HTTPStatus.UNAUTHORIZED, message)
 
@@ -57,14 +61,13 @@ async def _sweep_forever(sessions: SessionRegistry, limits: Limits) -> None:
         sessions.sweep()
 
 
-async def _unknown_route(request: Request, path: str) -> None:
-    hint = ". The base URL must end in /v1." if f"/v1/{path}" in (*routes.APIS, routes.MODELS_ROUTE) else ""
-    raise HttpError(HTTPStatus.NOT_FOUND, f"agentrl serve does not support {request.method} /{path[:200]}{hint}")
+async def _unknown_route(request: web.Request) -> web.Response:
+    hint = ". The base URL must end in /v1." if f"/v1{request.path}" in (*routes.APIS, routes.MODELS_ROUTE) else ""
+    raise HttpError(HTTPStatus.NOT_FOUND, f"agentrl serve does not support {request.method} {request.path[:200]}{hint}")
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
+def _refusal(request: web.Request, error: InputError) -> web.Response:
     status = error.status if isinstance(error, HttpError) else HTTPStatus.BAD_REQUEST
-    if request.url.path.startswith("/v1/"):
-        answer = routes.refusal(request.url.path, ApiError(str(error), status))
-        return Response(answer.body, answer.status, media_type=answer.content_type)
-    return Response(json.dumps({"detail": str(error)}), status, media_type="application/json")
+    if request.path.startswith("/v1/"):
+        return routes.refusal(request.path, ApiError(str(error), status))
+    return web.json_response({"detail": str(error)}, status=status)

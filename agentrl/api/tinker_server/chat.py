@@ -5,12 +5,10 @@ import secrets
 from collections.abc import Sequence
 from http import HTTPStatus
 
-from fastapi import Request, Response
+from aiohttp import web
 
 from agentrl.api.model import Model
 from agentrl.api.sampler import ReplyRequest
-from agentrl.api.tinker_server.errors import HttpError
-from agentrl.api.tinker_server.settings import Limits
 from agentrl.api.tinker_server.worker import ModelWorker, WorkItem
 from agentrl.chat.template import Chat
 from agentrl.episode import Json
@@ -25,11 +23,10 @@ DEFAULT_MAX_TOKENS = 1024
 class ChatRoutes:
     """Answers with the served model itself. Requests that arrive together are sampled as one batch."""
 
-    def __init__(self, model: Model, name: str, template: str | None, worker: ModelWorker, limits: Limits) -> None:
+    def __init__(self, model: Model, name: str, template: str | None, worker: ModelWorker) -> None:
         self._model = model
         self._name = name
         self._worker = worker
-        self._max_body_bytes = int(limits.body_mb * 2**20)
         self._sampler = model.sampler()
         self._chat: Chat | InputError
         try:
@@ -39,14 +36,8 @@ class ChatRoutes:
                 raise
             self._chat = error  # Tinker's routes need no template
 
-    async def handle(self, request: Request) -> Response:
-        body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > self._max_body_bytes:
-                raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "the request is too large. See --limits.body_mb.")
-        answer = await routes.answer(request.method, request.url.path, bytes(body), self._name, self._complete)
-        return Response(answer.body, answer.status, media_type=answer.content_type)
+    async def handle(self, request: web.Request) -> web.Response:
+        return await routes.handle(request, self._name, self._complete)
 
     async def _complete(self, request: ChatRequest) -> Completion:
         chat = self._chat
@@ -69,9 +60,8 @@ class ChatRoutes:
             top_p=1.0 if request.top_p is None else request.top_p,
         )
 
-        # Shielded, since the worker would fail on a cancelled future.
         queued = self._worker.submit(WorkItem(self._sample, reply_request, batch_key="chat"))
-        result = await asyncio.shield(asyncio.wrap_future(queued))
+        result = await asyncio.wrap_future(queued)
         if "error" in result:
             raise ApiError(result["error"], HTTPStatus.INTERNAL_SERVER_ERROR)
         return read_answer(chat, request, prompt, result["turn"], secrets.token_hex(12)).completion

@@ -45,7 +45,7 @@ class TinkerService:
 
         self.worker = ModelWorker(
             max_items=config.limits.queue,
-            max_bytes=int(QUEUED_BODIES * config.limits.body_mb * 2**20),
+            max_bytes=QUEUED_BODIES * config.limits.body_bytes,
             max_batch_samples=config.limits.samples,
         )
 
@@ -246,8 +246,7 @@ class TinkerService:
             self._model._shape_of(self._store.saved_folder(path))  # refuses damaged files, and another base model's
             return {"folder": self._store.snapshot(path)}
 
-        # Shielded, since the worker can't set the result of a cancelled future.
-        result = await asyncio.shield(asyncio.wrap_future(self._queue(work)))
+        result = await asyncio.wrap_future(self._queue(work))
         if "error" in result:
             raise InputError(result["error"])
         return result["folder"]

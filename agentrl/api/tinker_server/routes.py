@@ -2,16 +2,12 @@
 
 import asyncio
 import contextlib
-import inspect
-import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import TypeVar
 
 import pydantic
-from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
-from starlette.requests import ClientDisconnect
+from aiohttp import web
 
 from agentrl.api.tinker_server import messages, protobuf
 from agentrl.api.tinker_server.errors import HttpError
@@ -19,6 +15,7 @@ from agentrl.api.tinker_server.operations import TinkerService
 from agentrl.episode import Json
 from agentrl.errors import InputError
 
+PREFIX = "/api/v1"
 POLL_SECONDS = 20.0  # clients wait 45 for an answer
 MAX_CHUNK_BYTES = 5_000_000  # clients split a larger batch into several requests
 PROTOBUF = "application/x-protobuf"
@@ -27,71 +24,55 @@ MessageT = TypeVar("MessageT", bound=messages.WireMessage)
 
 
 class TinkerRoutes:
-    """The routes that the clients call, in `router`."""
+    """The routes that the clients call."""
 
     def __init__(self, service: TinkerService) -> None:
         self._service = service
         self._sessions = service.sessions
-        self._max_body_bytes = int(service.limits.body_mb * 2**20)
-        self.router = APIRouter(prefix="/api/v1")
 
-        # The server
-        self.router.add_api_route("/healthz", self._health)
-        self.router.add_api_route("/get_server_capabilities", self._capabilities)
-        self._add_json_route("/client/config", messages.WireMessage, self._client_config)
-        self._add_json_route("/client/dynamic_config", messages.WireMessage, lambda _: {})
-        self._add_json_route("/telemetry", messages.WireMessage, lambda _: {"status": "accepted"})  # and dropped
+    def table(self) -> list[web.RouteDef]:
+        service = self._service
+        return [
+            # The server
+            web.get(f"{PREFIX}/healthz", self._health),
+            web.get(f"{PREFIX}/get_server_capabilities", self._capabilities),
+            _json_route("/client/config", messages.WireMessage, self._client_config),
+            _json_route("/client/dynamic_config", messages.WireMessage, lambda _: {}),
+            _json_route("/telemetry", messages.WireMessage, lambda _: {"status": "accepted"}),  # and dropped
+            # Sessions, and the results of queued work
+            _json_route("/create_session", messages.WireMessage, self._create_session),
+            _json_route("/session_heartbeat", messages.SessionRequest, self._session_heartbeat),
+            web.post(PREFIX + "/sessions/{session_id}/finish", self._finish_session),
+            web.post(f"{PREFIX}/retrieve_future", self._retrieve_future),
+            # Training
+            _json_route("/create_model", messages.CreateModelRequest, service.create_model),
+            _json_route("/get_info", messages.ModelRequest, service.get_info),
+            _json_route("/unload_model", messages.ModelRequest, service.unload_model),
+            web.post(f"{PREFIX}/forward", self._forward),
+            web.post(f"{PREFIX}/forward_backward", self._forward),
+            _json_route("/optim_step", messages.OptimStepRequest, service.optim_step),
+            # Saved weights
+            _json_route("/save_weights", messages.SaveWeightsRequest, service.save_weights),
+            _json_route("/save_weights_for_sampler", messages.SaveWeightsRequest, service.save_weights_for_sampler),
+            _json_route("/load_weights", messages.LoadWeightsRequest, service.load_weights),
+            _json_route("/weights_info", messages.WeightsInfoRequest, service.weights_info),
+            # Sampling
+            web.post(f"{PREFIX}/create_sampling_session", self._create_sampler),
+            web.get(PREFIX + "/samplers/{sampler_id}", self._sampler_info),
+            web.post(f"{PREFIX}/asample", self._sample),
+        ]
 
-        # Sessions, and the results of queued work
-        self._add_json_route("/create_session", messages.WireMessage, self._create_session)
-        self._add_json_route("/session_heartbeat", messages.SessionRequest, self._session_heartbeat)
-        self.router.add_api_route("/sessions/{session_id}/finish", self._finish_session, methods=["POST"])
-        self.router.add_api_route("/retrieve_future", self._retrieve_future, methods=["POST"])
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.json_response({"status": "ok"})
 
-        # Training
-        self._add_json_route("/create_model", messages.CreateModelRequest, service.create_model)
-        self._add_json_route("/get_info", messages.ModelRequest, service.get_info)
-        self._add_json_route("/unload_model", messages.ModelRequest, service.unload_model)
-        self.router.add_api_route("/forward", self._forward, methods=["POST"])
-        self.router.add_api_route("/forward_backward", self._forward, methods=["POST"])
-        self._add_json_route("/optim_step", messages.OptimStepRequest, service.optim_step)
-
-        # Saved weights
-        self._add_json_route("/save_weights", messages.SaveWeightsRequest, service.save_weights)
-        self._add_json_route("/save_weights_for_sampler", messages.SaveWeightsRequest, service.save_weights_for_sampler)
-        self._add_json_route("/load_weights", messages.LoadWeightsRequest, service.load_weights)
-        self._add_json_route("/weights_info", messages.WeightsInfoRequest, service.weights_info)
-
-        # Sampling
-        self._add_json_route("/create_sampling_session", messages.CreateSamplerRequest, service.create_sampling_session)
-        self.router.add_api_route("/samplers/{sampler_id}", self._sampler_info)
-        self.router.add_api_route("/asample", self._sample, methods=["POST"])
-
-    def _add_json_route(
-        self, path: str, message_class: type[MessageT], handler: Callable[[MessageT], Json | Awaitable[Json]]
-    ) -> None:
-        """Add a POST route that takes a message as JSON, and answers with the handler's result."""
-
-        async def route(request: Request) -> Response:
-            body = await _read_body(request, self._max_body_bytes)
-            result = handler(_parse(message_class, body))
-            if inspect.isawaitable(result):
-                result = await result
-            return JSONResponse(result)
-
-        self.router.add_api_route(path, route, methods=["POST"])
-
-    async def _health(self) -> Json:
-        return {"status": "ok"}
-
-    async def _capabilities(self) -> Json:
-        return self._service.capabilities()
+    async def _capabilities(self, _: web.Request) -> web.Response:
+        return web.json_response(self._service.capabilities())
 
     def _client_config(self, _: messages.WireMessage) -> Json:
         return {
             # Then a client sends a model's next request only once the last was taken, so they arrive in order.
             "parallel_fwdbwd_chunks": False,
-            "fwdbwd_max_chunk_bytes_count": min(MAX_CHUNK_BYTES, self._max_body_bytes // 2),
+            "fwdbwd_max_chunk_bytes_count": min(MAX_CHUNK_BYTES, self._service.limits.body_bytes // 2),
         }
 
     def _create_session(self, _: messages.WireMessage) -> Json:
@@ -101,61 +82,61 @@ class TinkerRoutes:
         self._sessions.get(message.session_id)  # which keeps it alive
         return {"type": "session_heartbeat"}
 
-    async def _finish_session(self, session_id: str) -> None:
+    async def _finish_session(self, request: web.Request) -> web.Response:
         with contextlib.suppress(HttpError):  # it is gone already
-            self._sessions.close(self._sessions.get(session_id))
+            self._sessions.close(self._sessions.get(request.match_info["session_id"]))
+        return web.json_response(None)
 
-    async def _retrieve_future(self, request: Request) -> Response:
+    async def _retrieve_future(self, request: web.Request) -> web.Response:
         """A long poll: the result of queued work, or the advice to ask again."""
-        body = await _read_body(request, self._max_body_bytes)
-        request_id = _parse(messages.RetrieveFutureRequest, body).request_id
-        future = asyncio.wrap_future(self._sessions.result(request_id))
-
-        await asyncio.wait([future], timeout=POLL_SECONDS)  # unlike wait_for, it cancels nothing
-        if not future.done():
+        request_id = _parse(messages.RetrieveFutureRequest, await _read_body(request)).request_id
+        try:
+            result = await asyncio.wait_for(asyncio.wrap_future(self._sessions.result(request_id)), POLL_SECONDS)
+        except TimeoutError:
             try_again = {"type": "try_again", "request_id": request_id, "queue_state": "active"}
-            return JSONResponse(try_again, HTTPStatus.REQUEST_TIMEOUT)
+            return web.json_response(try_again, status=HTTPStatus.REQUEST_TIMEOUT)
 
-        result = future.result()
         accepted = request.headers.get("accept", "")
         if PROTOBUF in accepted and "json" not in accepted and protobuf.can_encode(result):
-            return Response(protobuf.encode_result(result), media_type=PROTOBUF)
-        # JSONResponse refuses NaN, which would turn a diverged loss into a 500.
-        return Response(json.dumps(result), media_type="application/json")
+            return web.Response(body=protobuf.encode_result(result), content_type=PROTOBUF)
+        return web.json_response(result)
 
-    async def _forward(self, request: Request) -> Json:
-        body = await _read_body(request, self._max_body_bytes)
+    async def _forward(self, request: web.Request) -> web.Response:
+        body = await _read_body(request)
         if PROTOBUF in request.headers.get("content-type", ""):
             message = _parse(messages.ForwardRequest, protobuf.decode_forward_request(body))
         else:
             message = _parse(messages.ForwardRequest, body)
-        return self._service.forward(message, len(body), backward=request.url.path.endswith("backward"))
+        return web.json_response(self._service.forward(message, len(body), backward=request.path.endswith("backward")))
 
-    async def _sampler_info(self, sampler_id: str) -> Json:
-        return self._service.sampler_info(sampler_id)
+    async def _create_sampler(self, request: web.Request) -> web.Response:
+        message = _parse(messages.CreateSamplerRequest, await _read_body(request))
+        # Shielded, or a client that hangs up would leave a copy of weights that no session ever frees.
+        return web.json_response(await asyncio.shield(self._service.create_sampling_session(message)))
 
-    async def _sample(self, request: Request) -> Json:
-        body = await _read_body(request, self._max_body_bytes)
-        return self._service.sample(_parse(messages.SampleRequest, body), len(body))
+    async def _sampler_info(self, request: web.Request) -> web.Response:
+        return web.json_response(self._service.sampler_info(request.match_info["sampler_id"]))
+
+    async def _sample(self, request: web.Request) -> web.Response:
+        body = await _read_body(request)
+        return web.json_response(self._service.sample(_parse(messages.SampleRequest, body), len(body)))
 
 
-async def _read_body(request: Request, max_bytes: int) -> bytes:
-    """The body of a request. One that is too large is still read to its end, and dropped.
+def _json_route(path: str, message_class: type[MessageT], operation: Callable[[MessageT], Json]) -> web.RouteDef:
+    """A POST route that takes a message as JSON, and answers with the operation's result."""
 
-    A client that is cut off while it sends would not see the refusal, and would only try again.
-    """
-    body = bytearray()
-    size = 0
-    with contextlib.suppress(ClientDisconnect):
-        async for part in request.stream():
-            size += len(part)
-            if size <= max_bytes:
-                body += part
-        if size <= max_bytes:
-            return bytes(body)
+    async def handle(request: web.Request) -> web.Response:
+        return web.json_response(operation(_parse(message_class, await _read_body(request))))
 
-    message = f"the body is incomplete or has over {max_bytes} bytes. See --limits.body_mb."
-    raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
+    return web.post(PREFIX + path, handle)
+
+
+async def _read_body(request: web.Request) -> bytes:
+    try:
+        return await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        message = f"the body has over {request.client_max_size} bytes. See --limits.body_mb."
+        raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message) from None
 
 
 def _parse(message_class: type[MessageT], body: bytes | Json) -> MessageT:

@@ -1,5 +1,6 @@
 """The settings of agentrl serve."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -31,6 +32,10 @@ class Limits:
     """A client that is silent for this long is freed, with all that it has not saved."""
     result_seconds: float = bounded(120.0, above=0)
     """How long a finished result is kept."""
+
+    @property
+    def body_bytes(self) -> int:
+        return math.ceil(self.body_mb * 2**20)
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,7 @@ class ModelWorker:
             if not ignore_limits and not self._has_room_for(item):
                 message = "the queue is full. Send the request again later, or raise --limits.queue."
                 raise HttpError(HTTPStatus.TOO_MANY_REQUESTS, message)
+            item.result.set_running_or_notify_cancel()  # so that a client that stops waiting can't cancel it
             self._queue.append(item)
             self._changed.notify()
         return item.result

@@ -12,15 +12,15 @@ from agentrl.environment import Endpoint
 from agentrl.rollout.agents.session import AgentSession
 from agentrl.rollout.chat_api import routes
 from agentrl.rollout.chat_api.requests import ApiError
+from agentrl.system import http_server
 
 MODEL_NAME = "agentrl"  # no real name, since SDKs change their requests for the names that they know
 MAX_BODY_BYTES = 32 * 2**20
-BACKLOG = 4096  # a whole batch connects at once, perhaps while a forward pass holds the loop
 
 
 class AgentServer:
-    def __init__(self) -> None:
-        self.base_url = ""
+    def __init__(self, base_url: str) -> None:
+        self.base_url = base_url
         self._sessions: dict[str, AgentSession] = {}  # by key
 
     @contextlib.contextmanager
@@ -36,38 +36,25 @@ class AgentServer:
 
     async def handle(self, request: web.Request) -> web.Response:
         answer = await self._answer(request)
-        # Nothing here goes better at a second try, and the SDKs heed this header.
-        headers = {} if answer.status == HTTPStatus.OK else {"x-should-retry": "false"}
-        return web.Response(status=answer.status, body=answer.body, content_type=answer.content_type, headers=headers)
+        if answer.status != HTTPStatus.OK:
+            answer.headers["x-should-retry"] = "false"  # nothing here goes better at a second try, and SDKs heed this
+        return answer
 
-    async def _answer(self, request: web.Request) -> routes.HttpAnswer:
+    async def _answer(self, request: web.Request) -> web.Response:
         session = self._sessions.get(routes.sent_key(request.headers))
         if session is None:
             message = "this key belongs to no running episode. Use the one that the episode was given."
             return routes.refusal(request.path, ApiError(message, HTTPStatus.UNAUTHORIZED, "invalid_api_key"))
-        try:
-            body = await request.read()
-        except web.HTTPRequestEntityTooLarge:
-            message = f"a request can have at most {MAX_BODY_BYTES:,} bytes"
-            return routes.refusal(request.path, ApiError(message, HTTPStatus.REQUEST_ENTITY_TOO_LARGE))
 
         is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"  # OpenAI's and Anthropic's SDKs send it
-        complete = functools.partial(session.complete, is_retry=is_retry)
-        return await routes.answer(request.method, request.path, body, MODEL_NAME, complete)
+        return await routes.handle(request, MODEL_NAME, functools.partial(session.complete, is_retry=is_retry))
 
 
 @contextlib.asynccontextmanager
 async def open_server() -> AsyncIterator[AgentServer]:
-    server = AgentServer()
-    app = web.Application(client_max_size=MAX_BODY_BYTES)
-    app.router.add_route("*", "/{path:.*}", server.handle)
-
-    # A handler is cancelled when its client hangs up, which is how a lost answer is known.
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, "127.0.0.1", 0, backlog=BACKLOG).start()
-        server.base_url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
-        yield server
-    finally:
-        await runner.cleanup()
+    with http_server.listen() as listener:
+        server = AgentServer(f"{http_server.url_of(listener)}/v1")
+        app = web.Application(client_max_size=MAX_BODY_BYTES)
+        app.router.add_route("*", "/{path:.*}", server.handle)
+        async with http_server.serving(app, listener):
+            yield server

@@ -1,8 +1,9 @@
-"""From an HTTP request to its answer, whichever web server carries them."""
+"""From an HTTP request to its answer."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from http import HTTPStatus
-from typing import NamedTuple
+
+from aiohttp import web
 
 from agentrl.rollout.chat_api import anthropic, openai_chat, openai_responses
 from agentrl.rollout.chat_api.requests import ApiError, ChatRequest, Completion, Event, typed
@@ -14,19 +15,23 @@ MODELS_ROUTE = "/v1/models"
 Complete = Callable[[ChatRequest], Awaitable[Completion]]
 
 
-class HttpAnswer(NamedTuple):
-    status: int
-    content_type: str
-    body: bytes
-
-
 def sent_key(headers: Mapping[str, str]) -> str:
     """The API key, from Anthropic's header or from OpenAI's."""
     return headers.get("x-api-key") or headers.get("authorization", "").removeprefix("Bearer ")
 
 
-async def answer(method: str, path: str, raw_body: bytes, model: str, complete: Complete) -> HttpAnswer:
-    """Answers a request whose key is known to be right. The one `model` answers to any name."""
+async def handle(request: web.Request, model: str, complete: Complete) -> web.Response:
+    """Answers a request whose key is known to be right. Its body may have the application's `client_max_size`."""
+    try:
+        body = await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        message = f"a request can have at most {request.client_max_size:,} bytes"
+        return refusal(request.path, ApiError(message, HTTPStatus.REQUEST_ENTITY_TOO_LARGE))
+    return await answer(request.method, request.path, body, model, complete)
+
+
+async def answer(method: str, path: str, raw_body: bytes, model: str, complete: Complete) -> web.Response:
+    """Answers a request that has been read. The one `model` answers to any name."""
     if method == "GET" and path == MODELS_ROUTE:
         return _json_answer(HTTPStatus.OK, _model_list(model))
     if method != "POST" or path not in APIS:
@@ -46,12 +51,12 @@ async def answer(method: str, path: str, raw_body: bytes, model: str, complete: 
         if not is_streamed:
             return _json_answer(HTTPStatus.OK, api.write_response(completion, body))
         events = "".join(_event_text(event) for event in api.write_events(completion, body))
-        return HttpAnswer(HTTPStatus.OK, "text/event-stream", events.encode())
+        return web.Response(body=events.encode(), content_type="text/event-stream")
     except ApiError as error:
         return refusal(path, error)
 
 
-def refusal(path: str, error: ApiError) -> HttpAnswer:
+def refusal(path: str, error: ApiError) -> web.Response:
     """The error in the shape of the API that `path` belongs to."""
     api = anthropic if path.startswith("/v1/messages") else openai_chat
     return _json_answer(error.status, api.write_error(error))
@@ -65,8 +70,9 @@ def _model_list(model: str) -> object:
     return {"object": "list", "data": [for_openai | for_anthropic], **page}
 
 
-def _json_answer(status: HTTPStatus, value: object) -> HttpAnswer:
-    return HttpAnswer(status, "application/json", strict_json.dumps(value).encode(errors="replace"))
+def _json_answer(status: HTTPStatus, value: object) -> web.Response:
+    body = strict_json.dumps(value).encode(errors="replace")
+    return web.Response(status=status, body=body, content_type="application/json")
 
 
 def _event_text(event: Event) -> str:

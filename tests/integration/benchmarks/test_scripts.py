@@ -21,7 +21,7 @@ from importlib import metadata
 
 for name in "aiohttp datasets docstring_parser jsonargparse jsonschema pyarrow pydantic referencing swanlab".split():
     sys.modules[name] = None
-for name in "fastapi math_verify regress uvicorn webencodings".split():
+for name in "math_verify regress webencodings".split():
     sys.modules[name] = None
 
 def version(name, installed_version=metadata.version):

@@ -1,5 +1,6 @@
 """The comparison of runs, in a real Chromium."""
 
+import signal
 import subprocess
 import sys
 
@@ -48,5 +49,8 @@ def test_watch_on_several_runs_leads_from_a_task_to_its_episode(cli, runs, brows
 
             status, _, err = cli("watch", runs[0], f"--port={url.rstrip('/').rpartition(':')[2]}")
             assert (status, "--port 0" in err) == (2, True)
-        finally:
+
             process.terminate()
+            assert process.wait(20) == 128 + signal.SIGTERM
+        finally:
+            process.kill()

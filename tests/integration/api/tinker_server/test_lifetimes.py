@@ -1,9 +1,13 @@
 """How a server starts, and what it frees as time passes. Each test has a server of its own."""
 
+import signal
+import socket
+import subprocess
+
 import requests
 
 from tests.helpers.processes import wait_until
-from tests.helpers.serving import HttpClient, batch, start_server
+from tests.helpers.serving import KEY, HttpClient, batch, start_server
 
 
 def test_results_and_idle_clients_are_freed_and_a_late_retry_is_not_applied(tiny, tmp_path):
@@ -37,6 +41,27 @@ def test_results_and_idle_clients_are_freed_and_a_late_retry_is_not_applied(tiny
         # Its adapter has made room, and what it saved is kept.
         next_client = HttpClient(server.url, tiny())
         assert next_client.result(next_client.send("load_weights", path=path, optimizer=True)) == {"path": path}
+
+
+def test_ctrl_c_stops_a_server_with_open_requests_and_bad_clients_leave_no_traceback(tiny, tmp_path):
+    head = f"POST /api/v1/asample HTTP/1.1\r\nHost: x\r\nX-API-Key: {KEY}"
+    with start_server(tiny(), tmp_path, stderr=subprocess.PIPE) as server:
+        client = HttpClient(server.url, tiny())
+        client.new_sampler()
+        with socket.create_connection(("127.0.0.1", server.port)) as malformed:
+            malformed.sendall(f"{head}\0\r\n\r\n".encode())
+            assert b" 400 " in malformed.recv(100)
+
+        with socket.create_connection(("127.0.0.1", server.port)) as unfinished:
+            unfinished.sendall(f"{head}\r\nContent-Length: 99\r\n\r\n{{".encode())
+            assert client.loss() > 0
+            server.process.send_signal(signal.SIGINT)
+            _, err = server.process.communicate(timeout=20)
+
+    assert server.process.returncode == 128 + signal.SIGINT
+    assert "Traceback" not in err
+    assert KEY not in err
+    assert not (tmp_path / ".samplers").exists()
 
 
 def test_a_key_is_made_where_none_is_set_and_a_folder_or_port_has_one_server(cli, tiny, tmp_path):

@@ -1,5 +1,6 @@
 """What the server refuses, and that it serves on afterwards. All tests share one server, over plain HTTP."""
 
+import contextlib
 import json
 import socket
 
@@ -69,6 +70,42 @@ def test_oversized_and_malformed_bodies_are_refused_and_serving_goes_on(client, 
     assert response.status_code == status
     assert len(response.json()["detail"]) < 400
     assert client.loss() == loss_before
+
+
+@pytest.mark.parametrize("route", ["api/v1/asample", "v1/chat/completions", "v1/messages"])
+def test_a_client_that_sends_far_too_much_still_reads_its_refusal(server, route):
+    response = requests.post(f"{server.url}/{route}", data=b" " * 50 * 2**20, headers={"X-API-Key": KEY}, timeout=60)
+
+    assert response.status_code == 413
+    assert "1048576 bytes" in response.text.replace(",", "")
+
+
+@pytest.mark.parametrize(
+    ("method", "route", "message"),
+    [
+        ("GET", "api/v1/create_session", "does not support GET /api/v1/create_session"),
+        ("DELETE", "api/v1/healthz", "does not support DELETE"),
+        ("POST", "chat/completions", "must end in /v1"),
+        ("POST", "v1/embeddings", "It has /v1/chat/completions"),
+    ],
+)
+def test_an_unknown_route_is_named(server, method, route, message):
+    response = requests.request(method, f"{server.url}/{route}", headers={"X-API-Key": KEY}, timeout=9)
+
+    assert response.status_code == 404
+    assert message in response.text
+
+
+def test_a_client_that_stops_waiting_for_a_result_can_fetch_it_later(client):
+    long_data = [datum([first_id, *range(300, 600)] * 6) for first_id in range(20)]
+    client.send("forward", forward_input={"data": long_data, "loss_fn": "cross_entropy"})
+    queued = client.send("forward", forward_input=batch())
+
+    with contextlib.suppress(requests.ReadTimeout):
+        url = client.api_url + "retrieve_future"
+        requests.post(url, json=queued.json(), headers={"X-API-Key": KEY}, timeout=(9, 0.05))
+
+    assert client.result(queued)["metrics"]["loss:sum"] == client.loss()
 
 
 def test_a_client_that_hangs_up_half_way_disturbs_nothing(server, client):
