@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from agentrl.api.model import Model
     from agentrl.api.policy import LoraPolicy
     from agentrl.api.sampler import Sampler
+    from agentrl.rollout.rewards.terms import is_correct
     from agentrl.tools.calls import offered_tools, run_calls
-    from agentrl.training.evaluation.verdicts import is_correct
 
 __all__ = [
     "Call",
@@ -49,7 +49,7 @@ _LATE = {
     "Model": "api.model",
     "Sampler": "api.sampler",
     "LossInputs": "algorithms.losses",
-    "is_correct": "training.evaluation.verdicts",
+    "is_correct": "rollout.rewards.terms",
     "offered_tools": "tools.calls",
     "run_calls": "tools.calls",
 }

@@ -86,8 +86,8 @@ class Episode:
     messages: tuple[Message, ...]
     turns: tuple[Turn, ...]
     stop: StopReason
-    rewards: dict[str, float] = field(default_factory=dict)  # by term, weighted
-    reward: float = 0.0  # their sum
+    rewards: dict[str, float] = field(default_factory=dict)  # by term, weighted: the turns', and once it is scored all
+    reward: float = 0.0  # their sum, once it is scored
     replies: tuple[Reply, ...] = ()  # one per turn
     tools: tuple[Json, ...] = ()  # the schemas that were offered
     state: Json = field(default_factory=dict)  # the tools' state at the end

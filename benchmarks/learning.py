@@ -25,8 +25,8 @@ from agentrl.config.config import Config
 from agentrl.config.parsing import parse_config
 from agentrl.data.native import call_to_json, task_to_row
 from agentrl.report.replay.export_data import training_groups
+from agentrl.rollout.rewards.terms import solves
 from agentrl.runs.records import read_metrics
-from agentrl.training.evaluation.verdicts import solves
 from agentrl.training.setup.tasks import load_tasks
 
 NAMES = {"sft": "SFT on 32 demonstrations", "rejection": "Rejection sampling", "rl": "RL"}

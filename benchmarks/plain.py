@@ -24,6 +24,7 @@ from agentrl.chat.template import Chat
 from agentrl.episode import Episode, Turn
 from agentrl.rollout.runner import RolloutRunner
 from agentrl.rollout.session import score
+from agentrl.rollout.sources import Framing, Ids, TokenSource
 from agentrl.training.setup.environments import open_env_specs
 
 TEMPERATURE = SETTINGS.rollout.temperature
@@ -36,17 +37,17 @@ def tool_tasks(model_name: str, batch: int) -> None:
     model = _load_model(model_name)
     chat = Chat(transformers.AutoTokenizer.from_pretrained(model_name))
 
-    async def next_turn(prompt: tuple[int, ...], max_new_tokens: int, session: object) -> Turn:
-        [output] = _generate(model, [prompt], max_new_tokens=max_new_tokens)
-        logprobs = (0.0,) * len(output)  # this loss does not read them
-        return Turn(prompt, output, logprobs, "stop" if output[-1] in chat.stop_ids else "length", 0)
+    class OneAtATime(TokenSource):
+        async def write(self, ids: Ids, room: int, *_: object, **__: object) -> Turn:
+            [output] = _generate(model, [ids], max_new_tokens=room)
+            logprobs = (0.0,) * len(output)  # this loss does not read them
+            return Turn(ids, output, logprobs, "stop" if output[-1] in chat.stop_ids else "length", 0)
 
     async def sample(runner: RolloutRunner) -> list[Episode]:
         episodes = []
         for task in first_tasks(batch):
             for _ in range(GROUP):
-                async with runner.env_specs[task.env].open(task, runner.settings) as session:
-                    episodes.append(await runner.play(session, next_turn))
+                episodes.append(await runner.play(task, OneAtATime(Framing(task, chat, runner.settings))))
         [scored] = runner.without_failures({0: await score(runner.env_specs, episodes)})
         return scored
 

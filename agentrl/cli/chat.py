@@ -49,8 +49,7 @@ async def _talk(config: Config, system: str | None, sample: bool) -> None:
                 if line.strip() == "/new":
                     conversation.start_over()
                 elif line.strip():
-                    async for message in conversation.say(line.strip()):
-                        _show(message)
+                    await conversation.say(line.strip(), _show)
 
 
 def _show(message: Message) -> None:

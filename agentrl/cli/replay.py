@@ -104,7 +104,8 @@ def run(flags: Sequence[str]) -> None:
     stored_config = options.run / "config.yaml"
     if options.check:
         config = parse_config(train_flags, parser.prog, base=stored_config)
-        _check(config, batches, read_start_time(options.run))
+        same_rewards = config.reward == parse_config([], parser.prog, base=stored_config).reward
+        _check(config, batches, read_start_time(options.run), same_rewards)
     elif options.model:
         model_flags = [f"--model={options.model}", "--engine=local"]
         model_flags += [f"--{engine}.url=null" for engine in SERVER_ENGINES]
@@ -134,15 +135,15 @@ def _write_report(run: Path, selection: Selection, target: Path) -> None:
     log.info("Wrote %s, on %d episodes.", target, data["total"])
 
 
-def _check(config: Config, batches: Iterable[Sequence[StoredEpisode]], started: datetime) -> None:
+def _check(config: Config, batches: Iterable[Sequence[StoredEpisode]], started: datetime, same_rewards: bool) -> None:
     from agentrl.report.replay.check import check_episodes
 
-    counts = asyncio.run(check_episodes(config, batches, lambda text: print(printable(text)), started))
+    counts = asyncio.run(check_episodes(config, batches, lambda text: print(printable(text)), started, same_rewards))
     if counts.differing:
         raise RunError(f"{counts.differing} of {counts.total} episodes differ")
     if counts.rejudged:
         print(
-            f"The run is intact, but the rule for answers has changed since it was made: {counts.rejudged} of "
+            f"The run is intact, but the rule for what is right has changed since it was made: {counts.rejudged} of "
             f"{counts.total} episodes are now judged otherwise."
         )
     else:

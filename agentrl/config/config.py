@@ -134,7 +134,7 @@ class Config:
             return "gae"
         needs_comparison = (
             self.teacher.model
-            or self.judge.mode == "rank"
+            or self.needs_whole_groups
             or (loss.scale, loss.credit) != (settings.LossSettings.scale, settings.LossSettings.credit)
             or self.curriculum.refill
             or self.curriculum.drop_equal
@@ -157,7 +157,12 @@ class Config:
 
     @property
     def _seeks_success(self) -> bool:
-        return self.advantage == "best" and self.judge.mode != "rank"  # a ranking needs its group whole
+        return self.advantage == "best" and not self.needs_whole_groups
+
+    @property
+    def needs_whole_groups(self) -> bool:
+        """Whether a group must be scored at once, since a judge ranks it. It then can't grow, or get any aid."""
+        return self.judge.mode == "rank"
 
     def as_recipe(self) -> dict[str, Any]:
         """Every setting, nested as in a YAML recipe."""
@@ -325,9 +330,9 @@ def _check_sampling(config: Config) -> None:
     max_group = config.curriculum.max_group
     if max_group and max_group < config.group:
         raise InputError(f"curriculum.max_group must be at least group, which is {config.group}")
-    if max_group and max_group > config.group and config.judge.mode == "rank":
+    if max_group and max_group > config.group and config.needs_whole_groups:
         raise InputError("curriculum.max_group scores a group in parts, so it can't go with --judge.mode rank")
-    if config.curriculum.hint and config.judge.mode == "rank":
+    if config.curriculum.hint and config.needs_whole_groups:
         raise InputError("curriculum.hint scores a group in parts, so it can't go with --judge.mode rank")
     if config.loss.max_surprise and config.advantage != "best":
         raise InputError("loss.max_surprise is for --loss.advantage best")

@@ -15,32 +15,15 @@ from agentrl.tools.state import ToolState, using
 
 log = logging.getLogger(__name__)
 
-OPTIONAL_METHODS = {"load_tasks": ("split",), "demonstrate": ("task",), "succeeded": ("episode",), "close": ()}
 AFTER_A_HANG = (
     "Its own thread is stuck in a call that timed out, so close() ran on another. Let what it closes allow that, as "
     "sqlite3.connect(..., check_same_thread=False) does."
 )
 
 
-@functools.cache
-def defines(env_class: Any, name: str) -> bool:
-    """Whether the class has its own version of an optional method.
-
-    An older environment may use the name for something else. That is left alone.
-    """
-    method = inspect.getattr_static(env_class, name)
-    if method is inspect.getattr_static(Environment, name) or not callable(getattr(env_class, name)):
-        return False
-
-    parameters = OPTIONAL_METHODS[name]
-    own_parameters = () if isinstance(method, staticmethod | classmethod) else ("self",)
-    try:
-        inspect.signature(getattr(env_class, name)).bind(*own_parameters, *parameters)
-    except TypeError:
-        expected = ", ".join(["self", *parameters])
-        log.warning("%s.%s is not used, since it can't be called as %s(%s).", env_class.__name__, name, name, expected)
-        return False
-    return True
+def defines(env_class: type, name: str) -> bool:
+    """Whether the class has its own version of an optional method."""
+    return getattr(env_class, name) is not getattr(Environment, name)
 
 
 class EnvInstance:
@@ -61,8 +44,7 @@ class EnvInstance:
         return getattr(self._env, "tools", ())
 
     def defines(self, method: str) -> bool:
-        env_class: Any = type(self._env)
-        return defines(env_class, method)
+        return defines(type(self._env), method)
 
     async def create(self, make_env: Callable[[], Environment]) -> None:
         def construct() -> None:
@@ -81,9 +63,6 @@ class EnvInstance:
         return await self._supervisor.call(what, function, *arguments, on_loop=self._on_loop)
 
     def method(self, name: str) -> Callable[..., Any]:
-        """An optional one is taken from the class, since an older environment may have an attribute of that name."""
-        if name in ("succeeded", "close"):
-            return inspect.getattr_static(type(self._env), name).__get__(self._env, type(self._env))
         return getattr(self._env, name)
 
     async def close(self) -> None:

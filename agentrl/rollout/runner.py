@@ -1,30 +1,38 @@
-"""Plays episodes: the engine samples a reply, the environment answers it, and the chat template joins the two."""
+"""Plays and scores batches of episodes. Each is played by `EnvSession.play`, or else by the user's agent."""
 
 import asyncio
 import contextlib
 import dataclasses
-import itertools
 import logging
 import random
 import sys
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from agentrl.chat.hints import Hint
 from agentrl.chat.template import Chat
 from agentrl.config.settings import RolloutSettings
 from agentrl.data.conversations import merge_replies, recorded_conversation
-from agentrl.engines.engine import Engine, SamplingParams
-from agentrl.episode import Episode, Groups, Json, Message, Reply, StopReason, Task, Turn
+from agentrl.engines.clients.interface import Llm
+from agentrl.engines.engine import Engine
+from agentrl.episode import Episode, Groups, Reply, StopReason, Task
 from agentrl.errors import Failure, InputError
-from agentrl.rollout.agents.session import PolicySession
 from agentrl.rollout.failures import DropLog, with_retry
 from agentrl.rollout.preflight import invalid_expected_calls, try_starting
 from agentrl.rollout.recorded import RecordedEnv
 from agentrl.rollout.rewards.scorer import unused_weight
 from agentrl.rollout.session import EnvSession, EnvSpec, score
+from agentrl.rollout.sources import (
+    Aid,
+    ApiSource,
+    EngineSource,
+    Framing,
+    PromptTooLong,
+    SavedSource,
+    TokenSource,
+    WrittenSource,
+)
 from agentrl.rollout.tool_errors import ToolWatch
 from agentrl.tools.calls import offered_tools
 
@@ -33,68 +41,139 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# Gives the next turn, from its prompt's ids, the most tokens that it may have, and the episode so far.
-GenerateTurn = Callable[[tuple[int, ...], int, EnvSession], Awaitable[Turn]]
-
 PlayedGroups = dict[int, list[Episode | Failure]]  # by slot: the task's place in its batch
 
-# A search samples one reply from its likeliest tokens, with their odds flattened, and takes the other replies greedily.
-# A token that the policy gives one chance in a thousand then comes up once in thirty.
-SEARCH_HEAT = 2.0  # times the sampling temperature
-SEARCH_TOP_K = 6
-
 
 @dataclass(frozen=True)
-class Aid:
-    """Help for the rollouts of a task that the policy has not solved by itself. The default is none."""
+class _Warnings:
+    """What a runner has told the user so far."""
 
-    hint: str | None = None
-    search_turns: int = 0  # above 0, the rollouts search, each in one of the first so many turns
+    drops: DropLog = field(default_factory=DropLog)
+    tools: ToolWatch = field(default_factory=ToolWatch)
+    topics: set[str] = field(default_factory=set)
+
+    def once(self, topic: str, warning: str) -> None:
+        if topic not in self.topics:
+            self.topics.add(topic)
+            log.warning("%s", warning)
 
 
-@dataclass(frozen=True)
-class RolloutRunner:
-    """Turns tasks into episodes."""
+class _Runner:
+    """Turns tasks into episodes, wherever the replies come from."""
 
     env_specs: Mapping[str, EnvSpec]  # by the tasks' `env`
+    settings: RolloutSettings
+    agent: "AgentPlayer | None"  # with one, the environment plays only demonstrations
+    _warnings: _Warnings
+
+    async def play(self, task: Task, source: TokenSource | ApiSource, seed: str | None = None) -> Episode:
+        """One episode, not yet scored. `seed` is for a simulated user."""
+        spec = self.env_specs[task.env]
+        if self.agent:
+            episode = await self.agent.play(task, source, spec.scorer)
+        else:
+            async with spec.open(task, self.settings, seed) as session:
+                episode = await session.play(source)
+        return dataclasses.replace(episode, hint=source.aid.hint, searched=source.aid.search_turns > 0)
+
+    async def _play_slots(
+        self,
+        tasks: Mapping[int, Task],
+        members: range,
+        seed: str,
+        new_source: Callable[[int, int], TokenSource | ApiSource],
+        side_by_side: int | None,
+        engine: Engine | None = None,
+    ) -> PlayedGroups:
+        """Plays each member of each slot with a source of its own. One that fails is tried again, and then dropped."""
+        places = [(slot, member) for slot in tasks for member in members]
+        unplayed = iter(places)
+        played: dict[tuple[int, int], Episode | Failure] = {}
+
+        async def attempt(slot: int, member: int) -> Episode:
+            return await self.play(tasks[slot], new_source(slot, member), f"{seed}/{slot}/{member}")
+
+        async def play_in_turn() -> None:
+            # The engine counts this as one episode throughout, so that timing can't change what it batches.
+            # It must not wait for agents, which may be waiting for each other, as for a pool of connections.
+            with engine.episode() if engine and not self.agent else contextlib.nullcontext():
+                for slot, member in unplayed:
+                    played[slot, member] = await with_retry(tasks[slot], partial(attempt, slot, member))
+
+        await asyncio.gather(*(play_in_turn() for _ in places[: side_by_side or None]))
+        return {slot: [played[slot, member] for member in members] for slot in tasks}
+
+    async def _scored(self, played: PlayedGroups) -> PlayedGroups:
+        scored = iter(await score(self.env_specs, [outcome for group in played.values() for outcome in group]))
+        return {slot: [next(scored) for _ in group] for slot, group in played.items()}
+
+    def without_failures(self, played: PlayedGroups) -> list[list[Episode]]:
+        """The groups in their tasks' order. Warns of what went wrong, and raises if most episodes were dropped."""
+        groups = []
+        failures = []
+        for slot in sorted(played):
+            groups.append([outcome for outcome in played[slot] if isinstance(outcome, Episode)])
+            failures += [outcome for outcome in played[slot] if isinstance(outcome, Failure)]
+        self._warnings.drops.report(failures, total=sum(map(len, played.values())))
+        self._warnings.tools.see(episode for group in groups for episode in group)
+
+        warning = unused_weight(spec.scorer for spec in self.env_specs.values())
+        if warning:
+            self._warnings.once("weight", warning)
+        return groups
+
+
+@dataclass(frozen=True)
+class ApiRunner(_Runner):
+    """Plays episodes with a model behind an API."""
+
+    env_specs: Mapping[str, EnvSpec]
+    llm: Llm
+    settings: RolloutSettings
+    side_by_side: int  # the most episodes at once
+    agent: "AgentPlayer | None" = None
+    _warnings: _Warnings = field(default_factory=_Warnings)
+
+    async def sample(self, tasks: Sequence[Task], group_size: int, seed: str, greedy: bool) -> list[list[Episode]]:
+        """A scored group for each task, without the episodes that were dropped."""
+        if not self.agent:  # before anything is paid for
+            async for _ in try_starting(self.env_specs, tasks, self.settings, check=lambda session: None):
+                pass
+
+        def new_source(slot: int, member: int) -> ApiSource:
+            return ApiSource(self.llm, 0.0 if greedy else self.settings.temperature, self.settings.max_new_tokens)
+
+        played = await self._play_slots(dict(enumerate(tasks)), range(group_size), seed, new_source, self.side_by_side)
+        groups = self.without_failures(await self._scored(played))
+
+        cut_off = [episode.stop is StopReason.LENGTH for group in groups for episode in group]
+        if any(cut_off):
+            log.warning(
+                "%d of %d episodes ended with a reply that was cut off at %d tokens. For a fair baseline, above all "
+                "of a model that reasons, raise --rollout.max_new_tokens.",
+                sum(cut_off),
+                len(cut_off),
+                self.settings.max_new_tokens,
+            )
+        return groups
+
+
+@dataclass(frozen=True)
+class RolloutRunner(_Runner):
+    """Plays episodes in the tokens of a chat template, so that they can be trained on."""
+
+    env_specs: Mapping[str, EnvSpec]
     chat: Chat
     settings: RolloutSettings
-    agent: "AgentPlayer | None" = None  # with one, the environment plays only demonstrations
-    _drops: DropLog = field(default_factory=DropLog)
-    _tool_watch: ToolWatch = field(default_factory=ToolWatch)
-    _warned_of: set[str] = field(default_factory=set)  # topics
-
-    async def play(self, session: EnvSession, generate: GenerateTurn, thinking: bool = False) -> Episode:
-        """One episode, not yet scored. Its ids only ever grow: what was sampled is never decoded and encoded again."""
-        settings = session.settings
-        await session.start()
-        ids = self.chat.prompt_ids(session.messages, session.tools, thinking)
-        self._check_length(session.task, len(ids))
-
-        turns: list[Turn] = []
-        while len(ids) < settings.max_tokens:
-            max_new_tokens = min(settings.max_new_tokens, settings.max_tokens - len(ids))
-            turn = await generate(ids, max_new_tokens, session)
-            turns.append(turn)
-
-            reply = self.chat.read(turn, session.tools)
-            observations = await session.advance(reply, cut_off=turn.finish == "length")
-            if session.stop:
-                break
-
-            history = session.messages[: -len(observations)]
-            ids += turn.output_ids + self.chat.observation_ids(turn, history, observations, session.tools, thinking)
-        return await session.finish(turns, otherwise=StopReason.CONTEXT)
+    agent: "AgentPlayer | None" = None
+    _warnings: _Warnings = field(default_factory=_Warnings)
 
     # Sampling
 
     async def sample(
         self, engine: Engine, tasks: Sequence[Task], group_size: int, seed: str, greedy: bool = False
     ) -> list[list[Episode]]:
-        """A scored group of episodes for each task, played side by side.
-
-        An episode whose machinery fails is tried again, then left out of its group. It never scores 0.
-        """
+        """A scored group for each task, without the episodes that were dropped."""
         played = await self.play_groups(engine, dict(enumerate(tasks)), range(group_size), seed, greedy)
         return self.without_failures(played)
 
@@ -113,79 +192,19 @@ class RolloutRunner:
         With `keep_cache`, more members may follow, and the caller tells the engine when it is idle. `aids` are
         by slot.
         """
-        places = [(slot, member) for slot in tasks for member in members]
-        unplayed = iter(places)
-        played: dict[tuple[int, int], Episode | Failure] = {}
+        temperature = 0.0 if greedy else self.settings.temperature
 
-        async def play_in_turn() -> None:
-            # The engine counts this as one episode throughout, so that timing can't change what it batches.
-            # It must not wait for agents, which may be waiting for each other, as for a pool of connections.
-            with contextlib.nullcontext() if self.agent else engine.episode():
-                for slot, member in unplayed:
-                    aid = aids[slot] if aids else Aid()
-                    play = partial(self._sample_episode, engine, tasks[slot], seed, slot, member, greedy, aid)
-                    played[slot, member] = await with_retry(tasks[slot], play)
+        def new_source(slot: int, member: int) -> EngineSource:
+            # Thinking is on or off for the whole group, whose members must be comparable.
+            thinking_draw = 0.5 if greedy else random.Random(f"{seed}/{slot}").random()
+            thinking = thinking_draw < self.settings.thinking
+            framing = Framing(tasks[slot], self.chat, self.settings, thinking, f"{seed}/{slot}/{member}")
+            return EngineSource(framing, engine, temperature, aids[slot] if aids else Aid(), slot, member)
 
-        side_by_side = min(len(places), self.settings.concurrency or len(places))
-        await asyncio.gather(*(play_in_turn() for _ in range(side_by_side)))
+        played = await self._play_slots(tasks, members, seed, new_source, self.settings.concurrency, engine)
         if not keep_cache:
             engine.idle()
-
-        scored = await score(self.env_specs, [played[key] for key in places])
-        groups: PlayedGroups = {slot: [] for slot in tasks}
-        for (slot, _), outcome in zip(places, scored, strict=True):
-            groups[slot].append(outcome)
-        return groups
-
-    def without_failures(self, played: PlayedGroups) -> list[list[Episode]]:
-        """The groups in their tasks' order. Warns of what went wrong, and raises if most episodes were dropped."""
-        groups = []
-        failures = []
-        for slot in sorted(played):
-            groups.append([outcome for outcome in played[slot] if isinstance(outcome, Episode)])
-            failures += [outcome for outcome in played[slot] if isinstance(outcome, Failure)]
-        self._drops.report(failures, total=sum(map(len, played.values())))
-        self._tool_watch.see(episode for group in groups for episode in group)
-
-        warning = unused_weight(spec.scorer for spec in self.env_specs.values())
-        if warning:
-            self._warn_once("weight", warning)
-        return groups
-
-    async def _sample_episode(
-        self, engine: Engine, task: Task, seed: str, slot: int, member: int, greedy: bool, aid: Aid
-    ) -> Episode:
-        temperature = 0.0 if greedy else self.settings.temperature
-        episode_seed = f"{seed}/{slot}/{member}"
-        turn_seeds = random.Random(episode_seed)
-        # Thinking is on or off for the whole group, whose members must be comparable.
-        thinking_draw = 0.5 if greedy else random.Random(f"{seed}/{slot}").random()
-        thinking = thinking_draw < self.settings.thinking
-
-        hint = Hint(aid.hint, self.chat, thinking, self.settings.max_tokens)
-        turn_numbers = itertools.count()
-
-        async def sample_turn(
-            ids: tuple[int, ...], room: int, turn_seed: int, messages: Sequence[Message], tools: Sequence[Json]
-        ) -> Turn:
-            shown = hint.put_into(ids, messages, tools)
-            room = min(room, self.settings.max_tokens - len(shown))
-            sampling = SamplingParams(temperature, room, self.chat.stop_ids, turn_seed, slot)
-            if aid.search_turns:
-                heat = SEARCH_HEAT if next(turn_numbers) == member % aid.search_turns else 0.0
-                sampling = dataclasses.replace(sampling, temperature=heat * temperature, top_k=SEARCH_TOP_K)
-            return dataclasses.replace(await engine.generate(shown, sampling), prompt_ids=ids)
-
-        def generate(ids: tuple[int, ...], room: int, session: EnvSession) -> Awaitable[Turn]:
-            return sample_turn(ids, room, turn_seeds.getrandbits(31), session.messages, session.tools)
-
-        if self.agent:
-            agent_session = PolicySession(self.chat, self.settings, sample_turn, episode_seed, thinking)
-            episode = await self.agent.play(task, agent_session)
-        else:
-            async with self.env_specs[task.env].open(task, self.settings, episode_seed) as session:
-                episode = await self.play(session, generate, thinking)
-        return dataclasses.replace(episode, hint=aid.hint, searched=aid.search_turns > 0)
+        return await self._scored(played)
 
     # Demonstrations
 
@@ -208,8 +227,8 @@ class RolloutRunner:
                 failures.append(outcome)
             else:
                 groups.append(outcome)
-        self._drops.report(failures, len(task_groups), "demonstrations")
-        self._tool_watch.see(episode for group in groups for episode in group)
+        self._warnings.drops.report(failures, len(task_groups), "demonstrations")
+        self._warnings.tools.see(episode for group in groups for episode in group)
         return groups
 
     async def demonstrate(self, task: Task, history: bool = True) -> Episode:
@@ -240,27 +259,15 @@ class RolloutRunner:
         if not self.chat.dialect.parallel:
             replies = [part for reply in replies for part in _one_call_each(reply)]
         thinking = any(reply.reasoning for reply in replies)
-        remaining = iter(replies)
+        framing = Framing(session.task, self.chat, session.settings, thinking)
+        episode = await session.play(WrittenSource(framing, SavedSource(replies)))
 
-        async def generate(ids: tuple[int, ...], max_new_tokens: int, session: EnvSession) -> Turn:
-            reply = next(remaining, None)
-            if reply is None:
-                raise InputError(f"the demonstration of task {session.task.id} ends before its episode does")
-            reply_ids = self.chat.reply_ids(reply, session.messages, session.tools, thinking)
-            output_ids = reply_ids[:max_new_tokens]
-            logprobs = (0.0,) * len(output_ids)
-            return Turn(ids, output_ids, logprobs, "stop" if output_ids == reply_ids else "length", policy_version=0)
-
-        episode = await self.play(session, generate, thinking)
         pairs = zip(replies, episode.replies, strict=False)
         if any(written.reasoning and played.reasoning is None for written, played in pairs):
-            self._warn_once("reasoning", "The chat template can't show reasoning before a call, so it is not trained.")
+            self._warnings.once(
+                "reasoning", "The chat template can't show reasoning before a call, so it is not trained."
+            )
         return episode
-
-    def _warn_once(self, topic: str, warning: str) -> None:
-        if topic not in self._warned_of:
-            self._warned_of.add(topic)
-            log.warning("%s", warning)
 
     # Before the work begins
 
@@ -277,14 +284,12 @@ class RolloutRunner:
         def measure(session: EnvSession) -> tuple[EnvSession, int]:
             return session, len(self.chat.prompt_ids(session.messages, session.tools))
 
-        too_long = []
+        too_long: list[tuple[Task, InputError]] = []
         invalid_calls = []
         distinct_tasks = list({id(task): task for task in tasks}.values())
         async for session, length in try_starting(self.env_specs, distinct_tasks, self.settings, measure):
-            try:
-                self._check_length(session.task, length)
-            except InputError as error:
-                too_long.append((session.task, error))
+            if length >= self.settings.max_tokens:
+                too_long.append((session.task, PromptTooLong.of(session.task, length, self.settings)))
             invalid_calls += invalid_expected_calls(session.task, session.tools)
         if invalid_calls:
             log.warning(
@@ -297,13 +302,6 @@ class RolloutRunner:
         async with self.env_specs[task.env].open(task, self.settings) as session:
             await session.start()
             return self.chat.prompt_ids(session.messages, session.tools)
-
-    def _check_length(self, task: Task, length: int) -> None:
-        if length >= self.settings.max_tokens:
-            raise InputError(
-                f"the prompt of task {task.id} is too long: {length} tokens, of {self.settings.max_tokens} for the "
-                "episode. Shorten it, or raise --rollout.max_tokens as far as the model and the server allow."
-            )
 
 
 def _one_call_each(reply: Reply) -> list[Reply]:

@@ -1,11 +1,10 @@
-"""The environment's side of an episode, in messages. No tokenizer or model is needed here."""
+"""The episode loop: a source replies, and the environment answers. It sees messages, and needs no model."""
 
 import asyncio
 import contextlib
 import copy
 import dataclasses
 import functools
-import math
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -18,6 +17,7 @@ from agentrl.errors import Failure
 from agentrl.rollout.failures import as_failure
 from agentrl.rollout.instance import EnvInstance, open_instance
 from agentrl.rollout.rewards.scorer import Scorer
+from agentrl.rollout.sources import ReplySource, SavedSource
 from agentrl.system.files import strict_json
 from agentrl.tools.state import ToolState
 
@@ -48,7 +48,7 @@ class EnvSpec:
         initial_state = task.extra.get("state")
         state = ToolState(copy.deepcopy(initial_state) if isinstance(initial_state, dict) else {})
         async with self.slots or contextlib.nullcontext(), open_instance(make_env, settings.timeout, state) as env:
-            yield EnvSession(env, task, settings, state)
+            yield EnvSession(env, task, settings, state, self.scorer)
 
 
 async def score(env_specs: Mapping[str, EnvSpec], played: Sequence[Episode | Failure]) -> list[Episode | Failure]:
@@ -78,16 +78,28 @@ class _UnknownReward(float):
 class EnvSession:
     """An episode in progress: an environment, and the conversation with it so far."""
 
-    def __init__(self, env: EnvInstance, task: Task, settings: RolloutSettings, state: ToolState) -> None:
+    def __init__(
+        self, env: EnvInstance, task: Task, settings: RolloutSettings, state: ToolState, scorer: Scorer
+    ) -> None:
         self.env = env
         self.task = task
         self.settings = settings
         self.messages: list[Message] = []
         self.tools: tuple[Json, ...] = ()  # the schemas that are offered
-        self.stop: StopReason | None = None  # set once the episode is over
         self._replies: list[Reply] = []
+        self._turns: list[Turn] = []
         self._turn_rewards: list[dict[str, float]] = []
         self._state = state
+        self._scorer = scorer
+
+    async def play(self, source: ReplySource) -> Episode:
+        """The whole episode, with the environment's word on its success, but not yet scored."""
+        await self.start()
+        stop = None
+        while stop is None:
+            said = await source.next_reply(self.messages, self.tools)
+            stop = said if isinstance(said, StopReason) else await self._answer(said.reply, said.turn)
+        return await self._finish(stop)
 
     async def start(self) -> None:
         """Resets the environment, and takes its first messages and its tools."""
@@ -99,49 +111,40 @@ class EnvSession:
         self.messages = list(observation.messages)
         self.tools = tuple(tool.schema() for tool in observation.tools)
 
-    async def advance(self, reply: Reply, cut_off: bool = False) -> list[Message]:
-        """Takes a reply, and returns the messages that answer it. One that was cut off ends the episode unanswered."""
-        rewards: dict[str, float] = {}
+    async def _answer(self, reply: Reply, turn: Turn) -> StopReason | None:
+        """Takes a reply, and says whether the episode ends with it. One that was cut off ends it unanswered."""
         self._replies.append(reply)
-        self._turn_rewards.append(rewards)
+        self._turns.append(turn)
         self.messages.append(reply.message())
-        if cut_off:
-            self.stop = StopReason.LENGTH
-            return []
+        if turn.finish == "length":
+            self._turn_rewards.append({})
+            return StopReason.LENGTH
 
         step = await self.env.call("step", reply)
         _require_type("step", step, Step)
-        for name, value in step.rewards.items():
-            if not math.isfinite(value):
-                raise ValueError(f"the reward {name} is {value}")
-            rewards[name] = float(value)
-        observations = [self._truncated(message) for message in step.messages]
-        self.messages += observations
+        self._turn_rewards.append(self._scorer.weigh_step(step.rewards))
+        self.messages += [self._truncated(message) for message in step.messages]
 
         if step.done:
-            self.stop = StopReason.DONE
-        elif len(self._replies) == self.settings.turns:
-            self.stop = StopReason.TURNS
-        elif not observations:
+            return StopReason.DONE
+        if len(self._replies) == self.settings.turns:
+            return StopReason.TURNS
+        if not step.messages:
             raise ValueError("a step that is not done must give a message")
-        return observations
+        return None
 
-    async def finish(self, turns: Sequence[Turn], otherwise: StopReason) -> Episode:
-        """The episode, with the environment's word on its success, but not yet scored.
-
-        `otherwise` is the reason for stopping, if the session has none of its own.
-        """
-        episode = self._episode(turns, self.stop or otherwise)
+    async def _finish(self, stop: StopReason) -> Episode:
+        episode = self._episode(stop)
         if not self.env.defines("succeeded"):
             return episode
 
         success = await self.env.call("succeeded", dataclasses.replace(episode, reward=_UnknownReward()))
         if success not in (True, False, None):
             raise TypeError(f"succeeded() must return True, False or None, not {success!r}")
-        episode = self._episode(turns, episode.stop)  # with what `succeeded` has noted in the state
+        episode = self._episode(stop)  # with what `succeeded` has noted in the state
         return dataclasses.replace(episode, success=None if success is None else bool(success))
 
-    def _episode(self, turns: Sequence[Turn], stop: StopReason) -> Episode:
+    def _episode(self, stop: StopReason) -> Episode:
         rewards: dict[str, float] = {}
         for turn_rewards in self._turn_rewards:
             for name, value in turn_rewards.items():
@@ -149,7 +152,7 @@ class EnvSession:
         return Episode(
             task=self.task,
             messages=tuple(self.messages),
-            turns=tuple(turns),
+            turns=tuple(self._turns),
             stop=stop,
             rewards=rewards,
             replies=tuple(self._replies),
@@ -171,21 +174,11 @@ def _require_type(method: str, result: Any, expected: type) -> None:
         raise TypeError(f"{method}() must return an agentrl.{expected.__name__}, not {type(result).__name__}")
 
 
-async def try_replies(
-    env_specs: Mapping[str, EnvSpec], recorded: Episode, settings: RolloutSettings
-) -> Episode | Failure:
-    """Plays a recorded episode's replies again, until they or the episode end. The new episode is not scored."""
-    turns = recorded.turns  # saved predictions have none
+async def play_saved(env_specs: Mapping[str, EnvSpec], saved: Episode, settings: RolloutSettings) -> Episode | Failure:
+    """Plays an episode's replies again, until they or the episode end. The new episode is not scored."""
     try:
-        async with env_specs[recorded.task.env].open(recorded.task, settings, recorded=recorded.messages) as session:
-            await session.start()
-            for index, reply in enumerate(recorded.replies):
-                cut_off = bool(turns) and turns[index].finish == "length"
-                await session.advance(reply, cut_off)
-                if session.stop:
-                    turns = turns[: index + 1]
-                    break
-            episode = await session.finish(turns, otherwise=StopReason.CONTEXT if turns else StopReason.TURNS)
-            return dataclasses.replace(episode, hint=recorded.hint, searched=recorded.searched)
+        async with env_specs[saved.task.env].open(saved.task, settings, recorded=saved.messages) as session:
+            episode = await session.play(SavedSource(saved.replies, saved.turns))
     except Exception as error:
-        return as_failure(recorded.task, error)
+        return as_failure(saved.task, error)
+    return dataclasses.replace(episode, hint=saved.hint, searched=saved.searched)

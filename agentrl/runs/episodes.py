@@ -18,8 +18,7 @@ from agentrl.episode import Call, Episode, Json, Message, Reply, StopReason, Tur
 from agentrl.errors import InputError
 from agentrl.model.tree.trie import common_prefix
 
-VERSION = 3  # of a line
-VERSION_WITHOUT_AGENT = 2  # a line that needs nothing newer keeps this one, so that older releases can read it
+VERSION = 4  # of a line
 
 _OFFERED_TOOLS = "offered"  # in a task's row, it stands for the episode's `tools`
 
@@ -112,7 +111,7 @@ def _encode_episode(
         shared_messages = common_prefix(base.episode.messages, episode.messages)
 
     line = EpisodeLine(
-        version=VERSION_WITHOUT_AGENT,
+        version=VERSION,
         id=episode_id,
         group=group_index,
         base=base.lines_back,
@@ -140,10 +139,8 @@ def _encode_episode(
     if episode.searched:
         line["searched"] = True
     if episode.final_answer is not None:
-        line["version"] = VERSION
         line["answer"] = episode.final_answer
     if episode.earlier_branches:
-        line["version"] = VERSION
         line["branches"] = []
         for branch in episode.earlier_branches:
             own_base = _BaseChoice(episode, 1, common_prefix(episode.ids, branch.ids))

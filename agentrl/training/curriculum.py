@@ -16,7 +16,7 @@ from agentrl.data.tasks import mixed, overlap, shuffled
 from agentrl.data.values import fold_key
 from agentrl.episode import Episode, Task
 from agentrl.errors import InputError
-from agentrl.training.evaluation.verdicts import solves
+from agentrl.rollout.rewards.terms import solves
 from agentrl.training.setup.tasks import load_demonstration_tasks, load_splits
 
 log = logging.getLogger(__name__)
@@ -132,8 +132,8 @@ def has_solved(episode: Episode, settings: CurriculumSettings) -> bool | None:
 
 def hint_of(task: Task, config: Config) -> str | None:
     """The row's own hint, or else that of the settings."""
-    if config.judge.mode == "rank":
-        return None  # a ranking needs its group whole
+    if config.needs_whole_groups:
+        return None
     if config.curriculum.row_hints:
         for key, value in task.extra.items():
             if fold_key(key) == "hint" and isinstance(value, str) and value.strip():

@@ -9,7 +9,7 @@ from agentrl.config.config import Config
 from agentrl.config.settings import GROUP_GROWTH
 from agentrl.episode import Episode, Task
 from agentrl.errors import Failure
-from agentrl.rollout.runner import Aid
+from agentrl.rollout.sources import Aid
 from agentrl.training.curriculum import has_solved, hint_of
 from agentrl.training.rollout_workers import RolloutWorkers
 

@@ -13,7 +13,8 @@ from agentrl.config.config import Config
 from agentrl.engines.engine import Engine
 from agentrl.episode import Episode, Groups, Task
 from agentrl.model.distributed.ranks import Ranks
-from agentrl.rollout.runner import Aid, PlayedGroups, RolloutRunner
+from agentrl.rollout.runner import PlayedGroups, RolloutRunner
+from agentrl.rollout.sources import Aid
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ import importlib.util
 from agentrl import Episode, Reply, StopReason
 from agentrl.config.settings import RewardSettings, RolloutSettings, Source
 from agentrl.rollout.rewards.scorer import Scorer
-from agentrl.rollout.session import EnvSpec, score, try_replies
+from agentrl.rollout.session import EnvSpec, play_saved, score
 from agentrl.runs.episodes import read_episodes
 from agentrl.training.setup.env_classes import load_environment
 from agentrl.training.setup.env_tasks import own_tasks
@@ -35,7 +35,7 @@ def play_together(env, scripts, tools=(), **env_args):
     async def play(task, replies):
         replies = tuple(Reply(reply) if isinstance(reply, str) else reply for reply in replies)
         recorded = Episode(task, (), (), StopReason.DONE, replies=replies)
-        return await try_replies(specs, recorded, RolloutSettings(turns=100))
+        return await play_saved(specs, recorded, RolloutSettings(turns=100))
 
     async def play_all():
         return await score(specs, await asyncio.gather(*(play(*script) for script in scripts)))

@@ -14,16 +14,17 @@ from agentrl.config.config import Config
 from agentrl.episode import Episode, Json, Message
 from agentrl.errors import Failure, InputError
 from agentrl.model.tree.trie import common_prefix
-from agentrl.report.replay.old_answer_rule import answers_stated_then
-from agentrl.rollout.rewards.terms import answers_stated
-from agentrl.rollout.session import EnvSpec, score, try_replies
+from agentrl.rollout.rewards.terms import is_correct, solves
+from agentrl.rollout.session import EnvSpec, play_saved, score
 from agentrl.runs.episodes import StoredEpisode
 from agentrl.system.files import strict_json
 from agentrl.training.setup.environments import open_env_specs
 
 PlayAgain = Callable[[Episode], Awaitable[Episode | Failure]]
 
-RULE_CHANGED = "the rule for answers has changed since this run"
+RULE_CHANGED = "the rule for what is right has changed since this run"
+RULES_SINCE = 4  # the first version of an episode's line that was scored by today's rules
+GOLD_TERMS = {"success", "progress", "answer"}
 TOLERANCE = 1e-4  # a reward model's score depends a little on its batch
 
 # A long value is shown as an excerpt of this many characters, which begins a little before the first difference.
@@ -37,7 +38,7 @@ class CheckCounts:
 
     total: int = 0
     differing: int = 0
-    rejudged: int = 0  # they differ only since the rule for answers has changed
+    rejudged: int = 0  # they differ only since the rule for what is right has changed
 
 
 async def check_episodes(
@@ -45,54 +46,55 @@ async def check_episodes(
     batches: Iterable[Sequence[StoredEpisode]],
     report: Callable[[str], None],
     started: datetime | None = None,
+    same_rewards: bool = True,
 ) -> CheckCounts:
     """Plays the episodes again under `config`. Each difference goes to `report` as soon as its batch is done.
 
-    `started` is the date that the run's chat template saw.
+    `started` is the date that the run's chat template saw. Only with the `same_rewards` settings as the run's is a
+    difference put down to a changed rule.
     """
     counts = CheckCounts()
     async with contextlib.AsyncExitStack() as stack:
         env_specs = stack.enter_context(open_env_specs(config, samples=False))
-        play_again: PlayAgain = functools.partial(try_replies, env_specs, settings=config.rollout)
+        play_again: PlayAgain = functools.partial(play_saved, env_specs, settings=config.rollout)
         if config.agent.is_set:
             from agentrl.report.replay.agent_check import open_replayer
 
-            play_again = await stack.enter_async_context(open_replayer(config, started))
+            play_again = await stack.enter_async_context(open_replayer(config, env_specs, started))
 
         for batch in batches:
-            changes_by_id = await check_batch(env_specs, batch, play_again)
-            for episode_id, changes in changes_by_id.items():
+            for stored, outcome in zip(batch, await _replay_batch(env_specs, batch, play_again), strict=True):
                 counts.total += 1
-                if len(changes) == 1 and changes[0].startswith(RULE_CHANGED):
+                changes = _differences(stored.episode, outcome)
+                if same_rewards and isinstance(outcome, Episode) and _is_rejudged(stored, outcome):
                     counts.rejudged += 1
+                    changes = [f"{RULE_CHANGED}: {change}" for change in changes]
                 elif changes:
                     counts.differing += 1
                 for change in changes:
-                    report(f"{episode_id}: {change}")
+                    report(f"{stored.id}: {change}")
     return counts
 
 
-async def check_batch(
+async def _replay_batch(
     env_specs: Mapping[str, EnvSpec], batch: Sequence[StoredEpisode], play_again: PlayAgain
-) -> dict[str, list[str]]:
-    """The differences, by episode id. The episodes are scored together, as they were in the run."""
+) -> list[Episode | Failure]:
+    """The episodes are scored together, as they were in the run."""
     for stored in batch:
         env = stored.episode.task.env
         if env not in env_specs:
             raise InputError(f"the settings have no environment named {env!r}, which the run mixed in")
-    played = await asyncio.gather(*(play_again(stored.episode) for stored in batch))
-
-    changes_by_id = {}
-    for stored, outcome in zip(batch, await score(env_specs, played), strict=True):
-        if isinstance(outcome, Episode):
-            changes_by_id[stored.id] = list(differences(stored.episode, outcome))
-        else:
-            changes_by_id[stored.id] = [f"the environment now fails: {outcome.reason}"]
-    return changes_by_id
+    return await score(env_specs, await asyncio.gather(*(play_again(stored.episode) for stored in batch)))
 
 
-def differences(recorded: Episode, replayed: Episode) -> Iterator[str]:
-    """A sentence for each schema, message, stop reason, final state, success and reward that has changed."""
+def _differences(recorded: Episode, replayed: Episode | Failure) -> list[str]:
+    if isinstance(replayed, Failure):
+        return [f"the environment now fails: {replayed.reason}"]
+    return [*_play_differences(recorded, replayed), *_score_differences(recorded, replayed)]
+
+
+def _play_differences(recorded: Episode, replayed: Episode) -> Iterator[str]:
+    """A sentence for each schema, message, stop reason and final state that has changed."""
     yield from _schema_differences(recorded.tools, replayed.tools)
     yield from _message_differences(recorded.messages, replayed.messages)
 
@@ -104,13 +106,9 @@ def differences(recorded: Episode, replayed: Episode) -> Iterator[str]:
         yield _describe_change("the stop reason", recorded.stop.value, replayed.stop.value)
     if strict_json.dumps(recorded.state) != strict_json.dumps(replayed.state):
         yield _describe_change("the final state", recorded.state, replayed.state)
-    if _is_rejudged(recorded, replayed):
-        verdict = _describe_change("reward/answer", recorded.rewards.get("answer"), replayed.rewards.get("answer"))
-        if "answer" not in recorded.rewards:
-            verdict = _describe_change("success", recorded.success, replayed.success)
-        yield f"{RULE_CHANGED}: {verdict}"
-        return
 
+
+def _score_differences(recorded: Episode, replayed: Episode) -> Iterator[str]:
     if recorded.success is not None and recorded.success != replayed.success:  # older runs hold none
         yield _describe_change("success", recorded.success, replayed.success)
 
@@ -123,25 +121,17 @@ def differences(recorded: Episode, replayed: Episode) -> Iterator[str]:
         yield _describe_change("the reward", recorded.reward, replayed.reward)
 
 
-def _is_rejudged(recorded: Episode, replayed: Episode) -> bool:
-    """Whether the older rule for answers gives the record, and today's gives all that differs in the scores."""
-    if not recorded.task.answers or recorded.rewards.keys() != replayed.rewards.keys():
+def _is_rejudged(stored: StoredEpisode, replayed: Episode) -> bool:
+    """Whether an earlier release scored the episode, and only scores differ that follow from the task's gold."""
+    recorded = stored.episode
+    if stored.line["version"] >= RULES_SINCE or any(_play_differences(recorded, replayed)):
         return False
-    changed = {term for term, old in recorded.rewards.items() if not _is_same_reward(old, replayed.rewards[term])}
-    success_changed = recorded.success not in (None, replayed.success)
-    if not changed <= {"answer", "success"} or not (changed or success_changed):
+    terms = recorded.rewards | replayed.rewards
+    changed = {term for term in terms if not _is_same_reward(recorded.rewards.get(term), replayed.rewards.get(term))}
+    if not changed and recorded.success in (None, replayed.success):
         return False
-
-    then = answers_stated_then(recorded)
-    now = answers_stated(recorded)
-    if then == now or (success_changed and recorded.success != all(then)):
-        return False
-    if "answer" not in recorded.rewards:
-        return True
-    # The term is its weight times the share of the answers that are stated.
-    old = recorded.rewards["answer"]
-    new = replayed.rewards["answer"]
-    return (old != 0) == any(then) and _is_same_reward(old * sum(now), new * sum(then))
+    goes_by_gold = bool(recorded.task.answers) or is_correct(replayed) == solves(replayed)
+    return goes_by_gold and solves(replayed) is not None and changed <= GOLD_TERMS
 
 
 def _schema_differences(recorded: Sequence[Json], replayed: Sequence[Json]) -> Iterator[str]:

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from agentrl.episode import Episode, Json, Message, StopReason, reply_places
 from agentrl.errors import InputError
 from agentrl.report.replay.selection import Selection
+from agentrl.rollout.rewards.terms import solves
 from agentrl.runs.episodes import read_stored
 from agentrl.system.files import strict_json
 from agentrl.system.files.atomic import write_lines
 from agentrl.training.evaluation.evaluate import EPISODES_FILE
-from agentrl.training.evaluation.verdicts import solves
 
 _LABEL_KEYS = ("id", "reward", "rewards")  # rows that differ only in these are duplicates
 

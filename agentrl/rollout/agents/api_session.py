@@ -4,21 +4,22 @@ import secrets
 from http import HTTPStatus
 
 from agentrl.config.settings import RolloutSettings
-from agentrl.engines.clients.interface import Llm, LlmContextFull, LlmError, LlmReply, LlmRequest
+from agentrl.engines.clients.interface import LlmContextFull, LlmError, LlmReply, LlmRequest
 from agentrl.episode import Message, StopReason
 from agentrl.rollout.agents.branches import Exchange, find_parent
 from agentrl.rollout.agents.session import AgentSession
 from agentrl.rollout.chat_api.completion import Answer, shown_tools
 from agentrl.rollout.chat_api.requests import ApiError, ChatRequest, Completion, IssuedCall
+from agentrl.rollout.sources import ApiSource
 
 
 class ApiAgentSession(AgentSession):
     """The agent meets the same routes and limits as under training, whichever SDK it uses."""
 
-    def __init__(self, llm: Llm, settings: RolloutSettings, temperature: float) -> None:
+    def __init__(self, source: ApiSource, settings: RolloutSettings) -> None:
         super().__init__(settings)
-        self._llm = llm
-        self._temperature = temperature
+        self._llm = source.llm
+        self._temperature = source.temperature
         self._api_messages: dict[Exchange, Message] = {}
 
     async def _answer(self, request: ChatRequest) -> Exchange:

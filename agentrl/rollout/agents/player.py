@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import logging
 import math
-import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -13,13 +12,15 @@ from typing import Any
 from agentrl.config.settings import AGENT_TERM, AgentSettings, RolloutSettings
 from agentrl.episode import Episode, StopReason, Task
 from agentrl.errors import suggest
+from agentrl.rollout.agents.api_session import ApiAgentSession
 from agentrl.rollout.agents.branches import to_episode
 from agentrl.rollout.agents.programs import AgentCommand, AgentCrashed, AgentFunction, AgentProgram
 from agentrl.rollout.agents.server import AgentServer, open_server
-from agentrl.rollout.agents.session import AgentSession
+from agentrl.rollout.agents.session import AgentSession, PolicySession
+from agentrl.rollout.rewards.scorer import Scorer
+from agentrl.rollout.sources import ApiSource, TokenSource
 from agentrl.system.files import strict_json
 from agentrl.system.timeouts.faults import CallFault
-from agentrl.system.timeouts.supervisor import TICKS
 
 log = logging.getLogger(__name__)
 
@@ -39,20 +40,21 @@ class AgentPlayer:
     def __init__(self, program: AgentProgram, server: AgentServer, settings: RolloutSettings) -> None:
         self._program = program
         self._server = server
-        self._timeout = settings.timeout
+        self._settings = settings
         self._slots = asyncio.Semaphore(settings.concurrency) if settings.concurrency else contextlib.nullcontext()
         self._later_turns = 0
         self._later_branches = 0
         self._has_warned = False
         self._has_told_of_crash = False
 
-    async def play(self, task: Task, session: AgentSession) -> Episode:
+    async def play(self, task: Task, source: TokenSource | ApiSource, scorer: Scorer) -> Episode:
         """The episode, with the agent's own reward but not yet scored. Raises if the agent or the engine failed."""
+        session = PolicySession(source) if isinstance(source, TokenSource) else ApiAgentSession(source, self._settings)
         result = None
         async with self._slots:
             with self._server.admitting(session) as endpoint:
                 try:
-                    result = await self._program.run(task, endpoint, lambda end: self._wait(end, session))
+                    result = await self._program.run(task, endpoint, session.wait)
                 except AgentCrashed as crash:
                     # An SDK raises when the model has used up its turns or tokens. That is the model's doing.
                     if not session.engine_error and _stop_reason(session) is StopReason.DONE:
@@ -64,19 +66,9 @@ class AgentPlayer:
             cause = f" Its last request was refused: {session.last_refusal}" if session.last_refusal else ""
             raise CallFault(f"the agent got no reply from the model.{cause or ' Does it use the URL and the key?'}")
 
-        episode = _with_result(to_episode(task, session.exchanges, _stop_reason(session)), result)
+        episode = _with_result(to_episode(task, session.exchanges, _stop_reason(session)), result, scorer)
         self._watch_branches(episode, session.difference)
         return episode
-
-    async def _wait(self, end: asyncio.Future[Any], session: AgentSession) -> bool:
-        """Waits for the agent's `end`. False if it is silent for too long. Waiting for the model is no silence."""
-        silent_ticks = 0
-        while silent_ticks < TICKS and not end.done():
-            tick_began = time.monotonic()
-            await asyncio.wait([end], timeout=self._timeout / TICKS)
-            was_active = session.is_busy or session.last_active > tick_began
-            silent_ticks = 0 if was_active else silent_ticks + 1
-        return end.done()
 
     def _tell_of_crash_at_limit(self, session: AgentSession, crash: AgentCrashed) -> None:
         """Once, in case the cause is a fault of the agent after all."""
@@ -111,7 +103,7 @@ def _stop_reason(session: AgentSession) -> StopReason:
     return StopReason.DONE
 
 
-def _with_result(episode: Episode, result: Any) -> Episode:
+def _with_result(episode: Episode, result: Any, scorer: Scorer) -> Episode:
     """Takes in what the agent returned. The keys of a dict that we don't know are kept as the episode's state."""
     fields = result if isinstance(result, dict) else {"reward": result}
     others = {key: value for key, value in fields.items() if key not in RESULT_KEYS}
@@ -134,7 +126,7 @@ def _with_result(episode: Episode, result: Any) -> Episode:
         answer = strict_json.dumps(answer)
     return dataclasses.replace(
         episode,
-        rewards={} if reward is None else {AGENT_TERM: float(reward)},
+        rewards={} if reward is None else scorer.weigh_step({AGENT_TERM: reward}),
         success=None if fields.get("success") is None else bool(fields["success"]),
         final_answer=answer,
         state=strict_json.loads(strict_json.dumps(others)),

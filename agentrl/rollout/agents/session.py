@@ -6,19 +6,17 @@ import hashlib
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
+from typing import Any
 
-from agentrl.chat.template import Chat
 from agentrl.config.settings import RolloutSettings
-from agentrl.episode import Json, Message, StopReason, Turn
+from agentrl.episode import StopReason
 from agentrl.rollout.agents.branches import Exchange, continued_prompt, find_parent, first_difference
 from agentrl.rollout.chat_api.completion import build_prompt, read_answer, shown_tools
 from agentrl.rollout.chat_api.requests import ApiError, ChatRequest, Completion, ContextFull
-
-# Samples a turn from a prompt's ids, the most tokens that it may have, a seed, and the prompt's messages and tools.
-SampleTurn = Callable[[tuple[int, ...], int, int, Sequence[Message], Sequence[Json]], Awaitable[Turn]]
+from agentrl.rollout.sources import TokenSource
+from agentrl.system.timeouts.supervisor import TICKS
 
 
 @dataclass
@@ -40,16 +38,21 @@ class AgentSession(ABC):
         self.last_refusal: ApiError | None = None
         self.engine_error: Exception | None = None
         self.difference: str | None = None  # why a request first began a new branch
-        self.last_active = time.monotonic()
 
         self._settings = settings
+        self._last_active = time.monotonic()
         self._attempts: list[_Attempt] = []
         self._turns_taken = 0
 
-    @property
-    def is_busy(self) -> bool:
-        """Whether the agent is waiting for the model."""
-        return any(attempt.waiting_clients for attempt in self._attempts)
+    async def wait(self, end: asyncio.Future[Any]) -> bool:
+        """Waits for the agent's `end`. False if it is silent for too long. Waiting for the model is no silence."""
+        silent_ticks = 0
+        while silent_ticks < TICKS and not end.done():
+            tick_began = time.monotonic()
+            await asyncio.wait([end], timeout=self._settings.timeout / TICKS)
+            is_busy = any(attempt.waiting_clients for attempt in self._attempts)
+            silent_ticks = 0 if is_busy or self._last_active > tick_began else silent_ticks + 1
+        return end.done()
 
     async def complete(self, request: ChatRequest, is_retry: bool = False) -> Completion:
         """A request that repeats another gets a new sample, unless it `is_retry` or the other's answer was lost."""
@@ -68,7 +71,7 @@ class AgentSession(ABC):
             raise
         finally:
             attempt.waiting_clients -= 1
-            self.last_active = time.monotonic()
+            self._last_active = time.monotonic()
 
         if not attempt.was_delivered:
             attempt.was_delivered = True
@@ -108,14 +111,14 @@ class AgentSession(ABC):
 
 
 class PolicySession(AgentSession):
-    """The answers are sampled from the policy, and keep their ids."""
+    """The answers come as tokens, and keep their ids."""
 
-    def __init__(self, chat: Chat, settings: RolloutSettings, sample: SampleTurn, seed: str, thinking: bool) -> None:
-        super().__init__(settings)
-        self._chat = chat
-        self._sample = sample
-        self._seed = seed
-        self._thinking = thinking
+    def __init__(self, source: TokenSource) -> None:
+        super().__init__(source.framing.limits)
+        self._source = source
+        self._chat = source.framing.chat
+        self._seed = source.framing.seed
+        self._thinking = source.framing.thinking
         self._prompts: Counter[bytes] = Counter()  # how often each was sampled from, by its digest
 
     async def _answer(self, request: ChatRequest) -> Exchange:
@@ -135,7 +138,7 @@ class PolicySession(AgentSession):
         digest = self._digest(prompt.ids)
         turn_seed = int.from_bytes(digest[:4]) >> 1
         try:
-            turn = await self._sample(prompt.ids, room, turn_seed, request.messages, shown_tools(request))
+            turn = await self._source.write(prompt.ids, room, turn_seed, request.messages, shown_tools(request))
         except Exception as error:
             self.engine_error = error
             raise ApiError(str(error), HTTPStatus.INTERNAL_SERVER_ERROR) from error

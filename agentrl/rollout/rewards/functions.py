@@ -6,7 +6,7 @@ import logging
 import math
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from agentrl.episode import Episode
 from agentrl.errors import Failure, brief, user_traceback
@@ -22,7 +22,28 @@ Parts = dict[str, float]  # an episode's score by name. A plain number has one p
 Outcome = Parts | Exception
 
 
-class RewardTerm:
+class Grade(NamedTuple):
+    """What one term makes of one episode. Without parts, the term does not apply to it."""
+
+    parts: Parts
+    reason: str | None = None
+
+
+@runtime_checkable
+class Term(Protocol):
+    """One summand of the reward: a function, a reward model or a judge."""
+
+    name: str
+
+    @property
+    def may_have_parts(self) -> bool:
+        """Whether a score may come under other names than the term's."""
+
+    async def grade(self, episodes: Sequence[Episode]) -> list[Grade | Failure]:
+        """For each episode its grade, or why it has none. A failure never counts as a score of 0."""
+
+
+class FunctionTerm:
     """A reward function under its name. If its parameter is named `episode`, it takes one at a time, or else a batch.
 
     A user's function runs under `timeout`. Our own have None, and are simply called.
@@ -34,7 +55,7 @@ class RewardTerm:
         self._timeout = timeout
         self._signature = inspect.signature(function)
         self._takes_one = list(self._signature.parameters)[:1] == ["episode"]
-        self._on_loop = inspect.iscoroutinefunction(function)
+        self._is_async = inspect.iscoroutinefunction(function)
 
     @property
     def may_have_parts(self) -> bool:
@@ -45,16 +66,15 @@ class RewardTerm:
         words = set(re.findall(r"\w+", inspect.formatannotation(annotation)))
         return not words <= {"float", "int", "bool", "None", "Optional", "list", "Sequence", "collections", "abc"}
 
-    async def __call__(self, episodes: Sequence[Episode]) -> list[Parts | Failure]:
-        """For each episode its score, or why it has none. A failure never counts as a score of 0."""
+    async def grade(self, episodes: Sequence[Episode]) -> list[Grade | Failure]:
         if self._takes_one:
             outcomes = await self._score_singly(episodes)
         else:
             outcomes = await self._score_together(episodes)
 
-        results: list[Parts | Failure] = []
+        results: list[Grade | Failure] = []
         for episode, outcome in zip(episodes, outcomes, strict=True):
-            results.append(self._failure(episode, outcome) if isinstance(outcome, Exception) else outcome)
+            results.append(self._failure(episode, outcome) if isinstance(outcome, Exception) else Grade(outcome))
         return results
 
     async def _score_singly(self, episodes: Sequence[Episode]) -> list[Outcome]:
@@ -93,7 +113,7 @@ class RewardTerm:
         """
         if self._timeout is None:
             return [await self._score_one(episode) for episode in episodes]
-        if self._on_loop:
+        if self._is_async:
             return await asyncio.gather(*(self._score_one(episode) for episode in episodes))
 
         threads = asyncio.Semaphore(MAX_THREADS)
@@ -137,12 +157,7 @@ class RewardTerm:
 
         supervisor = Supervisor(self._timeout)
         try:
-            return await supervisor.call(f"the reward {self.name}", self._function, argument, on_loop=self._on_loop)
-        except Exception as error:
-            # signal.alarm and a module's SQLite connection work only on the main thread, and their errors say so.
-            if re.search(r"main thread|same thread|threaded", str(error)):
-                self._on_loop = True
-            raise
+            return await supervisor.call(f"the reward {self.name}", self._function, argument)
         finally:
             supervisor.stop()
 

@@ -5,7 +5,6 @@ import itertools
 import random
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from agentrl.config.llms import JudgeSettings
 from agentrl.data.answer_columns import ALIASES_KEY
@@ -13,6 +12,7 @@ from agentrl.engines.clients.interface import Llm, LlmError, LlmReply, LlmReques
 from agentrl.episode import Episode, Json, Message, StopReason, reply_places
 from agentrl.errors import MAX_ERROR_CHARS, Failure, brief
 from agentrl.model.tree.trie import common_prefix
+from agentrl.rollout.rewards.functions import Grade
 from agentrl.system.files import strict_json
 
 JUDGE_TERM = "judge"
@@ -47,16 +47,11 @@ _ENDINGS = {
 _CODE_BLOCK = re.compile(r"```(?:json)?(?P<code>.*)```", re.DOTALL)
 
 
-@dataclass(frozen=True)
-class Judgement:
-    """The judge's verdict on one episode."""
-
-    score: float  # from 0 to 1
-    reason: str
-
-
 class Judge:
-    """Call it with a batch of episodes, in which each group's stand together. `seed` shuffles what it ranks."""
+    """Grades a batch of episodes, in which each group's stand together. `seed` shuffles what it ranks."""
+
+    name = JUDGE_TERM
+    may_have_parts = False
 
     def __init__(self, llm: Llm, rubric: str, settings: JudgeSettings, group_size: int, seed: int) -> None:
         self._llm = llm
@@ -65,7 +60,7 @@ class Judge:
         self._most_together = group_size if settings.mode == "rank" else 1
         self._seed = seed
 
-    async def __call__(self, episodes: Sequence[Episode]) -> list[Judgement | Failure]:
+    async def grade(self, episodes: Sequence[Episode]) -> list[Grade | Failure]:
         """For each episode its verdict, or why there is none. A failure costs only the episodes of its request."""
         groups = []
         for _, members in itertools.groupby(episodes, key=lambda episode: episode.task):
@@ -76,14 +71,14 @@ class Judge:
         outcomes = await asyncio.gather(*(self._judge_or_fail(group) for group in groups))
         return list(itertools.chain.from_iterable(outcomes))
 
-    async def _judge_or_fail(self, group: Sequence[Episode]) -> Sequence[Judgement | Failure]:
+    async def _judge_or_fail(self, group: Sequence[Episode]) -> Sequence[Grade | Failure]:
         try:
             return await self._judge(group)
         except Exception as error:  # such as a local judge that runs out of memory on one long group
             reason = str(error) if isinstance(error, LlmError) else brief(error)
             return [Failure(episode.task.id, f"the judge gave no verdict: {reason}") for episode in group]
 
-    async def _judge(self, group: Sequence[Episode]) -> list[Judgement]:
+    async def _judge(self, group: Sequence[Episode]) -> list[Grade]:
         """Equal episodes are shown once, or their places in the list would give them different rewards."""
         keys = [strict_json.dumps(_quote(episode)) for episode in group]
         distinct = dict(zip(keys, group, strict=True))
@@ -199,5 +194,5 @@ def _read_verdict(answer: LlmReply, schema: Json) -> Json:
     return verdict
 
 
-def _judgement(verdict: Json) -> Judgement:
-    return Judgement(float(verdict["score"]), verdict["reason"])
+def _judgement(verdict: Json) -> Grade:
+    return Grade({JUDGE_TERM: float(verdict["score"])}, verdict["reason"])

@@ -12,10 +12,12 @@ from agentrl.chat.codec import Codec
 from agentrl.chat.loading import load_pretrained, split_revision
 from agentrl.config.settings import RewardSettings
 from agentrl.episode import Episode, Json, StopReason
-from agentrl.errors import InputError, brief
+from agentrl.errors import Failure, InputError, RunError, brief
 from agentrl.model.loading import restore_computed_buffers
 from agentrl.model.support import has_own_code
 from agentrl.rollout.rewards import internlm2
+from agentrl.rollout.rewards.functions import FunctionTerm, Grade
+from agentrl.rollout.rewards.scorer import MODEL_TERM
 from agentrl.rollout.rewards.terms import is_open_ended
 
 MAX_SCORE = 5.0  # scores are clipped to this, either way
@@ -27,6 +29,9 @@ class RewardModel:
 
     With `settings.offload`, the model waits on the CPU and is on `device` only while it scores.
     """
+
+    name = MODEL_TERM
+    may_have_parts = False
 
     def __init__(self, settings: RewardSettings, device: torch.device, dtype: torch.dtype) -> None:
         self._skip_unfinished = settings.skip_unfinished
@@ -50,6 +55,14 @@ class RewardModel:
         pad_id = self._tokenizer.pad_token_id
         can_pad = pad_id is not None and pad_id == getattr(config, "pad_token_id", None)
         self._batch_size = settings.batch if can_pad else 1
+
+    async def grade(self, episodes: Sequence[Episode]) -> list[Grade | Failure]:
+        """It may apply to few episodes. If it is broken, dropping those would train on all but the best."""
+        grades = await FunctionTerm(self.name, self, timeout=None).grade(episodes)
+        failures = [grade for grade in grades if isinstance(grade, Failure)]
+        if len(failures) > 1 and not any(grade.parts for grade in grades if isinstance(grade, Grade)):
+            raise RunError(f"the reward model failed twice on every episode that it was to score: {failures[0].reason}")
+        return grades
 
     def __call__(self, episodes: Sequence[Episode]) -> list[float | None]:
         """Each episode's score, or None where the term does not apply."""

@@ -59,6 +59,29 @@ def given_numbers(episode: Episode) -> set[Decimal]:
     return given
 
 
+def is_correct(episode: Episode) -> bool | None:
+    """Whether the episode made just its task's `calls` and stated its `answers`. None if the task has neither."""
+    task = episode.task
+    if task.calls is None and not task.answers:
+        return None
+    if task.calls is not None and not _matched_calls(episode) == len(task.calls) == len(episode.calls):
+        return False
+    return not task.answers or all(answers_stated(episode))
+
+
+def solves(episode: Episode) -> bool | None:
+    """Whether the episode is a success: the word of its environment or agent, or else `is_correct`.
+
+    Rewards, training and evaluation all go by this. None means that there is no notion of success.
+    """
+    return is_correct(episode) if episode.success is None else episode.success
+
+
+def _matched_calls(episode: Episode) -> int:
+    """Strings must be equal, also on BFCL's rows, whose own checker takes "-3" for "3"."""
+    return len(match_calls(expected_calls(episode.task, fold=str), episode.calls))
+
+
 def _texts(value: object) -> list[str]:
     return [str(item) for item in value] if isinstance(value, list | tuple) else []
 
@@ -120,9 +143,7 @@ def match(episode: Episode) -> float | None:
     task = episode.task
     if not task.calls or not task.extra.get("single_turn"):
         return None
-    calls_made = episode.calls
-    pairs = match_calls(expected_calls(task, fold=str), calls_made)
-    return CORRECT_REWARD * len(pairs) / max(len(task.calls), len(calls_made))
+    return CORRECT_REWARD * _matched_calls(episode) / max(len(task.calls), len(episode.calls))
 
 
 def arguments(episode: Episode) -> float | None:
@@ -133,8 +154,7 @@ def arguments(episode: Episode) -> float | None:
     task = episode.task
     if not task.calls:
         return None
-    pairs = match_calls(expected_calls(task, fold=str), episode.calls)
-    return _penalty(1 - len(pairs) / len(task.calls))
+    return _penalty(1 - _matched_calls(episode) / len(task.calls))
 
 
 def answer(episode: Episode) -> float | None:
@@ -145,8 +165,9 @@ def answer(episode: Episode) -> float | None:
 
 
 def success(episode: Episode) -> float | None:
-    """1 if the environment's `succeeded` says so, and 0 if it says not."""
-    return None if episode.success is None else float(episode.success)
+    """1 for a success, and 0 for a failure."""
+    solved = solves(episode)
+    return None if solved is None else float(solved)
 
 
 def progress(episode: Episode) -> float | None:
@@ -157,9 +178,8 @@ def progress(episode: Episode) -> float | None:
     task = episode.task
     shares = []
     if task.calls is not None:
-        matched = len(match_calls(expected_calls(task, fold=str), episode.calls))
         most = max(len(task.calls), len(episode.calls))
-        shares.append(matched / most if most else 1.0)
+        shares.append(_matched_calls(episode) / most if most else 1.0)
     if task.answers:
         shares.append(fmean(answers_stated(episode)))
     return PROGRESS_REWARD * fmean(shares) if shares else None

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from agentrl.episode import Episode, Json, StopReason
+from agentrl.rollout.rewards.terms import solves
 from agentrl.rollout.tool_errors import tool_error_rate
 
 _CLIP_TOLERANCE = 1e-6  # a reward this near the sum of its terms was only rounded
@@ -35,8 +36,8 @@ def term_means(episodes: Sequence[Episode]) -> Json:
 
 
 def success_metrics(episodes: Sequence[Episode]) -> Json:
-    """`success`: the share of successes among the episodes whose environment has told. Empty if none has."""
-    known = [episode.success for episode in episodes if episode.success is not None]
+    """`success`: the share of successes among the episodes that have a notion of it. Empty if none has."""
+    known = [solved for solved in map(solves, episodes) if solved is not None]
     return {"success": fmean(known)} if known else {}
 
 

@@ -12,7 +12,7 @@ from agentrl.config.settings import RolloutSettings
 from agentrl.episode import Episode, Json, Reply, StopReason, Task
 from agentrl.errors import Failure, RunError
 from agentrl.rollout.preflight import try_starting
-from agentrl.rollout.session import EnvSpec, score, try_replies
+from agentrl.rollout.session import EnvSpec, play_saved, score
 from agentrl.training.evaluation.prediction_files import Predictions, predicted_calls
 from agentrl.training.evaluation.verdicts import TaskResult, Verdict, verdict
 
@@ -119,7 +119,7 @@ async def _with_rewards(
     async for _ in try_starting(env_specs, list(tasks.values()), limits, check=lambda session: None):
         pass
 
-    played = await asyncio.gather(*(try_replies(env_specs, sample.episode, limits) for sample in samples))
+    played = await asyncio.gather(*(play_saved(env_specs, sample.episode, limits) for sample in samples))
     outcomes = await score(env_specs, played)
     failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
     if len(failures) == len(outcomes):

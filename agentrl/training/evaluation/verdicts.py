@@ -1,6 +1,5 @@
 """Judges an episode against its task: what it got right, and what it got wrong."""
 
-import dataclasses
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from typing import NotRequired, TypedDict
 from agentrl.data.gold import ExpectedCall, expected_calls, match_calls
 from agentrl.data.native import call_to_json
 from agentrl.episode import Call, Episode, Json, StopReason, Task
-from agentrl.rollout.rewards.terms import answers_stated
+from agentrl.rollout.rewards.terms import answers_stated, is_correct, solves
 
 FINGERPRINT_DIGITS = 12
 MAX_FAILURE_CHARS = 100
@@ -31,7 +30,7 @@ class Verdict(TypedDict):
     """
 
     id: str  # the task's
-    correct: bool | None  # the environment's `success` or, without one, whether all that the task states is met
+    correct: bool | None  # whether it `solves` its task, but on BFCL's rows by BFCL's checker
     calls_correct: bool | None  # exactly the expected calls were made, in any order
     names_correct: bool | None  # the right tools were called, whatever the arguments
     answer_correct: bool | None  # the final message states every answer; also None if a prediction saved no text
@@ -84,10 +83,17 @@ def verdict(episode: Episode, scored: bool = True, has_text: bool = True) -> Ver
         if has_text and not answer_correct:
             mistakes.append(_ANSWER_MISTAKES[episode.stop])
 
-    checks = [check for check in (calls_correct, answer_correct) if check is not None]
+    correct = solves(episode)
+    # Published BFCL figures compare strings loosely, so its accuracy does too. No reward does.
+    passes_only_loosely = calls_correct and answer_correct is not False and is_correct(episode) is False
+    if passes_only_loosely:
+        correct = True
+    if correct is False and not mistakes and episode.success is not None:
+        mistakes.append(_cause_of_failure(episode))
+
     judgement = Verdict(
         id=task.id,
-        correct=all(checks) if checks else None,
+        correct=correct,
         calls_correct=calls_correct,
         names_correct=names_correct,
         answer_correct=answer_correct if has_text else None,
@@ -99,10 +105,7 @@ def verdict(episode: Episode, scored: bool = True, has_text: bool = True) -> Ver
         reward=episode.reward if scored else None,
     )
     if episode.success is not None:
-        judgement["correct"] = episode.success
         judgement["success"] = episode.success
-        if not episode.success and not mistakes:
-            mistakes.append(_cause_of_failure(episode))
     if episode.reasons:
         judgement["reasons"] = dict(episode.reasons)
     if episode.state:
@@ -128,21 +131,6 @@ def judge_groups(groups: Sequence[Sequence[Episode]]) -> list[TaskResult]:
             verdicts = [verdict(episode) for episode in group]
             results.append(TaskResult(group[0].task, verdicts))
     return results
-
-
-def is_correct(episode: Episode) -> bool | None:
-    """Whether the episode made just its task's `calls` and stated its `answers`. None if the task has neither."""
-    return verdict(dataclasses.replace(episode, success=None))["correct"]
-
-
-def solves(episode: Episode) -> bool | None:
-    """The environment's `success`. Without one: whether the answers are right or, for a task without any, the calls."""
-    if episode.success is not None:
-        return episode.success
-    judgement = verdict(episode)
-    if episode.task.answers:
-        return judgement["answer_correct"]
-    return judgement["calls_correct"]
 
 
 def fingerprint(task: Task) -> str:

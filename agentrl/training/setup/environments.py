@@ -10,7 +10,8 @@ from agentrl.config.settings import AGENT_TERM, Source
 from agentrl.engines.clients.user import RecordedUser
 from agentrl.environment import TOOL_MARK, Environment, Reward, Tool
 from agentrl.errors import InputError
-from agentrl.rollout.rewards.judge import JUDGE_TERM, Judge
+from agentrl.rollout.rewards.functions import Term
+from agentrl.rollout.rewards.judge import JUDGE_TERM
 from agentrl.rollout.rewards.scorer import Scorer, check_weights
 from agentrl.rollout.session import EnvSpec
 from agentrl.system.files.modules import load_function, names_function
@@ -56,28 +57,28 @@ def open_env_specs(config: Config, samples: bool = True) -> Iterator[dict[str, E
     if config.user.model and not with_user:
         raise InputError("user.model is set, but the environment has no simulated user. Try --env dialogue.")
 
-    def make_scorer(name: str, reward_model: Reward | None, judge: Judge | None) -> Scorer:
+    def make_scorer(name: str, models: Sequence[Term]) -> Scorer:
         if config.agent.is_set:  # the environment then only demonstrates
-            return Scorer(extra_terms, config.reward, reward_model, [AGENT_TERM], config.rollout.timeout, judge)
+            return Scorer([*models, *extra_terms], config.reward, [AGENT_TERM], config.rollout.timeout)
         own = own_terms(config, sources[name])
-        rewards = [*own, *(term for term in extra_terms if not isinstance(term, str) or term not in own)]
+        added = [term for term in extra_terms if not isinstance(term, str) or term not in own]
         step_rewards = found[name].env_class.step_rewards
-        return Scorer(rewards, config.reward, reward_model, step_rewards, config.rollout.timeout, judge)
+        return Scorer([*models, *own, *added], config.reward, step_rewards, config.rollout.timeout)
 
     # Without the models, so that a misspelt name is refused before they are loaded.
     later_terms = [JUDGE_TERM] if config.judge.model else []
-    check_weights([make_scorer(name, None, None) for name in found], later_terms)
+    check_weights([make_scorer(name, ()) for name in found], later_terms)
 
     with contextlib.closing(Toolbox(config)) as toolbox:
         tools = {name: _tools_of(env, toolbox) for name, env in found.items()}
         judge = load_judge(config)
         make_user = load_user(config) if needs_user else None
-        reward_model = _load_reward_model(config)
+        models = [term for term in (judge, _load_reward_model(config)) if term]
         slots = asyncio.Semaphore(config.rollout.concurrency) if config.rollout.concurrency else None
         env_specs = {}
         for name, env in found.items():
             make_env = env_factory(sources[name], tools[name])
-            scorer = make_scorer(name, reward_model, judge)
+            scorer = make_scorer(name, models)
             env_specs[name] = EnvSpec(make_env, scorer, slots, user_parameter(env.env_class), make_user)
         yield env_specs
 
@@ -102,7 +103,7 @@ def _load_reward_terms(specs: Sequence[str]) -> list[str | Reward]:
     return [load_function(spec, "reward.functions") if names_function(spec) else spec for spec in specs]
 
 
-def _load_reward_model(config: Config) -> Reward | None:
+def _load_reward_model(config: Config) -> Term | None:
     if not config.reward.model:
         return None
     from agentrl.model.loading import choose_device

@@ -16,8 +16,7 @@ from agentrl.config.config import Config
 from agentrl.config.settings import LoraSettings, RolloutSettings
 from agentrl.engines.engine import Engine
 from agentrl.episode import Task
-from agentrl.rollout.api_runner import ApiRunner
-from agentrl.rollout.runner import RolloutRunner
+from agentrl.rollout.runner import ApiRunner, RolloutRunner
 from agentrl.training.setup.environments import open_env_specs
 from agentrl.training.setup.llms import load_llm
 

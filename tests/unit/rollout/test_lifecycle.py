@@ -9,6 +9,7 @@ import threading
 import pytest
 
 from agentrl import Environment, Observation, Step, Task, Tool
+from agentrl.config.settings import RewardSettings
 from agentrl.errors import InputError, RunError
 from agentrl.rollout.tool_errors import tool_error_rate
 from tests.helpers.episodes import Script, ask, call, make_runner, play
@@ -192,20 +193,18 @@ def test_a_slip_in_succeeded_is_named(succeeded, message):
         sample(make_runner(env=env), "a")
 
 
-def test_an_older_environment_may_use_the_new_names_for_other_things():
-    class Older(Environment):
-        async def reset(self, task):
-            self.succeeded = False
-            return Observation(task.messages)
+def test_a_steps_reward_is_weighted_wherever_it_is_seen():
+    seen = []
+
+    class Paying(AsyncDatabase):
+        step_rewards = ("paid",)
+        rewards = (lambda episode: seen.append((episode.rewards, episode.turn_rewards)),)
 
         async def step(self, reply):
-            return Step(done=True, rewards={"closed": self.close("ticket")})
+            return Step(done=True, rewards={"paid": 2})
 
-        def close(self, ticket):
-            return 1.0
-
-    episode = play(make_runner(env=Older), ["Hi."])
-    assert (episode.success, episode.reward) == (None, 1.0)
+    episode = play(make_runner(env=Paying, reward=RewardSettings(weights={"paid": 3})), ["Hi."])
+    assert seen == [(episode.rewards, episode.turn_rewards)] == [({"paid": 6}, ({"paid": 6},))]
 
 
 def test_a_tool_that_always_fails_is_named_once_but_not_for_the_models_mistakes(caplog):

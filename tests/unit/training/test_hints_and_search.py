@@ -7,7 +7,7 @@ import pytest
 
 from agentrl.config.settings import AgentSettings
 from agentrl.rollout.agents.player import open_player
-from agentrl.rollout.runner import SEARCH_TOP_K, Aid
+from agentrl.rollout.sources import SEARCH_TOP_K, Aid
 from tests.helpers.agents import write_agent
 from tests.helpers.episodes import Script, ask, call, make_runner
 from tests.helpers.files import read_lines, write_rows

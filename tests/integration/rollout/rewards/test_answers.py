@@ -5,9 +5,9 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from agentrl.report.replay.old_answer_rule import answers_stated_then
 
 from agentrl.episode import Episode, Reply, StopReason
-from agentrl.report.replay.old_answer_rule import answers_stated_then
 from agentrl.rollout.rewards import expressions
 from agentrl.rollout.rewards.answers import states_answers
 from agentrl.rollout.rewards.terms import answers_stated

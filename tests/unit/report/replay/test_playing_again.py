@@ -2,7 +2,8 @@
 
 import pytest
 
-from agentrl.report.replay.old_answer_rule import answers_stated_then
+from agentrl.report.replay.check import RULE_CHANGED
+from agentrl.runs.episodes import VERSION
 from tests.helpers.episodes import call
 from tests.helpers.replays import make_tally_add_squares, write_scripted_run
 
@@ -58,22 +59,27 @@ def test_another_model_takes_over_from_a_turn_whose_context_is_the_recorded_one(
     assert "not the recorded one" in err
 
 
-def test_check_tells_a_changed_rule_for_answers_from_a_changed_run(cli, tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize("version", [2, VERSION])
+def test_check_tells_a_changed_rule_from_a_changed_run(cli, tiny, tmp_path, monkeypatch, version):
     calls = [call("tally", n=2), call("tally", n=3)]
-    with monkeypatch.context() as older_release:
-        older_release.setattr(
-            "tests.helpers.replays.SCRIPTS", [[*calls, text] for text in ("-$5", "5. I used 7 tools.", "5")]
-        )
-        for module in ("rewards.terms", "evaluation.verdicts"):
-            older_release.setattr(f"agentrl.{module}.answers_stated", answers_stated_then)
+    with monkeypatch.context() as other_release:
+        other_release.setattr("tests.helpers.replays.SCRIPTS", [[*calls, text] for text in ("4 or 5", "5")])
+        other_release.setattr("agentrl.rollout.rewards.terms.answers_stated", lambda episode: ["5" in episode.answer])
+        other_release.setattr("agentrl.runs.episodes.VERSION", version)
         run = write_scripted_run(tmp_path, tiny())
 
-    status, out, _ = cli("replay", run, "--check", "--step=1")
+    status, out, err = cli("replay", run, "--check", "--step=1")
+    if version == VERSION:
+        assert (status, "1 of 2 episodes differ" in err, "rule" in out) == (1, True, False)
+        return
     assert status == 0
     assert out.splitlines() == [
-        "train-1-0-0: the rule for answers has changed since this run: reward/answer was 2.5, and is now 0.0",
-        "train-1-0-1: the rule for answers has changed since this run: reward/answer was 0.0, and is now 2.5",
-        "The run is intact, but the rule for answers has changed since it was made: 2 of 3 episodes are now judged "
-        "otherwise.",
+        f"train-1-0-0: {RULE_CHANGED}: success was true, and is now false",
+        f"train-1-0-0: {RULE_CHANGED}: reward/answer was 2.5, and is now 0.0",
+        f"train-1-0-0: {RULE_CHANGED}: the reward was 3.0, and is now 0.5",
+        "The run is intact, but the rule for what is right has changed since it was made: 1 of 2 episodes are now "
+        "judged otherwise.",
     ]
-    assert "3 of 3 episodes differ" in cli("replay", run, "--check", "--step=1", "--reward.weights.calls=2")[2]
+    assert "2 of 2 episodes differ" in cli("replay", run, "--check", "--step=1", "--reward.weights.answer=0")[2]
+    make_tally_add_squares(run)
+    assert "2 of 2 episodes differ" in cli("replay", run, "--check", "--step=1")[2]

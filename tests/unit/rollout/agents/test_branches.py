@@ -8,10 +8,10 @@ import pytest
 from agentrl import StopReason
 from agentrl.chat.template import Chat
 from agentrl.config.settings import RolloutSettings
-from agentrl.engines.engine import SamplingParams
 from agentrl.rollout.agents.branches import to_episode
 from agentrl.rollout.agents.session import PolicySession
 from agentrl.rollout.chat_api import routes
+from agentrl.rollout.sources import Aid, EngineSource, Framing
 from tests.helpers.episodes import Script, ask, call
 from tests.helpers.files import read_lines, shared
 from tests.helpers.models import tiny_tokenizer
@@ -29,11 +29,11 @@ class Client:
         self.chat = Chat(tiny_tokenizer())
         self.engine = Script(self.chat, replies)
         settings = RolloutSettings(**{"turns": 9, "max_new_tokens": 400, "max_tokens": 9000, **limits})
-        self.session = PolicySession(self.chat, settings, self.sample, "seed", thinking=False)
+        self.session = PolicySession(EngineSource(Framing(ask(), self.chat, settings, seed="seed"), self, 1.0, Aid()))
 
-    async def sample(self, ids, max_new_tokens, seed, messages, tools):
+    async def generate(self, ids, sampling):
         await asyncio.sleep(0.01)
-        return await self.engine.generate(ids, SamplingParams(1.0, max_new_tokens, self.chat.stop_ids, seed))
+        return await self.engine.generate(ids, sampling)
 
     def send(self, body, path=CHAT):
         raw = body if isinstance(body, bytes) else json.dumps(body).encode()

@@ -98,13 +98,13 @@ def test_quick_sync_calls_are_made_in_order():
     assert rewards == [generator.random() for _ in EPISODES]
 
 
-def test_a_function_that_needs_the_main_thread_gets_it():
+def test_an_async_function_runs_on_the_loops_thread():
     connection = sqlite3.connect(":memory:")
 
-    def queries(episode):
+    async def queries(episode):
         return connection.execute("SELECT 1").fetchone()[0]
 
-    def sets_an_alarm(episodes):
+    async def sets_an_alarm(episodes):
         signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
         return [1] * len(episodes)
 

@@ -30,7 +30,7 @@ def scored(api, episodes, mode="score", rubric=None, group=8, **settings):
     config = Config(
         judge=JudgeSettings(api.url, retries=0, model="m", mode=mode, rubric=rubric), group=group, **settings
     )
-    return asyncio.run(Scorer((), config.reward, judge=load_judge(config))(episodes))
+    return asyncio.run(Scorer([load_judge(config)], config.reward)(episodes))
 
 
 def shown_answers(body):

@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from agentrl import Call
+from agentrl import Call, is_correct
 from agentrl.episode import StopReason
-from agentrl.training.evaluation.report import mean_metrics
+from agentrl.training.evaluation.report import held_out_metrics, mean_metrics
 from agentrl.training.evaluation.verdicts import judge_groups, verdict
 from tests.helpers.episodes import ask, call, make_runner, play
 
@@ -49,11 +49,12 @@ def test_bfcl_loose_strings_pass_but_earn_less_than_exact_ones():
 
     loose = play(make_runner(), [call("f", n="-3")], task)
     assert verdict(loose)["correct"] is True
-    assert loose.rewards["progress"] == 0
+    assert (loose.reward, is_correct(loose)) == (0, False)
+    assert held_out_metrics([[loose]])["accuracy"] == 1
 
     exact = play(make_runner(), [call("f", n="three")], task)
     assert verdict(exact)["correct"] is True
-    assert exact.rewards["progress"] == 0.25
+    assert exact.reward == 1.25
 
 
 def test_calls_that_nothing_can_run_end_the_episode():
