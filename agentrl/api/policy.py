@@ -2,6 +2,7 @@
 
 import functools
 import math
+import secrets
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,12 @@ from agentrl.algorithms import losses
 from agentrl.algorithms.batch import Sample
 from agentrl.algorithms.learner import Learner, Objective
 from agentrl.api import saved
+from agentrl.api.backbone import SEED_BITS, Backbone
 from agentrl.api.data import Datum, Output, datum_to_sample
-from agentrl.api.sampler import Sampler, SharedResources
+from agentrl.api.sampler import FixedWeights, Sampler
 from agentrl.config.settings import OptimSettings
 from agentrl.episode import Turn
 from agentrl.errors import InputError
-from agentrl.model.policy import Policy
 
 LOSS_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "cross_entropy": losses.cross_entropy,
@@ -42,18 +43,18 @@ class LoraPolicy:
     Bad input raises a ValueError, before anything changes.
     """
 
-    def __init__(self, shared: SharedResources, policy: Policy, shape: saved.AdapterShape, base: str) -> None:
-        self._shared = shared
-        self._policy = policy
+    def __init__(self, backbone: Backbone, shape: saved.AdapterShape, seed: int | None = None) -> None:
+        self._backbone = backbone
         self._shape = shape
-        self._base_fingerprint = base
-        self._learner = Learner(policy, OptimSettings())
+        self._policy = backbone.new_policy(shape, secrets.randbits(SEED_BITS) if seed is None else seed)
+        self._learner = Learner(self._policy, OptimSettings())
         self._sampler: Sampler | None = None  # of the current weights
 
     def sampler(self) -> Sampler:
         """A sampler of the weights as they are now. It keeps them, whatever is trained later."""
         if self._sampler is None:
-            self._sampler = Sampler(self._shared, self._policy, self._policy.snapshot())
+            weights = FixedWeights(self._backbone, self._policy, self._policy.snapshot())
+            self._sampler = Sampler(self._backbone, weights)
         return self._sampler
 
     def sample(self, prompts: Sequence[Sequence[int]], samples: int = 1, **options: Any) -> list[list[Turn]]:
@@ -144,12 +145,12 @@ class LoraPolicy:
         """
         optimizer_state = self._learner.state() if optimizer else None
         path = Path(folder).expanduser().resolve()
-        saved.write_adapter(path, self._policy, self._shape, self._base_fingerprint, optimizer_state)
+        saved.write_adapter(path, self._policy, self._shape, self._backbone.fingerprint, optimizer_state)
 
     def load(self, folder: str | Path, optimizer: bool = True) -> None:
         """Reads what `save` wrote, and drops accumulated gradients. Without `optimizer`, Adam starts anew."""
         path = Path(folder).expanduser()
-        shape = saved.read_shape(path, self._base_fingerprint)
+        shape = self._backbone.saved_shape(path)
         if shape != self._shape:
             raise InputError(f"the saved adapter has {shape}, and this one {self._shape}")
         optimizer_state = saved.read_optimizer_state(path) if optimizer else {}
@@ -167,7 +168,7 @@ class LoraPolicy:
 
         samples = []
         for index, datum in enumerate(data):
-            samples.append(datum_to_sample(datum, f"data[{index}]", self._shared.bounds, for_rl=loss in RL_LOSSES))
+            samples.append(datum_to_sample(datum, f"data[{index}]", self._backbone.bounds, for_rl=loss in RL_LOSSES))
         return samples
 
     def _run(self, samples: Sequence[Sample], objective: Objective, frozen: bool) -> Output:

@@ -6,21 +6,23 @@ import itertools
 import random
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
-from agentrl.api.data import TokenBounds
+from agentrl.api.backbone import SEED_BITS, Backbone
+from agentrl.api.saved import AdapterShape
+from agentrl.config.settings import LoraSettings
 from agentrl.engines.engine import SamplingParams
-from agentrl.engines.local.engine import LocalEngine
 from agentrl.episode import Turn
 from agentrl.errors import InputError
+from agentrl.model.lora import Layers
 from agentrl.model.policy import Policy, Row
 
 T = TypeVar("T")
 
-SEED_BITS = 63
 MIN_TEMPERATURE = 1e-6
 MAX_TEMPERATURE = 1e6
 STOP_WINDOW_MARGIN = 2  # tokens that are decoded beyond those that a stop string can span
@@ -36,68 +38,108 @@ class ReplyRequest(NamedTuple):
     sampling: SamplingParams
 
 
-@dataclass(frozen=True)
-class SharedResources:
-    """What all samplers and adapters of one model have in common."""
+def reply_requests(
+    backbone: Backbone,
+    prompt: Sequence[int],
+    samples: int,
+    max_tokens: int | None,
+    temperature: float,
+    stop: str | int | Sequence[str | int],
+    seed: int | None,
+    top_k: int,
+    top_p: float,
+) -> list[ReplyRequest]:
+    """Checks the options of `Sampler.sample`, and makes a request with a seed of its own for each sample."""
+    prompt_ids = backbone.bounds.check_ids(prompt, "the prompt")
 
-    tokenizer: Any
-    stop_ids: frozenset[int]  # the model's own end tokens
-    bounds: TokenBounds
-    engine: LocalEngine
+    room = backbone.bounds.context - len(prompt_ids)
+    if max_tokens is None:
+        max_tokens = room
+    if not 1 <= max_tokens <= room:
+        raise InputError(f"max_tokens is {max_tokens}, and must be at least 1 and at most {room} after this prompt")
 
-    def requests(
-        self,
-        prompt: Sequence[int],
-        samples: int,
-        max_tokens: int | None,
-        temperature: float,
-        stop: str | int | Sequence[str | int],
-        seed: int | None,
-        top_k: int,
-        top_p: float,
-    ) -> list[ReplyRequest]:
-        """Checks the options of `Sampler.sample`, and makes a request with a seed of its own for each sample."""
-        prompt_ids = self.bounds.check_ids(prompt, "the prompt")
+    valid_temperature = temperature == 0 or MIN_TEMPERATURE <= temperature <= MAX_TEMPERATURE
+    if samples < 1 or not valid_temperature or not 0 < top_p <= 1 or top_k < -1:
+        raise InputError("sampling needs samples >= 1, a temperature of 0 or 1e-6 to 1e6, and 0 < top_p <= 1")
 
-        room = self.bounds.context - len(prompt_ids)
-        if max_tokens is None:
-            max_tokens = room
-        if not 1 <= max_tokens <= room:
-            raise InputError(f"max_tokens is {max_tokens}, and must be at least 1 and at most {room} after this prompt")
+    stops = [stop] if isinstance(stop, str | int) else list(stop)
+    stop_strings = [item for item in stops if isinstance(item, str)]
+    if "" in stop_strings:
+        raise InputError("a stop string can't be empty")
+    ends = _stop_string_test(backbone.tokenizer, stop_strings) if stop_strings else None
 
-        valid_temperature = temperature == 0 or MIN_TEMPERATURE <= temperature <= MAX_TEMPERATURE
-        if samples < 1 or not valid_temperature or not 0 < top_p <= 1 or top_k < -1:
-            raise InputError("sampling needs samples >= 1, a temperature of 0 or 1e-6 to 1e6, and 0 < top_p <= 1")
+    stop_ids = backbone.stop_ids
+    extra_stop_ids = [item for item in stops if not isinstance(item, str)]
+    if extra_stop_ids:
+        stop_ids = stop_ids.union(backbone.bounds.check_ids(extra_stop_ids, "stop"))
 
-        stops = [stop] if isinstance(stop, str | int) else list(stop)
-        stop_strings = [item for item in stops if isinstance(item, str)]
-        if "" in stop_strings:
-            raise InputError("a stop string can't be empty")
-        ends = self._stop_string_test(stop_strings) if stop_strings else None
+    sampling = SamplingParams(temperature, max_tokens, stop_ids, ends=ends, top_k=top_k, top_p=top_p)
+    rng = random.Random(seed)
+    requests = []
+    for _ in range(samples):
+        seeded = dataclasses.replace(sampling, seed=rng.getrandbits(SEED_BITS))
+        requests.append(ReplyRequest(prompt_ids, seeded))
+    return requests
 
-        stop_ids = self.stop_ids
-        extra_stop_ids = [item for item in stops if not isinstance(item, str)]
-        if extra_stop_ids:
-            stop_ids = stop_ids.union(self.bounds.check_ids(extra_stop_ids, "stop"))
 
-        sampling = SamplingParams(temperature, max_tokens, stop_ids, ends=ends, top_k=top_k, top_p=top_p)
-        rng = random.Random(seed)
-        requests = []
-        for _ in range(samples):
-            seeded = dataclasses.replace(sampling, seed=rng.getrandbits(SEED_BITS))
-            requests.append(ReplyRequest(prompt_ids, seeded))
-        return requests
+def _stop_string_test(tokenizer: Any, stop_strings: Sequence[str]) -> Callable[[Sequence[int]], bool]:
+    """A function that says whether a reply has just reached one of the strings."""
+    # A token has at least one byte, so a string spans no more tokens than it has bytes.
+    window = STOP_WINDOW_MARGIN + max(len(string.encode()) for string in stop_strings)
 
-    def _stop_string_test(self, stop_strings: Sequence[str]) -> Callable[[Sequence[int]], bool]:
-        """A function that says whether a reply has just reached one of the strings."""
-        # A token has at least one byte, so a string spans no more tokens than it has bytes.
-        window = STOP_WINDOW_MARGIN + max(len(string.encode()) for string in stop_strings)
+    def reached_stop(output_ids: Sequence[int]) -> bool:
+        tail = tokenizer.decode(list(output_ids[-window:]))
+        return any(string in tail for string in stop_strings)
 
-        def reached_stop(output_ids: Sequence[int]) -> bool:
-            tail = self.tokenizer.decode(list(output_ids[-window:]))
-            return any(string in tail for string in stop_strings)
+    return reached_stop
 
-        return reached_stop
+
+class FixedWeights:
+    """An adapter's weights at one moment. It takes requests whose options differ, as a server's clients send them."""
+
+    def __init__(self, backbone: Backbone, policy: Policy, weights: dict[str, Tensor]) -> None:
+        self._backbone = backbone
+        self._policy = policy  # it runs with `weights` swapped in
+        self._weights = weights
+        self._version = next(_WEIGHT_VERSIONS)
+
+    @classmethod
+    def load(cls, backbone: Backbone, folder: str | Path | None) -> "FixedWeights":
+        """Those of the adapter that is saved in `folder` or, without one, of the base model."""
+        if folder is None:
+            # The base model is any adapter whose weights are 0.
+            policy = backbone.sampler_policy(AdapterShape(LoraSettings(rank=1), Layers()))
+            return cls(backbone, policy, {name: torch.zeros_like(value) for name, value in policy.parameters.items()})
+
+        policy = backbone.sampler_policy(backbone.saved_shape(folder))
+        policy.restore(Path(folder).expanduser())
+        return cls(backbone, policy, policy.snapshot())
+
+    def logprobs(self, sequences: Sequence[Sequence[int]]) -> list[list[float]]:
+        """For each sequence, the log-probs of all its tokens but the first."""
+        rows = []
+        for index, sequence in enumerate(sequences):
+            ids = self._backbone.bounds.check_ids(sequence, f"sequences[{index}]")
+            rows.append(Row(ids, range(1, len(ids))))
+
+        with self._policy.swap_weights(self._weights):
+            logprobs_by_row = self._policy.score_by_row(rows, lambda scores: scores.logprobs)
+        return [logprobs.tolist() for logprobs in logprobs_by_row]
+
+    def generate(self, groups: Sequence[Sequence[ReplyRequest]]) -> list[list[Turn]]:
+        """A reply for each request. All are sent at once, so that the engine can batch them."""
+        engine = self._backbone.engine
+
+        async def generate_all() -> list[list[Turn]]:
+            await engine.update_weights(self._policy, self._version)
+            pending_groups = []
+            for group in groups:
+                replies = [engine.generate(prompt_ids, sampling) for prompt_ids, sampling in group]
+                pending_groups.append(asyncio.gather(*replies))
+            return await asyncio.gather(*pending_groups)
+
+        with self._policy.swap_weights(self._weights):
+            return _run_to_completion(generate_all())
 
 
 class Sampler:
@@ -110,11 +152,9 @@ class Sampler:
         print(model.tokenizer.decode(replies[0].output_ids))
     """
 
-    def __init__(self, shared: SharedResources, policy: Policy, weights: dict[str, Tensor]) -> None:
-        self._shared = shared
-        self._policy = policy  # it runs with `weights` swapped in
+    def __init__(self, backbone: Backbone, weights: FixedWeights) -> None:
+        self._backbone = backbone
         self._weights = weights
-        self._version = next(_WEIGHT_VERSIONS)
 
     def sample(
         self,
@@ -140,35 +180,15 @@ class Sampler:
         groups = []
         for prompt in prompts:
             prompt_seed = rng.getrandbits(SEED_BITS)
-            requests = self._shared.requests(prompt, samples, max_tokens, temperature, stop, prompt_seed, top_k, top_p)
+            requests = reply_requests(
+                self._backbone, prompt, samples, max_tokens, temperature, stop, prompt_seed, top_k, top_p
+            )
             groups.append(requests)
-        return self._generate(groups)
+        return self._weights.generate(groups)
 
     def logprobs(self, sequences: Sequence[Sequence[int]]) -> list[list[float]]:
         """For each sequence, the log-probs of all its tokens but the first."""
-        rows = []
-        for index, sequence in enumerate(sequences):
-            ids = self._shared.bounds.check_ids(sequence, f"sequences[{index}]")
-            rows.append(Row(ids, range(1, len(ids))))
-
-        with self._policy.swap_weights(self._weights):
-            logprobs_by_row = self._policy.score_by_row(rows, lambda scores: scores.logprobs)
-        return [logprobs.tolist() for logprobs in logprobs_by_row]
-
-    def _generate(self, groups: Sequence[Sequence[ReplyRequest]]) -> list[list[Turn]]:
-        """A reply for each request. All are sent at once, so that the engine can batch them."""
-        engine = self._shared.engine
-
-        async def generate_all() -> list[list[Turn]]:
-            await engine.update_weights(self._policy, self._version)
-            pending_groups = []
-            for group in groups:
-                replies = [engine.generate(prompt_ids, sampling) for prompt_ids, sampling in group]
-                pending_groups.append(asyncio.gather(*replies))
-            return await asyncio.gather(*pending_groups)
-
-        with self._policy.swap_weights(self._weights):
-            return _run_to_completion(generate_all())
+        return self._weights.logprobs(sequences)
 
 
 def _run_to_completion(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -16,6 +16,7 @@ from agentrl.model.policy import Policy
 from agentrl.system.files.atomic import atomic, write_lines
 from agentrl.system.files.reading import file_digest
 
+DEFAULT_ALPHA = 32.0
 FORMAT_VERSION = 1
 INFO_FILE = "trainer/adapter.json"
 OPTIMIZER_FILE = "trainer/state.safetensors"
@@ -31,6 +32,13 @@ class AdapterShape:
     def __str__(self) -> str:
         layers = ", ".join(name for name, trained in vars(self.layers).items() if trained)
         return f"rank {self.lora.rank} and alpha {self.lora.alpha:g} on {layers}"
+
+
+def new_shape(rank: int, alpha: float, layers: Layers) -> AdapterShape:
+    """The shape that a user asks for. Raises InputError."""
+    if rank < 1 or not alpha > 0 or not (layers.attention or layers.mlp or layers.unembed):
+        raise InputError("an adapter needs a rank of at least 1, an alpha above 0, and some layers to train")
+    return AdapterShape(LoraSettings(rank, alpha), layers)
 
 
 def write_adapter(

@@ -12,6 +12,7 @@ from pathlib import Path
 from agentrl.api.tinker_server.settings import ServeConfig
 from agentrl.api.tinker_server.store import WeightsStore
 from agentrl.config.parsing import parse_settings
+from agentrl.config.settings import ComputeSettings
 from agentrl.errors import InputError
 from agentrl.report.replay.export_model import is_adapter, write_model
 from agentrl.system import http_server
@@ -55,22 +56,16 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _serve(config: ServeConfig, model_path: str, listener: socket.socket, store: WeightsStore, user_key: str) -> None:
-    from agentrl.api.model import Model
+    from agentrl.api.backbone import Backbone
     from agentrl.api.tinker_server.app import make_app
     from agentrl.api.tinker_server.chat import ChatRoutes
     from agentrl.api.tinker_server.operations import TinkerService
 
-    model = Model(
-        model_path,
-        device=config.compute.device,
-        precision=config.compute.precision,
-        micro_batch_tokens=config.compute.micro_batch_tokens,
-        max_tokens=config.limits.tokens,
-    )
+    backbone = Backbone(model_path, ComputeSettings(**vars(config.compute)), config.limits.tokens)
     api_key = user_key or f"tml-{secrets.token_urlsafe(24)}"
 
-    with contextlib.closing(TinkerService(model, config, store)) as service:
-        chat = ChatRoutes(model, config.alias or config.model, config.template, service.worker)
+    with contextlib.closing(TinkerService(backbone, config, store)) as service:
+        chat = ChatRoutes(backbone, config.alias or config.model, config.template, service.worker)
         log.info("Serving %s. States are kept in %s. For a client:", config.model, store.folder)
         printed_key = "$AGENTRL_API_KEY" if user_key else api_key  # the user's own key stays out of logs
         _print_client_environment(http_server.url_of(listener, config.host), printed_key)

@@ -7,8 +7,8 @@ from http import HTTPStatus
 
 from aiohttp import web
 
-from agentrl.api.model import Model
-from agentrl.api.sampler import ReplyRequest
+from agentrl.api.backbone import Backbone
+from agentrl.api.sampler import FixedWeights, ReplyRequest, reply_requests
 from agentrl.api.tinker_server.worker import ModelWorker, WorkItem
 from agentrl.chat.template import Chat
 from agentrl.episode import Json
@@ -23,14 +23,14 @@ DEFAULT_MAX_TOKENS = 1024
 class ChatRoutes:
     """Answers with the served model itself. Requests that arrive together are sampled as one batch."""
 
-    def __init__(self, model: Model, name: str, template: str | None, worker: ModelWorker) -> None:
-        self._model = model
+    def __init__(self, backbone: Backbone, name: str, template: str | None, worker: ModelWorker) -> None:
+        self._backbone = backbone
         self._name = name
         self._worker = worker
-        self._sampler = model.sampler()
+        self._weights = FixedWeights.load(backbone, folder=None)
         self._chat: Chat | InputError
         try:
-            self._chat = Chat(model.tokenizer, template, model._shared.stop_ids)
+            self._chat = Chat(backbone.tokenizer, template, backbone.stop_ids)
         except InputError as error:
             if template:
                 raise
@@ -46,10 +46,10 @@ class ChatRoutes:
         if request.biased:
             raise ApiError("agentrl supports no penalties and no logit_bias", code="unsupported")
 
-        shared = self._model._shared
         prompt = build_prompt(chat, request, thinking=bool(request.thinking))
-        room = prompt.room(request, request.max_tokens or DEFAULT_MAX_TOKENS, shared.bounds.context)
-        [reply_request] = shared.requests(
+        room = prompt.room(request, request.max_tokens or DEFAULT_MAX_TOKENS, self._backbone.bounds.context)
+        [reply_request] = reply_requests(
+            self._backbone,
             prompt.ids,
             samples=1,
             max_tokens=room,
@@ -67,5 +67,5 @@ class ChatRoutes:
         return read_answer(chat, request, prompt, result["turn"], secrets.token_hex(12)).completion
 
     def _sample(self, batch: Sequence[ReplyRequest]) -> list[Json]:
-        [turns] = self._sampler._generate([batch])
+        [turns] = self._weights.generate([batch])
         return [{"turn": turn} for turn in turns]

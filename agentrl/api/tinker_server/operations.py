@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
+from agentrl.api import saved
+from agentrl.api.backbone import Backbone
 from agentrl.api.data import Output
-from agentrl.api.model import Model
 from agentrl.api.policy import LoraPolicy
+from agentrl.api.sampler import FixedWeights
 from agentrl.api.tinker_server import messages
 from agentrl.api.tinker_server.sampling import SamplingWork, prepare_sampling, sample_batch
 from agentrl.api.tinker_server.sessions import ClientModel, ClientSampler, SessionRegistry
@@ -18,6 +20,7 @@ from agentrl.api.tinker_server.store import WeightsStore
 from agentrl.api.tinker_server.worker import ModelWorker, WorkItem
 from agentrl.episode import Json
 from agentrl.errors import InputError
+from agentrl.model.lora import Layers
 from agentrl.system.files.atomic import remove
 
 QUEUED_BODIES = 8  # the requests in the queue may add up to this many times the largest body
@@ -30,17 +33,17 @@ class TinkerService:
     Where there is work to queue, the response holds a `request_id`, under which the client fetches the result.
     """
 
-    def __init__(self, model: Model, config: ServeConfig, store: WeightsStore) -> None:
+    def __init__(self, backbone: Backbone, config: ServeConfig, store: WeightsStore) -> None:
         self.limits = config.limits
         self.sessions = SessionRegistry(config.limits, self._free_sampler)
-        self._model = model
+        self._backbone = backbone
         self._store = store
-        self._load_sampler = functools.lru_cache(SAMPLERS_IN_MEMORY)(model.sampler)
+        self._load_weights = functools.lru_cache(SAMPLERS_IN_MEMORY)(functools.partial(FixedWeights.load, backbone))
 
         self._alias = config.alias
-        self._accepted_names = (model.name, config.model.rstrip("/"), config.alias)
-        self._reported_name = model.name
-        if model.name.count("/") == 2:  # clients would take it for a hub model's variant, and cut it
+        self._accepted_names = (backbone.name, config.model.rstrip("/"), config.alias)
+        self._reported_name = backbone.name
+        if backbone.name.count("/") == 2:  # clients would take it for a hub model's variant, and cut it
             self._reported_name += "/"
 
         self.worker = ModelWorker(
@@ -58,7 +61,7 @@ class TinkerService:
         names = [self._reported_name]
         if self._alias:
             names.append(self._alias)
-        context = self._model._shared.bounds.context
+        context = self._backbone.bounds.context
         return {"supported_models": [{"model_name": name, "max_context_length": context} for name in names]}
 
     # Training
@@ -69,18 +72,20 @@ class TinkerService:
         if not 1 <= lora.rank <= self.limits.rank:
             raise InputError(f"the rank must be from 1 to {self.limits.rank}. See --limits.rank.")
 
-        def make_policy() -> LoraPolicy:
-            return self._model.lora(
-                lora.rank, seed=lora.seed, attention=lora.train_attn, mlp=lora.train_mlp, unembed=lora.train_unembed
-            )
+        def create(client_model: ClientModel) -> None:
+            layers = Layers(lora.train_attn, lora.train_mlp, lora.train_unembed)
+            shape = saved.new_shape(lora.rank, saved.DEFAULT_ALPHA, layers)
+            client_model.rank = lora.rank
+            client_model.policy = LoraPolicy(self._backbone, shape, lora.seed)
 
-        return self._queue_new_model(request, make_policy, result={"type": "create_model"})
+        return self._queue_new_model(request, create, result={"type": "create_model"})
 
     def get_info(self, request: messages.ModelRequest) -> Json:
         """Describe an adapter and its base model."""
-        policy = self.sessions.model(request.model_id).require_policy()
+        client_model = self.sessions.model(request.model_id)
+        client_model.require_policy()
         model_data = {
-            "arch": self._model._base.config.model_type,
+            "arch": self._backbone.architecture,
             "model_name": self._reported_name,
             "tokenizer_id": self._reported_name,
         }
@@ -89,7 +94,7 @@ class TinkerService:
             "model_name": self._reported_name,
             "model_data": model_data,
             "is_lora": True,
-            "lora_rank": policy._shape.lora.rank,
+            "lora_rank": client_model.rank,
         }
 
     def unload_model(self, request: messages.ModelRequest) -> Json:
@@ -169,8 +174,16 @@ class TinkerService:
         """Load a saved adapter into the model that the request names, or else into a new one."""
         folder = self._store.saved_folder(request.path)
         result = {"path": request.path}
+
+        def create(client_model: ClientModel) -> None:
+            shape = self._backbone.saved_shape(folder)
+            policy = LoraPolicy(self._backbone, shape)
+            policy.load(folder, request.optimizer)
+            client_model.rank = shape.lora.rank
+            client_model.policy = policy
+
         if request.model_id is None:
-            return self._queue_new_model(request, lambda: self._model.load(folder, request.optimizer), result)
+            return self._queue_new_model(request, create, result)
 
         def work(policy: LoraPolicy) -> Json:
             policy.load(folder, request.optimizer)
@@ -180,7 +193,7 @@ class TinkerService:
 
     def weights_info(self, request: messages.WeightsInfoRequest) -> Json:
         """Describe a saved adapter."""
-        shape = self._model._shape_of(self._store.saved_folder(request.tinker_path))
+        shape = self._backbone.saved_shape(self._store.saved_folder(request.tinker_path))
         return {
             "base_model": self._reported_name,
             "is_lora": True,
@@ -226,13 +239,13 @@ class TinkerService:
         request.require_supported()
         if request.num_samples > self.limits.samples:
             raise InputError(f"num_samples is at most {self.limits.samples}. See --limits.samples.")
-        work = prepare_sampling(request, self._model)
+        work = prepare_sampling(request, self._backbone)
 
         sampler_id = request.sampling_session_id
         folder = self.sessions.sampler(sampler_id).folder
 
         def run_batch(batch: Sequence[SamplingWork]) -> list[Json]:
-            return sample_batch(self._load_sampler(folder), batch)
+            return sample_batch(self._load_weights(folder), batch)
 
         item = WorkItem(run_batch, work, body_bytes, batch_key=sampler_id, num_samples=request.num_samples)
         request_id = self.sessions.start_sample_request(sampler_id, request.seq_id, lambda: self.worker.submit(item))
@@ -243,7 +256,7 @@ class TinkerService:
         """Check and copy saved weights. That is done in the queue, where no save can be half way."""
 
         def work() -> Json:
-            self._model._shape_of(self._store.saved_folder(path))  # refuses damaged files, and another base model's
+            self._backbone.saved_shape(self._store.saved_folder(path))  # refuses what is damaged, or another model's
             return {"folder": self._store.snapshot(path)}
 
         result = await asyncio.wrap_future(self._queue(work))
@@ -283,7 +296,7 @@ class TinkerService:
     def _queue_new_model(
         self,
         request: messages.CreateModelRequest | messages.LoadWeightsRequest,
-        make_policy: Callable[[], LoraPolicy],
+        create: Callable[[ClientModel], None],
         result: Json,
     ) -> Json:
         """Queue the making of a model, once however often the request is sent. Its id can be used at once."""
@@ -293,7 +306,7 @@ class TinkerService:
         client_model = ClientModel()
 
         def work() -> Json:
-            client_model.policy = make_policy()
+            create(client_model)
             return result | {"model_id": model_id}
 
         def start() -> Future[Json]:
@@ -308,7 +321,7 @@ class TinkerService:
     def _require_our_model(self, name: str | None) -> None:
         if name is not None and name.rstrip("/") not in self._accepted_names:
             raise InputError(
-                f"this server has {self._model.name}, not {name}. To answer to that name, pass it as --alias."
+                f"this server has {self._backbone.name}, not {name}. To answer to that name, pass it as --alias."
             )
 
 

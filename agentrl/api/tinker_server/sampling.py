@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from agentrl.api.model import Model
-from agentrl.api.sampler import ReplyRequest, Sampler
+from agentrl.api.backbone import Backbone
+from agentrl.api.sampler import FixedWeights, ReplyRequest, reply_requests
 from agentrl.api.tinker_server.messages import SampleRequest
 from agentrl.episode import Json, Turn
 
@@ -18,11 +18,12 @@ class SamplingWork:
     num_scored: int  # how many of the prompt's last tokens get a log-prob
 
 
-def prepare_sampling(request: SampleRequest, model: Model) -> SamplingWork:
+def prepare_sampling(request: SampleRequest, backbone: Backbone) -> SamplingWork:
     """Check a request's prompt and parameters against the model. Raises InputError."""
     prompt_ids = request.prompt.token_ids()
     params = request.sampling_params
-    generations = model._shared.requests(
+    generations = reply_requests(
+        backbone,
         prompt_ids,
         request.num_samples,
         params.max_tokens,
@@ -39,11 +40,11 @@ def prepare_sampling(request: SampleRequest, model: Model) -> SamplingWork:
     return SamplingWork(prompt_ids, generations, num_scored)
 
 
-def sample_batch(sampler: Sampler, batch: Sequence[SamplingWork]) -> list[Json]:
+def sample_batch(weights: FixedWeights, batch: Sequence[SamplingWork]) -> list[Json]:
     """The result of each request, in the JSON form."""
     scored_prompts = [work.prompt_ids for work in batch if work.num_scored]
-    logprobs_of_scored = iter(sampler.logprobs(scored_prompts))
-    groups = sampler._generate([work.generations for work in batch])
+    logprobs_of_scored = iter(weights.logprobs(scored_prompts))
+    groups = weights.generate([work.generations for work in batch])
 
     results = []
     for work, turns in zip(batch, groups, strict=True):

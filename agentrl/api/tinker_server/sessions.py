@@ -25,6 +25,7 @@ class ClientModel:
 
     creation: Future[Json] = field(default_factory=Future)  # the result of the work that makes the policy
     policy: LoraPolicy | None = None
+    rank: int = 0  # of the policy
 
     def require_policy(self) -> LoraPolicy:
         """The policy, or an InputError if there is none."""

@@ -108,6 +108,16 @@ def test_a_client_that_stops_waiting_for_a_result_can_fetch_it_later(client):
     assert client.result(queued)["metrics"]["loss:sum"] == client.loss()
 
 
+def test_a_new_model_and_one_that_was_loaded_report_their_rank(client):
+    path = client.result(client.send("save_weights", path="ranked"))["path"]
+    new_model = {"session_id": client.session_id, "model_seq_id": next(client.seq_ids)}
+    loaded = client.result(client.post("load_weights", path=path, optimizer=True, **new_model))
+
+    for model_id in (client.model_id, loaded["model_id"]):
+        info = client.post("get_info", model_id=model_id).json()
+        assert (info["lora_rank"], info["model_data"]["arch"]) == (2, "llama")
+
+
 def test_a_client_that_hangs_up_half_way_disturbs_nothing(server, client):
     unfinished = f"POST /api/v1/asample HTTP/1.1\r\nHost: x\r\nX-API-Key: {KEY}\r\nContent-Length: 99\r\n\r\n{{"
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
