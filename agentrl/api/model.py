@@ -7,6 +7,7 @@ from agentrl.api import saved
 from agentrl.api.backbone import Backbone
 from agentrl.api.policy import LoraPolicy
 from agentrl.api.sampler import FixedWeights, Sampler
+from agentrl.chat.tool_prompts import always_show_tools
 from agentrl.config.settings import ComputeSettings
 from agentrl.errors import InputError
 from agentrl.model.loading import DTYPES
@@ -42,6 +43,7 @@ class Model:
         self._backbone = Backbone(str(name), compute, max_tokens, trust_remote_code)
         self.name = self._backbone.name
         self.tokenizer = self._backbone.tokenizer
+        always_show_tools(self.tokenizer)
 
     def lora(
         self,

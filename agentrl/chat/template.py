@@ -74,9 +74,14 @@ class Chat:
         """The conversation as escaped text, for `codec.encode`."""
         messages = self.codec.escape(self.dialect.adapt(messages))
         tools = self.codec.escape(self.dialect.adapt_tools(tools))
-        if tools and not self.dialect.shows_tools:
-            messages = _extend_system_prompt(messages, self._describe_tools(tools))
+        messages = self.with_tools_listed(messages, tools)
         return self._renderer(messages, tools, thinking=thinking, add_generation_prompt=add_generation_prompt)
+
+    def with_tools_listed(self, messages: Sequence[Message], tools: Sequence[Json]) -> Sequence[Message]:
+        """If the template never lists the tools, they go in the system message."""
+        if tools and not self.dialect.shows_tools:
+            return _extend_system_prompt(messages, self._describe_tools(tools))
+        return messages
 
     def prompt_ids(self, messages: Sequence[Message], tools: Sequence[Json], thinking: bool = False) -> tuple[int, ...]:
         """The ids from which an episode's first reply is sampled."""

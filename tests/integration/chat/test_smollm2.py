@@ -3,6 +3,7 @@
 import pytest
 import transformers
 
+from agentrl import Model
 from agentrl.chat.template import Chat
 from tests.helpers.chat import ECHO_TOOL, SYNTAX_OF_TEMPLATE, assert_audit_passes_with_its_notes, make_chat
 from tests.helpers.episodes import ask, call
@@ -30,6 +31,16 @@ def test_the_decoded_episode_equals_the_full_rendering(chat):
 
 def test_a_template_that_ignores_tools_is_replaced(chat):
     assert "echo" in chat.render(ask().messages, [ECHO_TOOL.schema()])
+
+
+def test_the_python_apis_tokenizer_shows_tools_as_training_does(chat):
+    messages, tools = list(ask().messages), [ECHO_TOOL.schema()]
+    tokenizer = Model(SMOL, device="cpu").tokenizer
+
+    encoded = tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True)
+
+    assert tuple(encoded["input_ids"]) == chat.prompt_ids(messages, tools)
+    assert "named SmolLM" in tokenizer.apply_chat_template(messages, tokenize=False)
 
 
 def test_prompt_and_reply_are_not_merged_at_their_boundary():
