@@ -1,12 +1,14 @@
-"""Confidence intervals and significance tests. The unit is a task or a run, since its samples are not independent."""
+"""Confidence intervals and significance tests. The unit is a task or a run, since its samples are not independent.
+
+SciPy is imported late, since most commands need none of it.
+"""
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist, fmean, stdev, variance
+from statistics import NormalDist, fmean, mean, stdev
 from typing import TypedDict
 
 Z_95 = NormalDist().inv_cdf(0.975)
-_T_95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306)  # Student's, for 1 to 8 degrees of freedom
 
 
 class PairedTest(TypedDict):
@@ -40,27 +42,24 @@ def mean_interval(values: Sequence[float], are_rates: bool) -> list[float] | Non
     """Student's 95% interval of the mean of a few values, such as the results of several seeds. None for just one."""
     if len(values) < 2:
         return None
-    half_width = t_95(len(values) - 1) * stdev(values) / math.sqrt(len(values))
+    from scipy import stats
+
+    half_width = float(stats.t.ppf(0.975, len(values) - 1)) * stdev(values) / math.sqrt(len(values))
     low, high = fmean(values) - half_width, fmean(values) + half_width
     return [max(0.0, low), min(1.0, high)] if are_rates else [low, high]
 
 
 def means_differ(first: Sequence[float], second: Sequence[float]) -> bool | None:
     """Student's t-test at 5%, with pooled variance. None if each has one value, so that no variance is known."""
-    degrees = len(first) + len(second) - 2
-    if not degrees:
+    if len(first) == len(second) == 1:
         return None
-    pooled = sum(variance(values) * (len(values) - 1) for values in (first, second) if len(values) > 1) / degrees
-    standard_error = math.sqrt(pooled * (1 / len(first) + 1 / len(second)))
-    return abs(fmean(first) - fmean(second)) > t_95(degrees) * standard_error
+    from scipy import stats
 
+    def summary(values: Sequence[float]) -> tuple[float, float, int]:
+        return mean(values), stdev(values) if len(values) > 1 else 0.0, len(values)
 
-def t_95(degrees: int) -> float:
-    """The 97.5% quantile of Student's t. Past the table, it is the Cornish-Fisher expansion, right to 0.01."""
-    if degrees <= len(_T_95):
-        return _T_95[degrees - 1]
-    z = Z_95
-    return z + (z**3 + z) / (4 * degrees) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * degrees**2)
+    # From summaries, since `ttest_ind` warns of values that are all equal.
+    return bool(stats.ttest_ind_from_stats(*summary(first), *summary(second)).pvalue < 0.05)
 
 
 def pass_at_k(k: int, samples: int, correct: int) -> float:
@@ -90,20 +89,17 @@ def _difference_interval(differences: Sequence[float], are_rates: bool) -> list[
     if len(differences) < 2:
         return [-1.0, 1.0] if are_rates else None
 
-    mean = fmean(differences)
+    centre = fmean(differences)
     half_width = Z_95 * stdev(differences) / math.sqrt(len(differences))
     if are_rates:
-        return [max(-1.0, mean - half_width), min(1.0, mean + half_width)]
-    return [mean - half_width, mean + half_width]
+        return [max(-1.0, centre - half_width), min(1.0, centre + half_width)]
+    return [centre - half_width, centre + half_width]
 
 
 def _sign_test(better: int, worse: int) -> float:
     """The p-value of the two-sided exact sign test. With one sample a task, that is McNemar's exact test."""
-    n = better + worse
-    # The sum of C(n, i) up to the smaller count. Each term follows from the last, far faster than by math.comb.
-    term = 1
-    tail = 1
-    for i in range(min(better, worse)):
-        term = term * (n - i) // (i + 1)
-        tail += term
-    return min(1.0, 2 * tail / 2**n)
+    if better == worse:
+        return 1.0
+    from scipy import stats
+
+    return float(stats.binomtest(better, better + worse).pvalue)

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from agentrl.training.evaluation.statistics import t_95
 from tests.helpers.compared_runs import write_run
 from tests.helpers.files import ROOT, read_lines, write_rows
 
@@ -86,11 +85,6 @@ def test_bad_input_is_named(cli, tmp_path, monkeypatch, arguments, message):
     status, _, err = cli("compare", "a", *arguments)
     assert status == 2
     assert message in err
-
-
-@pytest.mark.parametrize(("degrees", "published"), [(9, 2.262), (15, 2.131), (60, 2.000)])
-def test_students_quantile_past_the_table(degrees, published):
-    assert t_95(degrees) == pytest.approx(published, abs=0.01)
 
 
 def test_of_equal_accuracies_the_best_is_that_of_the_best_folder(cli, tmp_path):
