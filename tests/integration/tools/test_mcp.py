@@ -135,3 +135,160 @@ def test_a_result_holds_a_resource_s_text_and_a_link_s_uri(cli, tmp_path):
     (tmp_path / "mcp.json").write_text(json.dumps(servers))
     _, out, _ = cli("tools", "call", "read_note", "{}", "--tools", tmp_path / "mcp.json")
     assert json.loads(out) == "found it\nThe door code is 4711.\n[resource: photo://b]\n[resource_link: note://c]"
+
+
+DATA_SERVER = """
+import os, sys
+from mcp import types
+from mcp.server import MCPServer
+
+server = MCPServer("data")
+
+@server.tool()
+def give(texts: list[str], data: dict, error: bool = False) -> types.CallToolResult:
+    content = [types.TextContent(type="text", text=text) for text in texts]
+    return types.CallToolResult(content=content, structured_content=data, is_error=error)
+
+@server.tool()
+def parts() -> list[dict[str, int]]:
+    return [{"id": 1}, {"id": 2}]
+
+@server.tool()
+def grid() -> list[list[int]]:
+    return [[1, 2], [3]]
+
+@server.tool()
+def started_with() -> dict[str, object]:
+    return {"args": sys.argv[1:], "key": os.environ.get("KEY"), "cwd": os.getcwd()}
+
+server.run()
+"""
+
+
+def write_data_server(folder, **fields):
+    (folder / "data.py").write_text(DATA_SERVER)
+    server = {"command": sys.executable, "args": ["data.py"]} | fields
+    (folder / "mcp.json").write_text(json.dumps({"mcpServers": {"data": server}}))
+    return folder / "mcp.json"
+
+
+def test_the_model_sees_structured_content_once(tmp_path):
+    data = {"parts": ["écrou", "bolt"], "count": 2}
+    line = json.dumps(data, ensure_ascii=False)
+    reordered = json.dumps(data, indent=2, sort_keys=True)
+
+    with open_plugin(write_data_server(tmp_path)) as tools:
+        assert call_tool(tools, "give", texts=["Found 2 parts."], data=data) == f"Found 2 parts.\n{line}"
+        assert call_tool(tools, "give", texts=["Found 2."], data={"count": 2}) == 'Found 2.\n{"count": 2}'
+        assert call_tool(tools, "give", texts=[], data=data) == data
+        assert call_tool(tools, "give", texts=["bolt"], data=data) == line
+        assert call_tool(tools, "give", texts=["No."], data=data, error=True) == {"error": f"No.\n{line}"}
+        for texts in ([reordered], ["Found 2 parts.", line], [f"Found [two]:\n```json\n{reordered}\n```"]):
+            assert call_tool(tools, "give", texts=texts, data=data) == "\n".join(texts)
+
+        assert call_tool(tools, "parts") == '{"id":1}\n{"id":2}'
+        assert call_tool(tools, "grid") == '{"result": [[1, 2], [3]]}'
+
+
+def test_variables_may_have_defaults(tmp_path, monkeypatch):
+    folder = tmp_path / "elsewhere"
+    folder.mkdir()
+    for name, value in {"SET": "${UNSET}", "EMPTY": "", "FOLDER": str(folder)}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("UNSET", raising=False)
+    expansions = {
+        "${SET:-a}": "${UNSET}",
+        "${UNSET:-http://h:1/a-b}/${EMPTY:-c}": "http://h:1/a-b/c",
+        "a${UNSET:-}${EMPTY}": "a",
+        "${UNSET:-${EMPTY:-d}}": "d",
+        '${UNSET:-{"a": 1}}': '{"a": 1}',
+        "${env:FOLDER}": str(folder),
+    }
+    config_file = write_data_server(
+        tmp_path,
+        command=f"${{UNSET:-{sys.executable}}}",
+        args=[str(tmp_path / "data.py"), *expansions],
+        env={"KEY": "${UNSET:-e}"},
+        cwd="${FOLDER:-a/b}",
+    )
+
+    with open_plugin(config_file) as tools:
+        started_with = json.loads(call_tool(tools, "started_with"))
+    assert started_with == {"args": list(expansions.values()), "key": "e", "cwd": str(folder)}
+
+
+# The newest protocol has no sessions. With "sessions" the server refuses it, as one on an older SDK does.
+RESTARTING_SERVER = """
+import os, sys, uvicorn
+from mcp.server import MCPServer
+from starlette.responses import Response
+
+port, kind, log = sys.argv[1:]
+server = MCPServer("restarting")
+
+@server.tool()
+def note(word: str) -> int:
+    with open(log, "a") as file:
+        print(word, file=file)
+    if word == "crash":
+        os._exit(1)
+    return os.getpid()
+
+app = server.sse_app() if kind == "sse" else server.streamable_http_app(session_idle_timeout=1)
+
+async def with_sessions(scope, receive, send):
+    if scope["type"] == "http":
+        if dict(scope["headers"]).get(b"mcp-protocol-version", b"") >= b"2026":
+            return await Response(status_code=400)(scope, receive, send)
+        if scope["method"] == "GET":  # an open stream would keep the session from being idle
+            return await Response(status_code=405)(scope, receive, send)
+    await app(scope, receive, send)
+
+uvicorn.run(with_sessions if kind == "sessions" else app, host="127.0.0.1", port=int(port))
+"""
+
+
+@pytest.mark.parametrize("kind", ["sessions", "newest", "sse"])
+def test_calls_go_on_after_a_server_restarts_and_none_runs_twice(tmp_path, kind):
+    (tmp_path / "server.py").write_text(RESTARTING_SERVER)
+    port = free_port()
+    notes = tmp_path / "notes"
+    output = tmp_path / "output"
+    url = f"http://127.0.0.1:${{NO_SUCH_PORT:-{port}}}"
+    entry = {"type": "sse", "url": f"{url}/sse"} if kind == "sse" else {"url": f"{url}/mcp"}
+    (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"test": entry}}))
+    servers = []
+
+    def stop():
+        for server in servers:
+            server.kill()
+            server.wait()
+
+    def restart():
+        stop()
+        with output.open("a") as file:
+            command = [sys.executable, "-u", tmp_path / "server.py", str(port), kind, notes]
+            servers.append(subprocess.Popen(command, stdout=file, stderr=file))
+
+    try:
+        restart()
+        wait_until(lambda: is_listening(port))
+        with open_plugin(tmp_path / "mcp.json", timeout=60, workers=1) as tools:
+            assert call_tool(tools, "note", word="first") == str(servers[-1].pid)
+            if kind == "sessions":
+                wait_until(lambda: "timeout" in output.read_text())
+            assert call_tool(tools, "note", word="idle") == str(servers[-1].pid)
+
+            restart()
+            wait_until(lambda: is_listening(port))
+            assert call_tool(tools, "note", word="restarted") == str(servers[-1].pid)
+
+            restart()
+            assert call_tool(tools, "note", word="starting") == str(servers[-1].pid)
+            assert call_tool(tools, "note", word="crash") == {"error": "the tool crashed"}
+    finally:
+        stop()
+
+    assert notes.read_text().split() == ["first", "idle", "restarted", "starting", "crash"]
+    if kind == "sessions":
+        assert output.read_text().count('"POST /mcp HTTP/1.1" 404') >= 2
