@@ -20,9 +20,10 @@ class ApiSettings:
     concurrency: int = bounded(16, least=1)
     """Maximum number of requests in flight, from each rank that samples."""
     retries: int = bounded(4, least=0)
-    """Number of times that a request is retried after a rate limit, a server error or a lost connection."""
+    """Number of times that a request is retried after a server error or a lost connection. Waiting out a rate limit
+    counts as one, however many tries it takes."""
     timeout: float = bounded(300.0, above=0, most=SECONDS_PER_DAY)
-    """Seconds to wait for the API's reply to one request. It is also the longest Retry-After that is waited out."""
+    """Seconds to wait for the API's reply to one request."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def check_llm_settings(api: ApiSettings, judge: JudgeSettings, user: UserSetting
 
 def check_api_settings(section: str, settings: ApiSettings) -> None:
     """Raises InputError. No message repeats a URL or a variable's name, where a key may stand by mistake."""
-    if settings.url and not _is_base_url(settings.url):
+    if settings.url and not is_base_url(settings.url):
         raise InputError(
             f"{section}.url must look like http://HOST:PORT/v1. For a key, pass --{section}.key_env VARIABLE."
         )
@@ -74,7 +75,7 @@ def check_api_settings(section: str, settings: ApiSettings) -> None:
         raise InputError(f"{section}.key_env is set, but there is no API to send the key to. Add --{section}.url.")
 
 
-def _is_base_url(url: str) -> bool:
+def is_base_url(url: str) -> bool:
     """Whether it is an HTTP address with no user name or query, either of which might hold a key."""
     try:
         parts = urlsplit(url)

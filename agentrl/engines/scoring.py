@@ -12,8 +12,9 @@ import numpy as np
 from agentrl.config.settings import ServerSettings
 from agentrl.config.teacher import TeacherSettings
 from agentrl.engines.backends import BACKENDS
-from agentrl.engines.remote.client import HttpClient, Refusal, ServerKind
+from agentrl.engines.remote.client import HttpClient, ServerKind
 from agentrl.engines.remote.protocol import ServerApi
+from agentrl.engines.remote.transport import Refusal
 from agentrl.errors import RunError
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class ScoringServer:
             if entry["owned_by"] in BACKENDS:
                 return ModelCard(entry["owned_by"], entry["id"], entry["root"], int(entry["max_model_len"]))
         except Refusal as refusal:
-            if refusal.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN) and not self._has_key:
+            if refusal.is_about_key and not self._has_key:
                 raise RunError(f"{self.url} needs a key. Name its variable with --teacher.key_env.") from None
             if refusal.status != HTTPStatus.NOT_FOUND:
                 raise
@@ -103,5 +104,5 @@ class ScoringServer:
 
     def close(self) -> None:
         """The server is left running."""
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        self._client.close()
+        self._client.close()  # first, which frees the threads that wait for it
+        self._threads.shutdown(cancel_futures=True)

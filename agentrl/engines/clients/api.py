@@ -1,54 +1,32 @@
-"""A client for OpenAI-compatible chat APIs: keys, rate limits, retries and error messages."""
+"""A client for OpenAI-compatible chat APIs."""
 
-import asyncio
-import email.utils
+import functools
 import logging
-import math
 import os
 import re
-import time
-from collections.abc import Mapping
-from dataclasses import dataclass
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
-import aiohttp
-
 from agentrl.config.llms import ApiSettings
 from agentrl.engines.clients.interface import LlmContextFull, LlmError, LlmReply, LlmRequest
-from agentrl.engines.clients.wire import read_completion, request_body
-from agentrl.engines.remote.client import LOOPBACK_HOSTS, error_text
-from agentrl.engines.remote.retries import backoff_seconds
+from agentrl.engines.clients.refused_fields import find_refused, leave_out
+from agentrl.engines.clients.wire import ProviderFailure, read_completion, request_body
+from agentrl.engines.remote.retries import RetryRule, TransientError
+from agentrl.engines.remote.transport import Refusal, error_reason, error_text, open_session, send, without_key
 from agentrl.episode import Json
 from agentrl.errors import InputError
 from agentrl.system.files import strict_json
 
 log = logging.getLogger(__name__)
 
-CONNECT_SECONDS = 10.0
-MIN_SECRET_CHARACTERS = 8  # a shorter key is a placeholder such as "x", and hiding it would garble replies
-HIDDEN_KEY = b"[key]"
-
-_TRANSIENT_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS)
+_BAD_REQUEST_STATUSES = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
 _CONTEXT_FULL = re.compile(rb"context[ _](length|window|size)|prompt is too long", re.IGNORECASE)
-
-
-class _TryAgain(LlmError):
-    """The request failed, but another try may succeed."""
-
-
-@dataclass(frozen=True)
-class _HttpAnswer:
-    status: int
-    retry_after: float | None  # in seconds
-    content: bytes
 
 
 class ApiLlm:
     """An `Llm` behind an API. `section` names its settings in messages, as in "judge".
 
-    The key goes only into the request's header. Redirects are not followed, and an answer that repeats the key is
-    cleaned before anything reads it.
+    An answer that repeats the key is cleaned before anything reads it.
     """
 
     def __init__(self, section: str, settings: ApiSettings, model: str) -> None:
@@ -58,130 +36,68 @@ class ApiLlm:
         self._key = _read_key(section, settings.key_env)
         self._url = _completions_url(settings.url or "")
         self._description = f"the API at {settings.url} ({section}.url)"
-
-        self._slots = asyncio.Semaphore(settings.concurrency)
-        self._paused_until = 0.0  # a Retry-After holds for all requests, on the clock of `time.monotonic`
-        self._refused_fields: set[str] = set()
+        self._retry = RetryRule(settings.retries, settings.timeout, settings.concurrency)
+        self._refused: set[str] = set()  # the fields and schema keywords that this API does not take
 
     async def complete(self, request: LlmRequest) -> LlmReply:
         """The model's reply. Raises `LlmError`."""
-        body = request_body(request, self._model)
-        tries = 0
-        while True:
-            tries += 1
-            try:
-                return self._read(await self._exchange(body), request)
-            except _TryAgain as error:
-                if tries > self._settings.retries:
-                    count = f" Tried {tries} times." if tries > 1 else ""
-                    raise LlmError(f"{error}{count}") from None
-            await asyncio.sleep(backoff_seconds(tries))
-
-    async def _exchange(self, body: Json) -> _HttpAnswer:
-        """Sends the body when its turn comes, and again at once if the API wants one of its fields otherwise."""
-        async with self._slots:
-            while True:
-                while time.monotonic() < self._paused_until:
-                    await asyncio.sleep(self._paused_until - time.monotonic())
-                sent = self._without_refused_fields(body)
-                answer = await self._post(sent)
-                if answer.status != HTTPStatus.OK and answer.retry_after is not None:
-                    self._pause(answer.retry_after)
-                if not self._note_refused_field(answer, sent):
-                    return answer
-
-    async def _post(self, body: Json) -> _HttpAnswer:
-        # A connection for each request costs little beside a model's reply, and leaves nothing to close.
-        timeout = self._settings.timeout
-        limits = aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_SECONDS)
-        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        may_use_proxy = urlsplit(self._url).hostname not in LOOPBACK_HOSTS
+        suspects: set[str] = set()  # they outlast a try, or a rate limit could keep them from ever being all found
         try:
-            async with (
-                aiohttp.ClientSession(timeout=limits, trust_env=may_use_proxy) as session,
-                session.post(self._url, json=body, headers=headers, allow_redirects=False) as response,
-            ):
-                content = await response.read()
-        except (aiohttp.ClientError, OSError, ValueError) as error:  # its own text may hold the request's headers
-            if type(error) is TimeoutError:
-                raise _TryAgain(f"{self._description} did not answer within {timeout:g} seconds.") from None
-            raise _TryAgain(f"cannot reach {self._description}: {type(error).__name__}.") from None
-        return _HttpAnswer(response.status, retry_after_seconds(response.headers), self._without_key(content))
+            return await self._retry.run(functools.partial(self._try, request, suspects))
+        except TransientError as error:
+            count = f" Tried {error.tries} times." if error.tries > 1 else ""
+            raise LlmError(f"{error}.{count}") from None
+        except Refusal as refusal:
+            raise self._explain(refusal) from None
 
-    def _without_key(self, content: bytes) -> bytes:
-        if len(self._key) < MIN_SECRET_CHARACTERS:
-            return content
-        in_json = strict_json.dumps(self._key)[1:-1]
-        for spelling in (self._key, in_json, in_json.replace("/", "\\/")):
-            content = content.replace(spelling.encode(), HIDDEN_KEY)
+    async def _try(self, request: LlmRequest, suspects: set[str]) -> LlmReply:
+        content = await self._post_what_it_takes(request_body(request, self._model), suspects)
+        try:
+            return read_completion(strict_json.loads(content.decode()), request.tools, request.stop)
+        except ProviderFailure as failure:
+            raise TransientError(f"{self._description} {failure}") from None
+        except (ValueError, LookupError, TypeError, AttributeError):  # some gateways send their errors with a 200
+            raise TransientError(f"{self._description} sent no chat completion: {error_text(content)}") from None
+
+    async def _post_what_it_takes(self, body: Json, suspects: set[str]) -> bytes:
+        """Sends the body again without each field that is refused. Later requests do so only if that has helped."""
+        while True:
+            left_out = self._refused | suspects
+            try:
+                content = await self._post(leave_out(body, left_out))
+                break
+            except Refusal as refusal:
+                if refusal.status not in _BAD_REQUEST_STATUSES or _CONTEXT_FULL.search(refusal.content):
+                    raise
+                suspect = find_refused(error_reason(refusal.content), body, left_out)
+                if not suspect:
+                    raise
+                suspects.add(suspect)
+
+        for name in sorted(suspects - self._refused):
+            log.warning("%s takes no %s, so it is asked without.", self._model, name)
+        self._refused |= suspects
         return content
 
-    def _pause(self, seconds: float) -> None:
-        if seconds > self._settings.timeout:
-            raise LlmError(
-                f"{self._description} asks to wait {seconds:.0f} seconds, which is over --{self._section}.timeout."
+    async def _post(self, body: Json) -> bytes:
+        # A connection for each request costs little beside a model's reply, and leaves nothing to close.
+        async with open_session(self._url) as session:
+            content = await send(
+                session, self._url, body, key=self._key, timeout=self._settings.timeout, server=self._description
             )
-        self._paused_until = max(self._paused_until, time.monotonic() + seconds)
+        return without_key(content, self._key)
 
-    def _note_refused_field(self, answer: _HttpAnswer, sent: Json) -> bool:
-        """OpenAI's reasoning models take no temperature, and have another name for max_tokens."""
-        if answer.status != HTTPStatus.BAD_REQUEST:
-            return False
-        reason = error_text(answer.content).lower()
-        if "support" not in reason:
-            return False
-        if "max_tokens" in sent and "max_completion_tokens" in reason:
-            self._refused_fields.add("max_tokens")
-            return True
-        if "temperature" in sent and "temperature" in reason:
-            if "temperature" not in self._refused_fields:
-                log.warning("%s takes no temperature, so it samples at its own.", self._model)
-            self._refused_fields.add("temperature")
-            return True
-        return False
-
-    def _without_refused_fields(self, body: Json) -> Json:
-        sent = {name: value for name, value in body.items() if name not in self._refused_fields}
-        if "max_tokens" in self._refused_fields:
-            sent["max_completion_tokens"] = body["max_tokens"]
-        return sent
-
-    def _read(self, answer: _HttpAnswer, request: LlmRequest) -> LlmReply:
-        if answer.status != HTTPStatus.OK:
-            raise self._status_error(answer)
-        try:
-            return read_completion(strict_json.loads(answer.content.decode()), request.tools)
-        except (ValueError, LookupError, TypeError, AttributeError):  # some gateways send their errors with a 200
-            raise _TryAgain(f"{self._description} sent no chat completion: {error_text(answer.content)}") from None
-
-    def _status_error(self, answer: _HttpAnswer) -> LlmError:
-        status = answer.status
-        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):  # their text often shows a part of the key
-            if self._key:
-                return LlmError(f"{self._description} refused the key in {self._settings.key_env} ({status}).")
+    def _explain(self, refusal: Refusal) -> LlmError:
+        status = refusal.status
+        if refusal.is_about_key and self._key:
+            return LlmError(f"{self._description} refused the key in {self._settings.key_env} ({status}).")
+        if refusal.is_about_key:
             return LlmError(f"{self._description} wants a key ({status}). Pass --{self._section}.key_env VARIABLE.")
-
-        message = f"{self._description} answered {status}: {error_text(answer.content).rstrip('.') or 'no reason'}."
-        if status in _TRANSIENT_STATUSES or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
-            return _TryAgain(message)
-        if _CONTEXT_FULL.search(answer.content):
-            return LlmContextFull(message)
+        if _CONTEXT_FULL.search(refusal.content):
+            return LlmContextFull(f"{refusal}.")
         if status == HTTPStatus.NOT_FOUND:
-            message += f" Check the URL, and the model's name, {self._model}."
-        return LlmError(message)
-
-
-def retry_after_seconds(headers: Mapping[str, str]) -> float | None:
-    """How long a Retry-After header asks to wait. It holds seconds or a date. None if it is absent or unreadable."""
-    value = headers.get("Retry-After", "")
-    try:
-        seconds = float(value)
-    except ValueError:
-        date = email.utils.parsedate_tz(value)
-        if date is None:
-            return None
-        seconds = email.utils.mktime_tz(date) - time.time()
-    return max(seconds, 0.0) if math.isfinite(seconds) else None
+            return LlmError(f"{refusal}. Check the URL, and the model's name, {self._model}.")
+        return LlmError(f"{refusal}.")
 
 
 def _completions_url(base_url: str) -> str:

@@ -26,7 +26,7 @@ class LlmRequest:
     tools: Sequence[Json] = ()  # only an API takes these three
     must_call: str | bool = False  # the name of the tool that the reply must call, or True for any
     stop: Sequence[str] = ()
-    schema: Json | None = None  # a JSON Schema for the reply's content
+    schema: Json | None = None  # a JSON Schema for the reply's content. Not every API takes one, so state it too.
     seed: int = 0  # only a local model takes it, since some APIs refuse the field
 
 
@@ -35,7 +35,7 @@ class LlmReply:
     """What the model answered."""
 
     reply: Reply
-    cut_off: bool  # by `max_new_tokens`
+    cut_off: bool  # by `max_new_tokens`, or the end of the model's context
     api_message: Message = field(default_factory=dict)  # what stands for it in later requests to the same API
     prompt_tokens: int = 0  # as far as an API tells
     output_tokens: int = 0

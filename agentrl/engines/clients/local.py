@@ -8,11 +8,11 @@ import torch
 
 from agentrl.chat.codec import Codec
 from agentrl.chat.loading import load_limits, load_tokenizer
-from agentrl.chat.parse import parse_reply
 from agentrl.chat.renderer import TemplateRenderer
 from agentrl.chat.template import read_template
 from agentrl.config.settings import ComputeSettings, LocalSettings, LoraSettings
 from agentrl.engines.clients.interface import LlmContextFull, LlmError, LlmReply, LlmRequest
+from agentrl.engines.clients.reasoning import THINK_TAGS, split_reasoning, trailing_opener
 from agentrl.engines.engine import SamplingParams
 from agentrl.engines.local.engine import LocalEngine
 from agentrl.episode import Json, Message, Reply
@@ -23,8 +23,6 @@ from agentrl.system.files import strict_json
 
 MAX_STRING_TOKENS = 96  # of one string in a JSON reply
 NUMBER_STEPS = 10  # into which a number's range is divided
-THINK_OPENER = "<think>"
-THINK_CLOSER = "</think>"
 
 
 class LocalLlm:
@@ -77,10 +75,10 @@ class LocalLlm:
 
     async def _reply(self, request: LlmRequest) -> LlmReply:
         prompt = self._prompt(request.messages)
-        is_thinking = prompt.rstrip().endswith(THINK_OPENER)
+        opener = trailing_opener(prompt)
         if request.schema:
-            if is_thinking:
-                prompt += f"{THINK_CLOSER}\n"
+            if opener:
+                prompt += f"{THINK_TAGS[opener]}\n"
             text = await self._write_json(prompt, request.schema, request)
             return LlmReply(Reply(text, text=text), cut_off=False)
 
@@ -89,7 +87,9 @@ class LocalLlm:
         turn = await self._engine.generate(
             ids, SamplingParams(request.temperature, limit, self._stop_ids, request.seed)
         )
-        return LlmReply(parse_reply(self._decode(turn.output_ids), is_thinking), cut_off=turn.finish == "length")
+        text = self._decode(turn.output_ids)
+        reasoning, content = split_reasoning(opener + text)
+        return LlmReply(Reply(content.strip(), reasoning=reasoning, text=text), cut_off=turn.finish == "length")
 
     def _prompt(self, messages: Sequence[Message]) -> str:
         escaped = self._codec.escape(messages)  # so that an episode's text can't forge the turns around it

@@ -38,8 +38,13 @@ class LlmUser(SimulatedUser):
         )
         answer = await self._llm.complete(request)
         text = answer.reply.content.strip()
-        if answer.cut_off and not text:
+        has_reasoned = answer.reply.reasoning is not None
+        # An API does not show whether its prompt opened a think block, so text that never ends may be reasoning.
+        may_be_reasoning = self._settings.url and not has_reasoned
+        if answer.cut_off and (not text or may_be_reasoning):
             raise LlmError("the simulated user used up its tokens before it spoke. Raise --user.max_new_tokens.")
+        if has_reasoned and not text:
+            raise LlmError("the simulated user reasoned, and then said nothing.")
         if text and END_MARK not in text:
             return text
         if not _count(messages, "user"):

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agentrl.engines.clients.interface import LlmReply, LlmRequest
+from agentrl.engines.clients.reasoning import split_reasoning
 from agentrl.episode import Call, Json, Message, Reply
 from agentrl.system.files import strict_json
 
@@ -14,7 +15,18 @@ NO_RESULT = "(no result)"
 # Some APIs want these back as they sent them. They stand under `_OWN_FIELDS`, so that no other API is sent them.
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
 _OWN_FIELDS = "api_fields"
-_THINK_BLOCK = re.compile(r"\s*<think>(?P<thought>.*?)</think>", re.DOTALL)
+
+# Providers spell finish reasons in their own ways, and some add a detail, as in "content_filter: RECITATION".
+_CUT_OFF = re.compile(r"length|max_\w*tokens|context_window|repetition")
+_FAILED = re.compile(
+    r"error|fail|abort|cancel|time_?out|insufficient|overload|malformed"
+    r"|filter|safety|sensitive|recitation|prohibited|block|guardrail|moderat|refusal|spii|^other"
+)
+_ENDED = re.compile(r"stop|eos|end|complete")
+
+
+class ProviderFailure(Exception):
+    """The provider ended the reply, and the model did not."""
 
 
 def request_body(request: LlmRequest, model: str) -> Json:
@@ -41,23 +53,31 @@ def request_body(request: LlmRequest, model: str) -> Json:
     return body
 
 
-def read_completion(completion: Any, tools: Sequence[Json]) -> LlmReply:
-    """The first choice of a response. Raises LookupError, TypeError or AttributeError if it has another shape."""
+def read_completion(completion: Any, tools: Sequence[Json], stop: Sequence[str] = ()) -> LlmReply:
+    """The first choice of a response. It ends before any of `stop`, even if the API has gone on.
+
+    Raises `ProviderFailure`, or LookupError, TypeError or AttributeError if the response has another shape.
+    """
     choice = completion["choices"][0]
+    cut_off = _read_finish(choice)
     message = choice["message"]
     written = _text_of(message.get("content") or message.get("refusal"))
-    content = written
-    reasoning = _text_of(message.get("reasoning_content") or message.get("reasoning")) or None
-    think_block = _THINK_BLOCK.match(written)  # from a server that does not parse reasoning
-    if think_block:
-        reasoning = think_block["thought"].strip()
-        content = written[think_block.end() :]
+    inline_reasoning, content = split_reasoning(written)  # from a server that does not parse reasoning
+    reasoning = _text_of(message.get("reasoning_content") or message.get("reasoning")) or inline_reasoning
+    tool_calls = message.get("tool_calls") or ()
+
+    stops = [content.index(string) for string in stop if string and string in content]
+    if stops:
+        written = written[: written.rindex(content) + min(stops)]
+        content = content[: min(stops)]
+        tool_calls = ()
+        cut_off = False
 
     own_names = {api_name: name for name, api_name in _api_names(tools).items()}
     calls = []
     entries = []
     text_lines = [written] if written else []
-    for entry in message.get("tool_calls") or ():
+    for entry in tool_calls:
         function = entry["function"]
         call = _read_call(function, own_names)
         calls.append(call)
@@ -70,11 +90,24 @@ def read_completion(completion: Any, tools: Sequence[Json]) -> LlmReply:
     usage = completion.get("usage") or {}
     return LlmReply(
         reply=Reply(content.strip(), tuple(calls), reasoning, text="\n".join(text_lines)),
-        cut_off=choice.get("finish_reason") == "length",
+        cut_off=cut_off,
         api_message={"role": "assistant", "content": written, "tool_calls": entries, _OWN_FIELDS: own_fields},
         prompt_tokens=usage.get("prompt_tokens") or 0,
         output_tokens=usage.get("completion_tokens") or 0,
     )
+
+
+def _read_finish(choice: Json) -> bool:
+    """Whether the reply was cut off. Raises `ProviderFailure`. An unknown reason counts only with a reply to show."""
+    reason = str(choice.get("finish_reason")).lower()
+    if choice.get("error") or _FAILED.search(reason):
+        raise ProviderFailure(f"broke off its reply, with the finish reason {reason[:MAX_NAME_CHARACTERS]}")
+    if _CUT_OFF.search(reason):
+        return True
+    is_empty = not any(choice["message"].get(name) for name in ("content", "refusal", "tool_calls"))
+    if is_empty and not _ENDED.search(reason):
+        raise ProviderFailure(f"sent an empty reply, with the finish reason {reason[:MAX_NAME_CHARACTERS]}")
+    return False
 
 
 def _api_names(tools: Sequence[Json]) -> dict[str, str]:

@@ -1,38 +1,21 @@
-"""JSON over HTTP to one inference server: pooled connections, keys, time-outs and error messages.
-
-It uses aiohttp, since `requests` needs a thread for each request in flight and several times the CPU.
-"""
+"""The client of one inference server: its keys, its pooled connections, and the thread that serves them."""
 
 import asyncio
 import concurrent.futures
+import functools
 import json
 import os
 import threading
-import time
 from collections.abc import Coroutine
 from dataclasses import dataclass
-from http import HTTPStatus
 from typing import Any
-from urllib.parse import urlsplit
 
 import aiohttp
 
-from agentrl.engines.remote.retries import ServerTimeout, ServerUnreachable, TransientError, backoff_seconds
+from agentrl.config.llms import is_base_url
+from agentrl.engines.remote.retries import RetryRule
+from agentrl.engines.remote.transport import Refusal, open_session, send
 from agentrl.errors import InputError, RunError
-
-CONNECT_SECONDS = 5.0
-KEEPALIVE_SECONDS = 4  # we drop an idle connection before the server would, at 5 seconds
-MAX_ERROR_CHARACTERS = 300
-ERROR_FIELDS = ("error", "message", "error_message", "detail")  # where servers put the reason for a refusal
-LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")
-
-
-class Refusal(RunError):
-    """The server answered with an HTTP status that another try would not change."""
-
-    def __init__(self, message: str, status: int = 0) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 @dataclass(frozen=True)
@@ -59,18 +42,19 @@ class HttpClient:
     """
 
     def __init__(self, url: str, kind: ServerKind, timeout: float, retries: int, key: str | None = None) -> None:
-        if not _is_server_url(url):
+        if not is_base_url(url):
             raise InputError(f"{kind.engine}.url must look like http://HOST:PORT. A key goes in {kind.key_variable}.")
         self.url = url.rstrip("/")
         self.kind = kind
         self.description = f"the {kind.name} server at {self.url}"
 
         self._timeout = timeout
-        self._retries = retries
+        self._retry = RetryRule(retries, timeout)
         self._key = key or os.environ.get(kind.key_variable, "").strip()
         self._admin_key = key or os.environ.get(kind.admin_key_variable, "").strip() or self._key
-        self._may_use_proxy = urlsplit(url).hostname not in LOOPBACK_HOSTS
         self._session: aiohttp.ClientSession | None = None
+        self._is_closed = False
+        self._closing = threading.Lock()  # a request that came after the shut-down would wait for ever
 
         # A loop of its own, so that it serves blocking callers too, and a server that hangs can't hold up the exit.
         self._loop = asyncio.new_event_loop()
@@ -99,66 +83,47 @@ class HttpClient:
         self, route: str, body: Any = None, *, admin: bool = False, timeout: float | None = None, parse: bool = True
     ) -> Any:
         """Like `request`, but tries again after a `TransientError`."""
-        for failures in range(1, self._retries + 1):
-            try:
-                return self.request(route, body, admin=admin, timeout=timeout, parse=parse)
-            except TransientError:
-                time.sleep(backoff_seconds(failures))
-        return self.request(route, body, admin=admin, timeout=timeout, parse=parse)
+        attempt = functools.partial(self._request, route, body, admin, timeout, parse)
+        return self._submit(self._retry.run(attempt)).result()
 
     def close(self) -> None:
-        """Cancels the requests in flight, and ends the connections and the thread."""
-        self._submit(self._shut_down()).result()
+        """Cancels the requests in flight, and ends the connections and the threads."""
+        with self._closing:
+            self._is_closed = True
+        asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
 
     def _submit(self, coroutine: Coroutine[Any, Any, Any]) -> concurrent.futures.Future[Any]:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        with self._closing:
+            if not self._is_closed:
+                return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        coroutine.close()
+        raise RunError(f"the connection to {self.description} is closed")
 
     async def _request(self, route: str, body: Any, admin: bool, timeout: float | None, parse: bool) -> Any:
+        if self._session is None:  # only now, because aiohttp must make it on the loop that uses it
+            self._session = open_session(self.url)
         key = self._admin_key if admin else self._key
         timeout = timeout or self._timeout
         try:
-            async with self._get_session().request(
-                "GET" if body is None else "POST",
-                self.url + route,
-                json=body,
-                headers={"Authorization": f"Bearer {key}"} if key else {},
-                timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=timeout),
-                allow_redirects=False,
-            ) as response:
-                content = await response.read()
-        except aiohttp.SocketTimeoutError:
-            raise ServerTimeout(f"{self.description} did not answer {route} within {timeout:g} seconds") from None
-        except (aiohttp.ClientError, OSError) as error:
-            raise ServerUnreachable(f"cannot reach {self.description} ({type(error).__name__})") from None
+            content = await send(
+                self._session, self.url, body, key=key, timeout=timeout, server=self.description, route=route
+            )
+        except Refusal as refusal:
+            if not refusal.is_about_key:
+                raise
+            variable = self.kind.admin_key_variable if admin else self.kind.key_variable
+            message = f"{self.description} refused the key for {route}. Set {variable} to its key."
+            raise Refusal(message, refusal.status) from None
 
-        if response.status != HTTPStatus.OK:
-            raise self._status_error(route, admin, response.status, content)
         if not content or not parse:
             return None
         try:
             return json.loads(content)
         except ValueError:
             raise RunError(f"{self.description} answered {route} with something other than JSON") from None
-
-    def _get_session(self) -> aiohttp.ClientSession:
-        """Made at the first request, because aiohttp must make it on the loop that uses it."""
-        if self._session is None:
-            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_SECONDS)
-            self._session = aiohttp.ClientSession(connector=connector, trust_env=self._may_use_proxy)
-        return self._session
-
-    def _status_error(self, route: str, admin: bool, status: int, content: bytes) -> RunError:
-        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-            variable = self.kind.admin_key_variable if admin else self.kind.key_variable
-            return Refusal(f"{self.description} refused the key for {route}. Set {variable} to its key.", status)
-
-        message = f"{self.description} answered {route} with {status}: {error_text(content)}"
-        if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status == HTTPStatus.TOO_MANY_REQUESTS:
-            return TransientError(message)
-        return Refusal(message, status)
 
     async def _shut_down(self) -> None:
         in_flight = asyncio.all_tasks() - {asyncio.current_task()}
@@ -167,30 +132,4 @@ class HttpClient:
         await asyncio.gather(*in_flight, return_exceptions=True)
         if self._session:
             await self._session.close()
-
-
-def _is_server_url(url: str) -> bool:
-    """Whether it is an HTTP address with no user name or query, either of which might hold a key."""
-    try:
-        parts = urlsplit(url)
-        port = parts.port
-    except ValueError:
-        return False
-    if "@" in url or parts.query:
-        return False
-    return parts.scheme in ("http", "https") and bool(parts.hostname) and port != 0
-
-
-def error_text(content: bytes) -> str:
-    """The server's reason for a refusal, on one line. It may be plain text, or nested in JSON objects."""
-    try:
-        reason = json.loads(content)
-    except ValueError:
-        reason = content.decode(errors="replace")
-
-    while isinstance(reason, dict):
-        fields = [name for name in ERROR_FIELDS if reason.get(name)]
-        if not fields:
-            break
-        reason = reason[fields[0]]
-    return " ".join(str(reason).split())[:MAX_ERROR_CHARACTERS]
+        await self._loop.shutdown_default_executor()  # whose threads look up host names

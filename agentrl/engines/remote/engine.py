@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import logging
+import functools
 import math
 import uuid
 from collections.abc import Sequence
@@ -10,18 +10,10 @@ from collections.abc import Sequence
 from agentrl.engines.engine import SamplingParams
 from agentrl.engines.remote.pool import ServerPool
 from agentrl.engines.remote.protocol import Generation, GenerationRequest, ServerApi
-from agentrl.engines.remote.retries import (
-    ServerTimeout,
-    ServerUnreachable,
-    TransientError,
-    WrongWeights,
-    backoff_seconds,
-)
+from agentrl.engines.remote.retries import RetryRule, ServerTimeout, ServerUnreachable, TransientError, WrongWeights
 from agentrl.episode import Turn
 from agentrl.errors import InputError, RunError
 from agentrl.model.policy import Policy
-
-log = logging.getLogger(__name__)
 
 DRAIN_POLL_SECONDS = 0.005
 
@@ -37,20 +29,20 @@ class RemoteEngine:
     Args:
         run_id: from `new_run_id`.
         concurrency: the most requests in flight, for each server.
-        retries: further tries after a request fails.
+        retry: the rule for a request that fails.
         take_turns: whether the servers free their device memory during each update.
     """
 
     remote = True
 
     def __init__(
-        self, pool: ServerPool, run_id: str, *, vocab_size: int, concurrency: int, retries: int, take_turns: bool
+        self, pool: ServerPool, run_id: str, *, vocab_size: int, concurrency: int, retry: RetryRule, take_turns: bool
     ) -> None:
         self.context: int | None = None
         self._pool = pool
         self._run_id = run_id
         self._vocab_size = vocab_size
-        self._retries = retries
+        self._retry = retry
         self._take_turns = take_turns
 
         self._version: int | None = None
@@ -84,7 +76,7 @@ class RemoteEngine:
             async with self._update_lock:
                 self._num_in_flight += 1
             try:
-                return await self._generate_with_retries(ids, sampling)
+                return await self._retry.run(functools.partial(self._generate_on_any_server, ids, sampling))
             finally:
                 self._num_in_flight -= 1
 
@@ -131,8 +123,8 @@ class RemoteEngine:
         self._pool.transfer.stage(policy, label)
         self._pool.deliver_weights(require_all)
 
-    async def _generate_with_retries(self, ids: tuple[int, ...], sampling: SamplingParams) -> Turn:
-        failures = 0
+    async def _generate_on_any_server(self, ids: tuple[int, ...], sampling: SamplingParams) -> Turn:
+        """One try. Moving on from a lost server to another does not use up a retry."""
         while True:
             server = self._pool.server_for(sampling.group)
             times_rejoined = server.times_rejoined
@@ -147,14 +139,8 @@ class RemoteEngine:
                 is_back_already = server.times_rejoined != times_rejoined
                 if is_lost and not is_back_already:
                     self._pool.mark_lost(server, error)
-
-                # Moving to another server does not use up a retry.
                 if not (is_lost and has_others):
-                    failures += 1
-                    if failures > self._retries:
-                        raise
-                log.debug("Trying again: %s", error)
-                await asyncio.sleep(backoff_seconds(failures))
+                    raise
 
     async def _generate_once(self, api: ServerApi, ids: tuple[int, ...], sampling: SamplingParams) -> Turn:
         transfer = self._pool.transfer

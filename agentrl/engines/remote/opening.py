@@ -13,6 +13,7 @@ from agentrl.engines.remote.identity import ModelIdentity
 from agentrl.engines.remote.launching import start_servers
 from agentrl.engines.remote.pool import ServerPool
 from agentrl.engines.remote.process import last_output
+from agentrl.engines.remote.retries import RetryRule
 from agentrl.engines.remote.server import RemoteServer
 from agentrl.errors import InputError
 from agentrl.model.policy import Policy
@@ -64,6 +65,6 @@ def build_engine(
         run_id,
         vocab_size=policy.config.vocab_size,
         concurrency=settings.concurrency,
-        retries=settings.retries,
+        retry=RetryRule(settings.retries, settings.timeout),
         take_turns=settings.take_turns,
     )

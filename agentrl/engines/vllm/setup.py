@@ -5,7 +5,8 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from agentrl.engines.remote.client import HttpClient, Refusal
+from agentrl.engines.remote.client import HttpClient
+from agentrl.engines.remote.transport import Refusal
 from agentrl.engines.vllm.flags import rank_limit
 from agentrl.errors import RunError
 

@@ -140,7 +140,7 @@ def _check_not_a_sampler(config: Config, url: str) -> None:
 
 
 def _address(url: str) -> tuple[str | None, int | None, str]:
-    from agentrl.engines.remote.client import LOOPBACK_HOSTS
+    from agentrl.engines.remote.transport import LOOPBACK_HOSTS
 
     parts = urlsplit(url)
     host = "localhost" if parts.hostname in LOOPBACK_HOSTS else parts.hostname

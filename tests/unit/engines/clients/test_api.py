@@ -9,9 +9,10 @@ import pytest
 from agentrl import Call
 from agentrl.config.config import Config
 from agentrl.config.llms import ApiSettings
-from agentrl.engines.clients.api import ApiLlm, retry_after_seconds
+from agentrl.engines.clients.api import ApiLlm
 from agentrl.engines.clients.interface import LlmContextFull, LlmError, LlmRequest
 from agentrl.engines.clients.wire import read_completion, request_body
+from agentrl.engines.remote.transport import retry_after_seconds
 from agentrl.errors import InputError
 from tests.helpers.chat_api import KEY, Raw, chat_api, completion, protocol_fault, refusal, tool_call
 from tests.helpers.files import read_lines, shared
@@ -21,7 +22,7 @@ HELLO = LlmRequest([{"role": "user", "content": "Hello"}], temperature=0.0, max_
 
 @pytest.fixture(autouse=True)
 def no_backoff(monkeypatch):
-    monkeypatch.setattr("agentrl.engines.clients.api.backoff_seconds", lambda failures: 0)
+    monkeypatch.setattr("agentrl.engines.remote.retries.BASE_DELAY_SECONDS", 0)
     monkeypatch.setenv("MY_KEY", KEY)
 
 

@@ -51,3 +51,19 @@ def test_a_number_is_the_mean_under_the_models_probabilities(folder):
 def test_a_request_that_is_too_long_is_refused_and_not_truncated(folder):
     with pytest.raises(LlmContextFull, match="takes 4096 tokens"):
         complete(folder, [{"role": "user", "content": "ß" * 4096}])
+
+
+@pytest.mark.parametrize(
+    ("opener", "written", "said"),
+    [
+        ("", "It is 58.</think>\nHelp?", "Help?"),
+        ("<think>\n", "It is 58.</think>\nHelp?", "Help?"),
+        ("<think>\n", "It is 58.", ""),
+        ("[THINK]", "It is 58.[/THINK]Help?", "Help?"),
+    ],
+)
+def test_reasoning_is_no_part_of_the_content(folder, monkeypatch, opener, written, said):
+    monkeypatch.setattr(LocalLlm, "_prompt", lambda self, messages: f"Speak.{opener}")
+    monkeypatch.setattr(LocalLlm, "_decode", lambda self, ids: written)  # a random model writes no tags
+    reply = complete(folder, MESSAGES).reply
+    assert (reply.content, reply.reasoning) == (said, "It is 58.")
