@@ -23,6 +23,7 @@ _LITERALS = ("enum", "const", "default", "examples")
 
 # A limit that is only too high must not be renamed, since an API may ignore a name that it does not know.
 _MAX_TOKENS_RENAMED = re.compile(r"max_completion_tokens|max_tokens\W+(is )?(not supported|unsupported|deprecated)")
+_STRUCTURED_OUTPUT = re.compile(r"schema|json|(?<![a-z])format|structured|grammar|guided|strict\b", re.IGNORECASE)
 
 
 def find_refused(reason: str, body: Json, left_out: Set[str]) -> str | None:
@@ -30,7 +31,8 @@ def find_refused(reason: str, body: Json, left_out: Set[str]) -> str | None:
     suspects = [name for name in (*_OPTIONAL_FIELDS, *_SCHEMA_KEYWORDS) if _is_named(name, reason)]
     if _MAX_TOKENS_RENAMED.search(reason):
         suspects.insert(0, "max_tokens")
-    suspects += ["json_schema", "response_format"]  # which are refused under many names
+    if _STRUCTURED_OUTPUT.search(reason):
+        suspects += ["json_schema", "response_format"]
 
     sent = leave_out(body, left_out)
     return next((name for name in suspects if leave_out(body, {*left_out, name}) != sent), None)

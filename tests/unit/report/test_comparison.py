@@ -34,7 +34,7 @@ def test_seeds_are_one_row_and_only_clear_differences_are_told_apart(cli, tmp_pa
     high, near, low = comparison["rows"]
     assert (high["runs"], high["settings"]) == (["high-0", "high-1"], {"group": 2, "optim.lr": 1e-3})
     assert (high["best"]["mean"], high["best"]["steps"]) == (pytest.approx(33 / 40), [1, 1])
-    assert low["final"]["interval"] == pytest.approx([0, 11 / 40 + 12.706 / 40])
+    assert low["final"]["interval"] == pytest.approx([0, 11 / 40 + 12.706205 / 40])
     assert (near["seconds"], near["tokens_sampled"], near["tokens_computed"]) == (130, 2000, 600)
     against_near, against_low = comparison["differences"]
     assert (against_near["better"], against_near["p_value"], against_near["told_apart"]) == (2, 0.5, False)

@@ -157,7 +157,7 @@ def test_refused_keywords_leave_the_schemas_of_replies_and_tools_but_properties_
     "refused",
     [
         refusal(400, "This response_format type is unavailable now"),
-        refusal(400, "Invalid request."),
+        refusal(400, "JSON mode is not enabled for this model"),
         Raw(422, {"detail": [{"msg": "no structured outputs", "input": {"temperature": 0.0, "minimum": 0}}]}),
     ],
 )
@@ -169,7 +169,7 @@ def test_a_refused_schema_becomes_json_mode_or_nothing(refused, taken):
 
 
 def test_a_refusal_that_nothing_mends_changes_no_later_request():
-    with chat_api([*[refusal(400, "A prompt about temperature is not allowed.")] * 4, "ok"]) as api:
+    with chat_api([*[refusal(400, "A prompt about temperature is not allowed.")] * 2, "ok"]) as api:
         llm = ApiLlm("judge", ApiSettings(api.url), "m")
         with pytest.raises(LlmError, match="not allowed"):
             asyncio.run(llm.complete(FOR_JSON))
