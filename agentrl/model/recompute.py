@@ -1,9 +1,11 @@
 """Activation checkpointing for a model that stays in eval mode."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 
@@ -14,19 +16,16 @@ def decoder_layers(model: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def activation_checkpointing(model: Any) -> Iterator[None]:
-    """A forward pass in this context keeps only each layer's input. The backward pass computes the layer again."""
-    layers = decoder_layers(model)
-    if layers and not hasattr(model, "_agentrl_recomputes"):
-        # The first is transformers' newer name for the second.
-        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-        enable({"use_reentrant": False})
-        model._agentrl_recomputes = True
+    """A forward pass in this context keeps only each layer's input. The backward pass computes the layer again.
 
-    # A layer checkpoints only in training mode. `train()` would put its parts in that mode too, and turn on dropout.
-    try:
-        for layer in layers:
-            layer.training = True
+    transformers' own checkpointing works only on a layer in training mode, which would turn on its dropout.
+    """
+    with contextlib.ExitStack() as undo:
+        for layer in decoder_layers(model):
+            layer.forward = partial(_run_checkpointed, layer.forward)
+            undo.callback(delattr, layer, "forward")
         yield
-    finally:
-        for layer in layers:
-            layer.training = False
+
+
+def _run_checkpointed(forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    return checkpoint(partial(forward, **options), *arguments, use_reentrant=False)

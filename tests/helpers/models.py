@@ -36,6 +36,8 @@ TINY_CONFIG = {
     "pad_token_id": 2,
 }
 MOE = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.01}
+ROPE_THRESHOLD = 48
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 
 # What each kind of tiny model adds to TINY_CONFIG.
 ARCHITECTURES = {
@@ -51,6 +53,15 @@ ARCHITECTURES = {
     "convolution": {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]},
     "softcap": {"model_type": "gemma2", "head_dim": 16, "attn_logit_softcapping": 1.0},
     "alibi": {"model_type": "bloom"},
+    "looped": {"model_type": "hrm_text", "head_dim": 16, "H_cycles": 1, "L_cycles": 2},
+    "mamba": {"model_type": "mamba"},
+    "layer_dropout": {"model_type": "opt", "ffn_dim": 96, "dropout": 0.3},  # by the layer's own training mode
+    "longrope": {"model_type": "phi3", "original_max_position_embeddings": ROPE_THRESHOLD, "rope_parameters": LONGROPE},
+    "dynamic_rope": {
+        "model_type": "llama",
+        "max_position_embeddings": ROPE_THRESHOLD,
+        "rope_parameters": {"rope_type": "dynamic", "factor": 4.0},
+    },
 }
 
 
@@ -89,7 +100,7 @@ def tiny_tokenizer():
 def save_tiny_model(folder, kind, seed=0):
     """Save a random model of one of the `ARCHITECTURES`, with the tiny tokenizer."""
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(**TINY_CONFIG, **ARCHITECTURES[kind])
+    config = transformers.AutoConfig.for_model(**TINY_CONFIG | copy.deepcopy(ARCHITECTURES[kind]))
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder

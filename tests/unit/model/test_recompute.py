@@ -31,6 +31,18 @@ def test_activation_checkpointing_recomputes_and_changes_nothing(tiny, kind):
     torch.testing.assert_close(kept, recomputed)
 
 
+@pytest.mark.parametrize("kind", ["layer_dropout", "gpt2"])
+@pytest.mark.parametrize("rank", [0, 4])
+def test_activation_checkpointing_turns_on_no_dropout(tiny, kind, rank):
+    def backpropagate(checkpointing):
+        policy = make_policy(tiny(kind), rank, activation_checkpointing=checkpointing)
+        logprobs = policy.score(forked_rows()).logprobs
+        logprobs.sum().backward()
+        return logprobs, gradients(policy.model)
+
+    torch.testing.assert_close(backpropagate(checkpointing=True), backpropagate(checkpointing=False))
+
+
 def test_what_is_kept_for_the_backward_pass_stays_in_the_budget_however_long_a_row_is(tiny):
     def numbers_kept(length):
         policy = make_policy(tiny(), micro_batch_tokens=256)
