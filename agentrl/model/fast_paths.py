@@ -34,23 +34,21 @@ def probe_ids(vocab_size: int) -> list[Ids]:
     return [(*prefix, *branch) for branch in branches]
 
 
+def choose_plain_attention(model: Any) -> None:
+    """Switch the model to eager attention if it caps its scores, since sdpa would leave the cap out."""
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")
+
+
 @torch.no_grad()
-def try_tree_attention(
-    model: Any, dtype: torch.dtype, score_rows: Callable[[], Tensor], score_tree: Callable[[], Tensor]
-) -> bool:
+def try_tree_attention(model: Any, dtype: torch.dtype, expected: Tensor, score_tree: Callable[[], Tensor]) -> bool:
     """Switch the model to tree attention if that gives its own result. Returns whether it did, and warns if not.
 
-    `score_rows` and `score_tree` give a probe's log-probs, row by row and as a tree.
+    `expected` has a probe's log-probs row by row, and `score_tree` gives them as a tree.
     """
-    config = model.config.get_text_config()
     fallback = model.config._attn_implementation
-    if getattr(config, "attn_logit_softcapping", None):
-        fallback = "eager"  # sdpa would leave the cap out
-        model.set_attn_implementation(fallback)
-
     try:
-        _check_layer_types(config)
-        expected = score_rows()
+        _check_layer_types(model.config.get_text_config())
         model.set_attn_implementation(attention.IMPLEMENTATION)
         check_logprobs(score_tree(), expected, dtype)
     except Exception as error:  # an untried architecture can fail in any way

@@ -98,6 +98,9 @@ def _load_language_model(name: str, dtype: torch.dtype, trust_remote_code: bool)
     if method:
         options["quantization_config"] = getattr(transformers, support.DEQUANTIZERS[method])(dequantize=True)
 
+    if config.model_type == "gemma3n":  # its vision tower can't even be built without the timm package
+        model = load_pretrained(transformers.AutoModelForCausalLM, name, config=config.text_config, **options)
+        return stock.text_model(model)
     if support.trains_as_text_model(config):
         return stock.text_model(load_pretrained(transformers.AutoModelForImageTextToText, name, **options))
     if config.model_type == "minimind":

@@ -6,6 +6,7 @@ An adapted layer computes y = W x + b + (alpha / rank) B A x, and trains only A 
 
 import re
 import warnings
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,8 @@ from agentrl.model.quantize import dequantized
 
 ADAPTER = "default"  # peft's name for a model's only adapter
 LLAMA_MLP_CALLS = ("down_proj", "act_fn", "gate_proj", "up_proj")  # all that it calls, unless someone has patched it
+# peft refuses an adapter on the `out_proj` of these, since Mamba's fused kernel reads its weight directly.
+MAMBA_TYPES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 
 
 class FusedLoraLinear(peft.tuners.lora.Linear):
@@ -117,10 +120,12 @@ class Layers:
     unembed: bool = False  # the output head
 
 
-def add_adapters(model: Any, settings: LoraSettings, layers: Layers, revision: str | None = None) -> Any:
+def add_adapters(
+    model: Any, settings: LoraSettings, layers: Layers, unused: Set[Tensor], revision: str | None = None
+) -> Any:
     """Give the model new adapters and freeze its other weights, in place. Returns peft's wrapper of the model.
 
-    `revision` is the base model's on the hub, which a saved adapter then names.
+    Layers whose weights are `unused` get none. `revision` is the base model's on the hub, which a saved adapter names.
     """
     experts = stacked_expert_weights(model) if settings.experts else None
     if settings.experts and not experts:
@@ -128,7 +133,7 @@ def add_adapters(model: Any, settings: LoraSettings, layers: Layers, revision: s
     config = peft.LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha,
-        target_modules=_target_modules(model, layers),
+        target_modules=_target_modules(model, layers, unused),
         target_parameters=experts,
         revision=revision,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
@@ -148,16 +153,17 @@ def add_adapters(model: Any, settings: LoraSettings, layers: Layers, revision: s
     return wrapper
 
 
-def _target_modules(model: Any, layers: Layers) -> list[str]:
+def _target_modules(model: Any, layers: Layers, unused: Set[Tensor]) -> list[str]:
     """The names by which peft finds the chosen layers: short ones such as `q_proj`, or else whole paths."""
+    refused_names = {"out_proj"} if model.config.model_type in MAMBA_TYPES else set()
     chosen_paths = []
     other_names = set()
     for path, module in model.named_modules():
         if not isinstance(module, torch.nn.Linear | Conv1D):
-            continue
-        if module is model.get_output_embeddings():
+            chosen = False
+        elif module is model.get_output_embeddings():
             chosen = layers.unembed
-        elif is_router(path):
+        elif is_router(path) or module.weight in unused or _short_name(path) in refused_names:
             chosen = False
         elif re.search("attn|attention", path):
             chosen = layers.attention
@@ -171,7 +177,7 @@ def _target_modules(model: Any, layers: Layers) -> list[str]:
 
     targets = set()
     for path in chosen_paths:
-        # A short name could match a layer that was not chosen: GPT-2 has a c_proj in its attention and in its MLP.
+        # A short name could match a module that was not chosen: GPT-2 has a c_proj in its attention and in its MLP.
         name = _short_name(path)
         targets.add(path if name in other_names else name)
     return sorted(targets)

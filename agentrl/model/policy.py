@@ -14,11 +14,14 @@ import torch
 from torch import Tensor
 
 from agentrl.config.settings import ComputeSettings, LoraSettings
+from agentrl.errors import InputError
 from agentrl.model import fast_paths, head
+from agentrl.model.context import rope_threshold
 from agentrl.model.device import upload
 from agentrl.model.lora import Layers
 from agentrl.model.moe import load_balancing_loss
 from agentrl.model.recompute import activation_checkpointing
+from agentrl.model.support import refusing_on_failure
 from agentrl.model.tree.attention import AttentionLayout, Blocks, KeyValueStore
 from agentrl.model.tree.flex import FlexLayout
 from agentrl.model.tree.planning import Fork, Plan, join_bundles, plan_micro_batches, rows_of_bundles
@@ -80,6 +83,7 @@ class Policy(Weights):
     Attributes:
         uses_tree: whether rows share their common prefixes. If not, each runs alone.
         budget: how many tokens a micro-batch may have.
+        context: the most tokens in a row, if longer ones would change the model's rotary embedding.
         tokens_computed: how many tokens have ever gone through the model.
         experts_per_token: 0, unless the model is a mixture of experts.
     """
@@ -96,18 +100,23 @@ class Policy(Weights):
         super().__init__(name, lora, compute, base, layers, **options)
         self.config = self.model.config.get_text_config()
         self.experts_per_token: int = getattr(self.config, "num_experts_per_tok", None) or 0
+        self.context = rope_threshold(self.config)
         self.tokens_computed = 0
         self.budget = compute.micro_batch_tokens
         self._always_recompute = compute.activation_checkpointing
         self.make_layout: Callable[[Tree, torch.device, int, KeyValueStore | None], AttentionLayout] = Blocks.of
 
-        self.uses_tree = fast_paths.try_tree_attention(self.model, self.dtype, self._probe_rows, self._probe_tree)
+        fast_paths.choose_plain_attention(self.model)
+        with refusing_on_failure(self.name), torch.no_grad():
+            expected = self._probe_rows()
+        self.uses_tree = fast_paths.try_tree_attention(self.model, self.dtype, expected, self._probe_tree)
         if self.uses_tree and self.device.type == "cpu" and self.dtype == torch.float32:
             fast_paths.try_fused_layers(self.model, self._probe_tree)
         self._enable_compiled_kernels(compute)
 
     def score(self, rows: Sequence[Row], temperature: float = 1.0, read: Read = "logprobs") -> Scores:
         """Score the rows all at once, however many tokens they have."""
+        self._check_lengths(rows)
         if self.uses_tree:
             return self._score_tree(rows, temperature, read)
         return self._score_rows(rows, temperature, read)
@@ -123,6 +132,7 @@ class Policy(Weights):
             for indices, scores in policy.score_micro_batches(rows):
                 loss(indices, scores.logprobs).backward()
         """
+        self._check_lengths(rows)
         if not self.uses_tree:
             for start in range(0, len(rows), bundle):
                 indices = list(range(start, start + bundle))
@@ -157,9 +167,17 @@ class Policy(Weights):
                 results[scored_indices[index]] = values
         return results
 
-    def autocast(self) -> torch.autocast:
-        """The context in which the model computes in its precision."""
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+    def check_length(self, tokens: int) -> None:
+        """Raises InputError if so many tokens can't go through the model as one row."""
+        if self.context and tokens > self.context:
+            raise InputError(
+                f"{self.name} takes at most {self.context} tokens, and got {tokens}. "
+                "Its rotary embedding changes past that length."
+            )
+
+    def _check_lengths(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            self.check_length(len(row.ids) - 1)
 
     # These three matter only to a policy whose weights are sharded, which overrides them.
 
@@ -251,7 +269,11 @@ class Policy(Weights):
             )
 
     def _score_row(self, row: Row, temperature: float, read: Read) -> Scores:
-        output = self._forward(self.model, row.inputs, self.budget, output_hidden_states=True)
+        # The last of `output.hidden_states` is not always what the head reads: Gemma 3n has several streams there.
+        head_inputs: list[Tensor] = []
+        output_head = self.model.get_output_embeddings()
+        with output_head.register_forward_pre_hook(lambda _, inputs: head_inputs.extend(inputs)):
+            output = self._forward(self.model, row.inputs, self.budget)
         self.tokens_computed += len(row.inputs)
 
         predicting = self._upload(row.positions) - 1  # [positions]
@@ -259,9 +281,7 @@ class Policy(Weights):
         logit_rows = self._upload(range(len(logits)))
         scored = head.score_logits(logits, logit_rows, self._upload(row.targets), entropy_grad=read == "entropy")
 
-        hidden = output.hidden_states  # of every layer or, from some models' own code, only of the last
-        last_hidden = hidden if isinstance(hidden, Tensor) else hidden[-1]
-        states = last_hidden[0, predicting]
+        states = head_inputs[0][0, predicting]
         path = np.arange(len(row.inputs))
         return Scores(states, scored.logprobs, scored.entropy, self._balance_loss(output, [path]))
 
@@ -305,7 +325,21 @@ class Policy(Weights):
         return self._score_rows(self._probe(), temperature=1.0, read="logprobs").logprobs
 
     def _probe_tree(self) -> Tensor:
+        self._check_layers_run_once()
         return self._score_tree(self._probe(), temperature=1.0, read="logprobs").logprobs
+
+    def _check_layers_run_once(self) -> None:
+        """Shared prefixes and the sampler's cache keep keys by layer, which would mix up a looped model's rounds."""
+        layers = set()
+
+        def store(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+            if layer in layers:
+                raise NotImplementedError("it runs a layer more than once")
+            layers.add(layer)
+            return key, value
+
+        with self.autocast():
+            self._forward_tree(Tree.of([(0, 1)]), 0, store, self.budget)
 
     def _enable_compiled_kernels(self, compute: ComputeSettings) -> None:
         """Turn on FlexAttention and compiled MLPs, where the settings ask for them and the model allows them."""

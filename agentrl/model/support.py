@@ -1,16 +1,18 @@
-"""Tells from a model's config alone whether it can be trained, and as what."""
+"""Tells whether a model can be trained, and as what."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import transformers
 
-from agentrl.errors import InputError
+from agentrl.errors import InputError, brief
 from agentrl.model import stock
 
 # Checkpoints in these formats are read into full weights. gpt-oss comes in the first, and Ministral 3 in the second.
 DEQUANTIZERS = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 # transformers offers these multimodal models as language models too, but with their encoders or under their names.
-TEXT_ONLY_PREFIXES = ("gemma4", "qwen3_5")
+TEXT_ONLY_PREFIXES = ("gemma3n", "gemma4", "qwen3_5")
 
 
 def check_trainable(name: str, config: Any) -> None:
@@ -18,6 +20,15 @@ def check_trainable(name: str, config: Any) -> None:
     reason = obstacle(config)
     if reason:
         raise InputError(f"model: {name} can't be trained: {reason}.")
+
+
+@contextlib.contextmanager
+def refusing_on_failure(name: str) -> Iterator[None]:
+    """For a first pass over a few tokens. If the model fails at that, it is refused before any work."""
+    try:
+        yield
+    except Exception as error:  # an untried architecture can fail in any way
+        raise InputError(f"model: {name} can't be trained: it fails on a few tokens. {brief(error)}") from error
 
 
 def obstacle(config: Any) -> str | None:

@@ -20,6 +20,8 @@ from agentrl.model.cpu import onednn
 from agentrl.model.device import local_part
 from agentrl.model.lora import Layers, add_adapters, merged_weight
 from agentrl.model.quantize import quantize_linear_layers
+from agentrl.model.support import refusing_on_failure
+from agentrl.model.towers import unused_parameters
 
 ADAPTERS_PREFIX = "adapters/"  # before the names of `unsaved_adapters` in a checkpoint's trainer state
 
@@ -32,7 +34,7 @@ class Weights:
 
     Attributes:
         model: the transformers model. Any adapters are inside it.
-        parameters: the weights that are trained, by name: the adapters, or else all of them.
+        parameters: the weights that are trained, by name: the adapters, or else all that text reaches.
         dtype: the precision in which the model computes.
     """
 
@@ -63,14 +65,21 @@ class Weights:
         else:
             self.model = loading.copy_sharing_weights(base)
         onednn.tune_linear_layers(self.model)
+        with refusing_on_failure(self.name), self.autocast():
+            unused = unused_parameters(self.model)
 
         self._peft_model = None
         if lora.rank:
-            self._peft_model = add_adapters(self.model, lora, layers or Layers(), split_revision(self.name)[1])
-        elif frozen:
-            self.model.requires_grad_(False)
+            self._peft_model = add_adapters(self.model, lora, layers or Layers(), unused, split_revision(self.name)[1])
+        else:
+            for parameter in self.model.parameters() if frozen else unused:
+                parameter.requires_grad_(False)
         self.parameters = trainable_parameters(self.model)
         self.model.eval()  # no dropout: the trainer must see the distribution that was sampled from
+
+    def autocast(self) -> torch.autocast:
+        """The context in which the model computes in its precision."""
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def snapshot(self) -> dict[str, Tensor]:
         """A copy of the trained weights alone: with LoRA, just the adapters."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import logging
 from collections import defaultdict
@@ -62,7 +63,11 @@ class LocalEngine:
         self._example_turns: Sequence[Turn] = ()  # what each new drafter starts from
 
     async def generate(self, ids: tuple[int, ...], sampling: SamplingParams) -> Turn:
-        """Queues a request and waits for its reply."""
+        """Queues a request and waits for its reply, which ends where the policy's context does."""
+        if self._version is not None and self._policy.context:
+            self._policy.check_length(len(ids))
+            room = self._policy.context - len(ids) + 1  # the last token does not go through the model
+            sampling = dataclasses.replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room))
         request = DecodeRequest(ids, sampling)
         self._waiting.append(request)
         self._start_decoding()

@@ -16,6 +16,7 @@ from agentrl.config.config import Config
 from agentrl.config.settings import LoraSettings, RolloutSettings
 from agentrl.engines.engine import Engine
 from agentrl.episode import Task
+from agentrl.model.context import load_context
 from agentrl.rollout.runner import ApiRunner, RolloutRunner
 from agentrl.training.setup.environments import open_env_specs
 from agentrl.training.setup.llms import load_llm
@@ -129,9 +130,9 @@ def _check_machine(config: Config, uses_servers: bool) -> None:
 
 def load_chat(config: Config, now: datetime | None) -> tuple[Chat, RolloutSettings]:
     """The model's chat template, and the limits of an episode within the model's context."""
-    stop_ids, model_context = load_limits(config.model, config.trust_remote_code)
+    stop_ids = load_limits(config.model, config.trust_remote_code).stop_ids
     chat = Chat(load_tokenizer(config.model, config.trust_remote_code), config.template, stop_ids, now)
-    return chat, _limit_context(config.rollout, model_context, "model")
+    return chat, _limit_context(config.rollout, load_context(config.model, config.trust_remote_code), "model")
 
 
 def _limit_context(limits: RolloutSettings, context: int | None, owner: str) -> RolloutSettings:

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from agentrl.chat.loading import check_model_path, load_config, load_limits, load_tokenizer
+from agentrl.chat.loading import check_model_path, load_config, load_tokenizer
 from agentrl.chat.vocabulary import decoding_difference, tokenizer_difference, vocab_size
 from agentrl.config.config import Config
 from agentrl.config.settings import LoraSettings
 from agentrl.errors import InputError, RunError
+from agentrl.model.context import load_context
 from agentrl.model.distributed.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ def _check_local(config: Config, name: str) -> None:
         check_model_path(name)
         _check_loadable(name, load_config(name, config.trust_remote_code))
         theirs = load_tokenizer(name, config.trust_remote_code)
-        context = load_limits(name, config.trust_remote_code).context_length
+        context = load_context(name, config.trust_remote_code)
     _refuse_tokenizer(name, tokenizer_difference(load_tokenizer(config.model, config.trust_remote_code), theirs))
     if context:
         _check_context(config, context)
@@ -156,7 +157,7 @@ def _refuse_tokenizer(name: str, difference: str | None) -> None:
 
 
 def _check_context(config: Config, teacher_tokens: int) -> None:
-    policy_context = load_limits(config.model, config.trust_remote_code).context_length
+    policy_context = load_context(config.model, config.trust_remote_code)
     longest = min(config.rollout.max_tokens, policy_context or config.rollout.max_tokens)
     if longest > teacher_tokens:
         raise InputError(

@@ -122,7 +122,7 @@ def test_only_an_mlp_that_computes_the_same_is_replaced(kind, changes, layers, r
     x = torch.randn(3, 32)
     expected = first_mlp(model)(x)
 
-    add_adapters(model, LoraSettings(), layers)
+    add_adapters(model, LoraSettings(), layers, unused=set())
 
     assert isinstance(first_mlp(model), FusedLoraMLP) == replaced
     torch.testing.assert_close(first_mlp(model)(x), expected)

@@ -7,6 +7,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from agentrl.model import head
 from agentrl.model.tree.attention import Blocks
 from agentrl.model.tree.trie import Tree
+from tests.helpers.engines import assert_scored_like_flat, sample
 from tests.helpers.models import make_policy, plain_model
 from tests.helpers.trees import (
     TEMPERATURE,
@@ -88,6 +89,13 @@ def test_other_models_fall_back_to_rows_and_say_so(tiny, kind, caplog):
 
     tokens_computed = compare_with_flat(policy, rows)
     assert tokens_computed == sum(len(row.ids) - 1 for row in rows)
+
+
+@pytest.mark.parametrize("kind", ["looped", "mamba"])
+def test_looped_and_mamba_models_get_adapters_and_sample_what_they_score(tiny, kind):
+    policy = make_policy(tiny(kind))
+    assert not policy.uses_tree
+    assert_scored_like_flat(policy, sample(policy, [(5, 6), (5, 6, 7, 8, 9)]))
 
 
 def test_probe_catches_a_model_that_mixes_tokens_without_declaring_it(tiny, caplog, monkeypatch):
