@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 RECONNECT_SECONDS = 0.25  # between tries to reach a server that is restarting
 
-_VARIABLE = re.compile(r"\$\{(?:env:)?(?P<name>\w+)(?::-(?P<default>(?:[^{}]|\{[^{}]*\})*))?\}")
+_VARIABLE = re.compile(r"\$\{(?P<name>\w+)(?::-(?P<default>(?:[^{}]|\{[^{}]*\})*))?\}")
 
 
 class ConnectionLost(Exception):

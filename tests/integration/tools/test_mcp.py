@@ -202,7 +202,6 @@ def test_variables_may_have_defaults(tmp_path, monkeypatch):
         "a${UNSET:-}${EMPTY}": "a",
         "${UNSET:-${EMPTY:-d}}": "d",
         '${UNSET:-{"a": 1}}': '{"a": 1}',
-        "${env:FOLDER}": str(folder),
     }
     config_file = write_data_server(
         tmp_path,
