@@ -1,4 +1,4 @@
-"""Rows from Parquet files and hub data sets, without what Arrow adds to them.
+"""Rows from Arrow's batches, as of Parquet files and hub data sets, without what Arrow adds to them.
 
 Arrow gives a column one type. So an object gets the keys of every row, with nulls for those that it lacked, and an
 integer becomes a float if any other row has a float there. Both are undone here.
@@ -7,10 +7,9 @@ integer becomes a float if any other row has a float there. Both are undone here
 import math
 import re
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet
 
 from agentrl.data.source_row import MAX_ROW_CHARS, ROW_TOO_LONG, SourceRow
 from agentrl.episode import Json
@@ -18,35 +17,8 @@ from agentrl.errors import InputError, brief
 from agentrl.system.files import strict_json
 
 _BATCH_ROWS = 1024
-_BATCH_BYTES = 16 * 2**20
 _MAX_ROW_BYTES = 4 * MAX_ROW_CHARS  # in UTF-8, a character has at most 4
 _HUB_SPEC = re.compile(r"(?P<name>[^:@]+)(?::(?P<config>[^@]+))?(?:@(?P<split>.+))?")
-
-
-def parquet_rows(file: IO[bytes], name: str) -> Iterator[SourceRow]:
-    """Streams the rows of a Parquet file."""
-    try:
-        with pyarrow.parquet.ParquetFile(file, arrow_extensions_enabled=True) as parquet:
-            yield from _batch_rows(_parquet_batches(parquet, name), name)
-    except MemoryError:
-        raise InputError(f"{name}: its rows don't fit in memory. Most likely {ROW_TOO_LONG}.") from None
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{name}: not a readable Parquet file. {brief(error)}") from None
-
-
-def _parquet_batches(parquet: Any, name: str) -> Iterator[Any]:
-    """The file's own record of its sizes tells how many rows fit in a batch, and if some are too long to unpack."""
-    first_row = 1
-    for index in range(parquet.num_row_groups):
-        group = parquet.metadata.row_group(index)
-        if not group.num_rows:
-            continue
-        mean_bytes = group.total_byte_size // group.num_rows
-        if mean_bytes > _MAX_ROW_BYTES:
-            raise InputError(f"{name}, rows {first_row} to {first_row + group.num_rows - 1}: {ROW_TOO_LONG}")
-        batch_rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES // (1 + mean_bytes))
-        yield from parquet.iter_batches(batch_rows, row_groups=[index], use_threads=False)
-        first_row += group.num_rows
 
 
 def hub_rows(spec: str) -> Iterator[SourceRow]:
@@ -62,10 +34,11 @@ def hub_rows(spec: str) -> Iterator[SourceRow]:
         dataset = datasets.load_dataset(parts["name"], parts["config"], split=parts["split"] or "train")
     except Exception as error:  # the hub and each file format raise their own kinds
         raise InputError(f"cannot load the data set {spec}. {brief(error)}") from error
-    yield from _batch_rows(dataset.with_format("arrow").iter(_BATCH_ROWS), f"hf:{spec}")
+    yield from batch_rows(dataset.with_format("arrow").iter(_BATCH_ROWS), f"hf:{spec}")
 
 
-def _batch_rows(batches: Iterable[Any], name: str) -> Iterator[SourceRow]:
+def batch_rows(batches: Iterable[Any], name: str) -> Iterator[SourceRow]:
+    """The rows of record batches or tables. Raises InputError."""
     number = 0
     for batch in batches:
         row_type = pa.struct(list(batch.schema))

@@ -1,4 +1,7 @@
-"""Rows from JSONL and JSON files."""
+"""Rows from JSONL and JSON files.
+
+ijson would not do: it names no line, lets repeated keys and lone surrogates through, and reads a string of any length.
+"""
 
 import itertools
 import re

@@ -11,6 +11,7 @@ from typing import IO
 from agentrl.config.settings import ColumnSettings
 from agentrl.data.csv_rows import csv_rows
 from agentrl.data.json_rows import json_rows, jsonl_rows
+from agentrl.data.parquet_rows import parquet_rows
 from agentrl.data.source_row import SourceRow
 from agentrl.errors import InputError
 from agentrl.system.files.text import stream_text
@@ -67,8 +68,6 @@ def _file_rows(file: IO[bytes], name: str, columns: ColumnSettings) -> Iterator[
     if magic.startswith(_GZIP_MAGIC):
         raise InputError(f"{name}: this is a gzip file. Unpack it first.")
     if magic == _PARQUET_MAGIC:
-        from agentrl.data.arrow_rows import parquet_rows  # pyarrow is slow to import
-
         return parquet_rows(file, name)
 
     start = _peek_text(file)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tracemalloc
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -154,12 +155,45 @@ def test_an_array_s_rows_do_not_depend_on_where_it_is_cut(tmp_path, monkeypatch,
     assert list(read_rows(tmp_path / "rows")) == [(f"{tmp_path}/rows:{2 + 8 * n}", row) for n, row in enumerate(rows)]
 
 
-@pytest.mark.parametrize(("short_rows", "place"), [(0, "rows 1 to 1"), (9, "row 10")])
-def test_a_long_parquet_row_is_refused_before_it_becomes_a_python_value(tmp_path, monkeypatch, short_rows, place):
-    monkeypatch.setattr("agentrl.data.arrow_rows._MAX_ROW_BYTES", 10**4)
-    pyarrow.parquet.write_table(pa.table({"question": ["Q"] * short_rows + ["a" * 5 * 10**4]}), tmp_path / "rows")
-    with pytest.raises(InputError, match=f"{place}: a row has more than"):
+def long_text(size):
+    return pa.array(["a" * size])
+
+
+def long_list(size):
+    """Its texts are one entry of a dictionary, so the file's record of its sizes shows nothing."""
+    texts = pa.DictionaryArray.from_arrays(pa.repeat(pa.scalar(0, pa.int32()), size // 1000), ["a" * 1000])
+    return pa.ListArray.from_arrays([0, len(texts)], texts)
+
+
+@pytest.mark.parametrize(
+    ("make", "size", "message"),
+    [
+        (long_text, 11 * 10**6, "row 2: a row has more than"),
+        (long_text, 2 * 10**8, "from row 1: unpacking takes more than 160 MB. Most likely a row has more than"),
+        (long_list, 2 * 10**9, "from row 2: unpacking takes more than 160 MB"),
+    ],
+)
+def test_a_small_parquet_file_with_a_long_row_is_refused_before_it_is_unpacked(tmp_path, make, size, message):
+    table = pa.table({"question": ["Q"] * 3, "notes": pa.concat_arrays([make(1000), make(size), make(1000)])})
+    pyarrow.parquet.write_table(table, tmp_path / "rows", compression="zstd", store_schema=False)
+    assert (tmp_path / "rows").stat().st_size < 20_000
+    with pytest.raises(InputError, match=message):
         read_tasks(tmp_path / "rows")
+
+
+def test_parquet_rows_of_nearly_the_longest_size_are_read(tmp_path):
+    questions = ["é" * 9_900_000, "b" * 9_900_000]
+    pyarrow.parquet.write_table(pa.table({"question": questions}), tmp_path / "rows", compression="zstd")
+    assert [row.value["question"] for row in read_rows(tmp_path / "rows")] == questions
+
+
+def test_no_process_stays_when_a_parquet_file_is_left_half_read(tmp_path):
+    pyarrow.parquet.write_table(pa.table({"question": ["Q"] * 10**5}), tmp_path / "rows")
+    before = psutil.Process().children()
+    rows = read_rows(tmp_path / "rows")
+    assert next(rows).value == {"question": "Q"}
+    rows.close()
+    assert psutil.Process().children() == before
 
 
 def test_rows_with_plain_schemas_never_wait_for_the_slow_check(tmp_path, monkeypatch):
