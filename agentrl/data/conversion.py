@@ -7,7 +7,8 @@ from agentrl.config.settings import CHECKERS, ColumnSettings
 from agentrl.data import formats
 from agentrl.data.answer_columns import ALIASES_KEY, VAGUE_COLUMNS, FoundAnswer, answer_fields, find_answer
 from agentrl.data.choices import CHOICES_KEY, find_choices, letter_of, question_with_choices
-from agentrl.data.native import read_answer, read_list
+from agentrl.data.native import TASK_KEYS_KEY, read_answer, read_list
+from agentrl.data.pairs import Rating, find_rating
 from agentrl.data.values import find_key, fold_key, read_boolean
 from agentrl.episode import Json
 
@@ -31,6 +32,7 @@ class ConvertedRow:
     layout: str
     prompt_column: str
     answer: FoundAnswer | None = None
+    rating: Rating | None = None
     used_columns: list[str] = field(default_factory=list)  # those that were read, and yet remain in the native row
 
 
@@ -49,6 +51,11 @@ def convert_row(row: Any, options: ReadOptions) -> ConvertedRow:
         native["completion"] = row[reply_key]
         converted.used_columns.append(reply_key)
 
+    rating = find_rating(native)
+    if rating and rating.column != find_key(row, options.columns.answer):
+        converted.rating = rating
+        converted.used_columns.append(rating.column)
+
     converted.answer = _find_answer(row, converted, options)
     if data_format is formats.TOOLRL:
         converted.used_columns.append("reward_model")
@@ -61,6 +68,8 @@ def convert_row(row: Any, options: ReadOptions) -> ConvertedRow:
     if options.guess and isinstance(row.get(data_format.prompt_key), str) and "continuation" not in native:
         _add_choices(row, converted)
 
+    if isinstance(native.get(TASK_KEYS_KEY), dict):
+        native.update(native.pop(TASK_KEYS_KEY))
     _check_options_of_row(native, options)
     return converted
 
@@ -99,7 +108,7 @@ def _find_answer(row: Json, converted: ConvertedRow, options: ReadOptions) -> Fo
         if fields:
             return FoundAnswer("answer", row["answer"], fields)
     unread = {key: value for key, value in row.items() if key in native or key == "answers"}
-    if is_recorded_answer:
+    if is_recorded_answer or converted.rating:
         unread = {key: value for key, value in unread.items() if fold_key(key) not in VAGUE_COLUMNS}
     return find_answer(unread, columns, options.guess)
 

@@ -15,6 +15,9 @@ from agentrl.tools.schemas import listed_tools, read_schema
 Item = TypeVar("Item")
 
 ROLES = ("system", "user", "assistant", "tool")
+# In an exported row: the other keys of the task that was played. They stand apart, so that none of them is taken for a
+# part of the row's layout, here or by another trainer.
+TASK_KEYS_KEY = "task_keys"
 _TASK_KEYS = ("id", "messages", "tools", "calls", "answers")
 
 

@@ -1,5 +1,6 @@
 """Rows that give the replies apart from the prompt: preference pairs, and completions. Readers raise ValueError."""
 
+import contextlib
 import dataclasses
 import itertools
 import logging
@@ -8,8 +9,8 @@ from typing import NamedTuple
 
 from agentrl.data.conversations import has_tool_calls, match_tool_results
 from agentrl.data.messages import read_conversation
-from agentrl.data.values import as_list
-from agentrl.episode import Message, Task
+from agentrl.data.values import as_list, find_key, read_boolean
+from agentrl.episode import Json, Message, Task
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ _COMPLETION_KEYS = ("completion", "chosen", "response", "output")
 _CHOSEN_KEYS = ("chosen", "continuation")
 _REJECTED_KEYS = ("rejected", "non_preferred_output")
 REPLY_KEYS = {*_COMPLETION_KEYS, *_CHOSEN_KEYS, *_REJECTED_KEYS}
+_RATING_KEYS = ("label", "kto_tag")  # TRL's and LLaMA-Factory's, in unpaired preference data
 
 
 class PairSides(NamedTuple):
@@ -25,6 +27,26 @@ class PairSides(NamedTuple):
 
     chosen: Task
     rejected: Task
+
+
+class Rating(NamedTuple):
+    """Whether the one recorded reply of a row is a good one."""
+
+    column: str
+    is_good: bool
+
+
+def find_rating(native: Json) -> Rating | None:
+    """None unless the row has a reply without a rejected one, and a label that is true or false."""
+    replies = {key for key in REPLY_KEYS if native.get(key)}
+    if not replies or replies.intersection(_REJECTED_KEYS):
+        return None
+    for name in _RATING_KEYS:
+        key = find_key(native, name)
+        if key and native[key] != "":
+            with contextlib.suppress(ValueError):  # such as the name of a class
+                return Rating(key, read_boolean(native[key]))
+    return None
 
 
 def with_completion(task: Task) -> Task:

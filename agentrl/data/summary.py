@@ -17,8 +17,10 @@ from agentrl.data.dates import possible_dates
 from agentrl.data.formats import BFCL
 from agentrl.data.pairs import REPLY_KEYS, has_replies
 from agentrl.data.reply_text import has_call_text
+from agentrl.data.serial_numbers import SerialNumbers
 from agentrl.data.values import fold_key
 from agentrl.episode import Task
+from agentrl.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +59,8 @@ class DataSummary:
         self._without_gold: _Finding | None = None
         self._findings: dict[str, _Finding] = {}  # by the warning's text
         self._unsatisfiable: list[str] = []
+        self._left_out: dict[str, _Finding] = {}  # by the column that rates the reply as bad
+        self._serial_numbers = SerialNumbers()
 
     def add(self, where: str, converted: ConvertedRow, task: Task) -> None:
         self._rows += 1
@@ -66,9 +70,28 @@ class DataSummary:
         self._check_keys(where, converted, task)
         self._check_values(where, converted, task)
 
+        if task.extra.get("checker") != "math":
+            for answer in task.answers:
+                self._serial_numbers.add(where, answer)
+
         reason = gold.why_unsatisfiable(task)
         if reason:
             self._unsatisfiable.append(f"{where} (id {task.id}): {reason[:_MAX_REASON_CHARS]}")
+
+    def leave_out(self, where: str, column: str) -> None:
+        """Counts a row whose reply is rated as bad."""
+        self._left_out.setdefault(column, _Finding(where)).count += 1
+
+    def check(self) -> None:
+        """Raises InputError for what only all rows together show."""
+        if self._left_out and not self._rows:
+            raise InputError(
+                f'{self._source}: every reply is rated as bad by "{min(self._left_out)}", so no row is left'
+            )
+        for suspect in self._serial_numbers.suspects():
+            if suspect.is_likely:
+                raise InputError(suspect.message)
+            log.warning("%s", suspect.message)
 
     def describe(self) -> None:
         """Logs the layout, the columns that were taken, and those that were not."""
@@ -88,6 +111,16 @@ class DataSummary:
             log.info("  Unused, unless your environment or reward reads them: %s.", _names(self._unused_keys))
 
     def warn(self) -> None:
+        for column, finding in self._left_out.items():
+            log.warning(
+                'Leaving out %s whose "%s" is false, which marks a bad reply. The first: %s. If that column holds a '
+                'class, pass --columns.answer "%s".',
+                _rows(finding.count),
+                column,
+                finding.first_place,
+                column,
+            )
+
         for text, finding in self._findings.items():
             log.warning("In %d of %s, %s The first: %s.", finding.count, _rows(self._rows), text, finding.first_place)
 

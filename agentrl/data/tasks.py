@@ -73,12 +73,16 @@ def tasks_from_rows(
         except ValueError as error:
             raise InputError(f"{where}: {error}") from None
 
+        if converted.rating and not converted.rating.is_good:
+            summary.leave_out(where, converted.rating.column)
+            continue
         if task.id in ids:
             raise InputError(f"{where}: the id {task.id} is used twice")
         ids.add(task.id)
         summary.add(where, converted, task)
         yield task
 
+    summary.check()
     if describe:
         summary.describe()
     summary.warn()

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from agentrl.episode import Episode, Json, Message, StopReason, reply_places
+from agentrl.data.native import TASK_KEYS_KEY, task_to_row
+from agentrl.episode import Episode, Json, Message, StopReason, Task, reply_places
 from agentrl.errors import InputError
 from agentrl.report.replay.selection import Selection
 from agentrl.rollout.rewards.terms import solves
@@ -15,7 +16,10 @@ from agentrl.system.files import strict_json
 from agentrl.system.files.atomic import write_lines
 from agentrl.training.evaluation.evaluate import EPISODES_FILE
 
-_LABEL_KEYS = ("id", "reward", "rewards")  # rows that differ only in these are duplicates
+_LABEL_KEYS = ("id", "reward", "rewards", TASK_KEYS_KEY)  # rows that differ only in these are duplicates
+# The keys of a task in whose place the exported row has its own prompt, tools and replies. A hint is never exported.
+_REPLACED_KEYS = {"id", "messages", "tools", "calls", "possible_answer", "single_turn", "hint"}
+_REPLACED_KEYS |= {"continuation", "chosen", "rejected", "non_preferred_output"}
 
 
 class StoredGroup(NamedTuple):
@@ -69,7 +73,8 @@ def _sft_rows(groups: Iterable[StoredGroup], min_reward: float | None) -> Iterat
             continue
         for number, branch in enumerate(best.branches, 1):
             row_id = f"{group.id}/{number}" if best.earlier_branches else group.id
-            yield {"id": row_id, "messages": _conversation(branch), "tools": branch.tools, "reward": best.reward}
+            row = {"id": row_id, "messages": _conversation(branch), "tools": branch.tools, "reward": best.reward}
+            yield row | _task_keys(best.task)
 
 
 def _dpo_rows(groups: Iterable[StoredGroup], min_reward: float | None, min_gap: float) -> Iterator[Json]:
@@ -101,7 +106,14 @@ def _dpo_rows(groups: Iterable[StoredGroup], min_reward: float | None, min_gap: 
             "rejected": rejected[prompt_length:],
             "tools": best.tools,
             "rewards": [best.reward, worst.reward],
+            **_task_keys(best.task),
         }
+
+
+def _task_keys(task: Task) -> Json:
+    """What the environment and its rewards need to start the task again, such as its state and its answers."""
+    keys = {key: value for key, value in task_to_row(task).items() if key not in _REPLACED_KEYS}
+    return {TASK_KEYS_KEY: keys} if keys else {}
 
 
 def _best_episode(episodes: Sequence[Episode], min_reward: float | None) -> Episode | None:

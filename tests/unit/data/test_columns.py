@@ -5,6 +5,7 @@ import json
 import pytest
 
 from agentrl.config.parsing import parse_config
+from agentrl.errors import InputError
 from agentrl.training.setup.tasks import load_splits
 from tests.helpers.files import write_rows
 
@@ -195,3 +196,33 @@ def test_sft_leaves_out_a_row_with_nothing_to_learn(training_tasks, caplog):
     rows = [{"messages": [*QUESTION, {"role": "assistant", "content": "A", "weight": weight}]} for weight in (0, 1)]
     assert [task.id for task in training_tasks(rows, "--config=sft", "--eval.split=0")] == ["2"]
     assert "a weight of 0. The first: 1." in caplog.text
+
+
+def recorded(reply):
+    return {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": reply}]}
+
+
+@pytest.mark.parametrize(
+    ("layout", "column", "good", "bad"),
+    [
+        (recorded, "label", True, False),
+        (recorded, "kto_tag", True, False),
+        (recorded, "label", 1, 0),
+        (lambda reply: {"prompt": "Q", "completion": reply}, "Label", "TRUE", "FALSE"),
+        (lambda reply: {"instruction": "Q", "output": reply}, "kto_tag", True, False),
+    ],
+)
+def test_a_reply_that_is_rated_as_bad_is_left_out(training_tasks, caplog, layout, column, good, bad):
+    rows = [layout("Rude.") | {column: bad}, layout("Kind.") | {column: good}]
+    [task] = training_tasks(rows, "--config=sft")
+    assert (task.id, task.extra["continuation"][0]["content"], task.answers) == ("2", "Kind.", ())
+    assert f'Leaving out 1 row whose "{column}" is false' in caplog.text
+    with pytest.raises(InputError, match="every reply is rated as bad"):
+        training_tasks(rows[:1], "--config=sft")
+
+
+def test_a_label_that_is_a_class_or_an_answer_leaves_out_nothing(data):
+    rows = [recorded("Sad.") | {"label": "negative"}, {"question": "Q", "label": False}]
+    assert len(data(rows)[0]) == 2
+    [row], _ = data([recorded("Sad.") | {"label": 0}], "--columns.answer=label")
+    assert row["answers"] == ["0"]

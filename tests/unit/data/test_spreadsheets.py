@@ -104,3 +104,24 @@ def test_true_and_false_are_read_in_each_spelling(read):
 def test_what_is_ambiguous_is_refused_with_its_cause(read, text, message):
     with pytest.raises(InputError, match=f"rows{message}"):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("answers", "message"),
+    [
+        (["2024-01-30", "45322", "1 Feb 2024"], "rows:3: .* 45322 is how a spreadsheet saves the date 2024-01-31"),
+        (["45322.0", "45323", "2024-01-30 08:00"], "rows:2: .* the date 2024-01-31"),
+        (["14:00", "0.645833333"], "rows:3: .* the time 15:30"),
+    ],
+)
+def test_a_date_or_time_that_was_saved_as_a_number_is_refused_with_its_cause(read, answers, message):
+    with pytest.raises(InputError, match=message):
+        read("question,answer\n" + "".join(f"When?,{answer}\n" for answer in answers))
+
+
+def test_such_a_number_stays_where_it_may_well_be_meant(read, caplog):
+    assert len(read("question,answer\na,45322\nb,0.5\nc,12\nd,14:00")) == 4
+    assert len(read("question,answer,checker\na,45322,math\nb,2024-01-30,")) == 2
+    assert not caplog.text
+    assert read("question,answer\na,45322\nb,2024-01-30\nc,12\nd,Paris")[0].answers == ("45322",)
+    assert "the date 2024-01-31" in caplog.text

@@ -57,6 +57,7 @@ def test_exported_rows_give_back_the_sampled_tokens(cli, rollouts, groups, run, 
     assert demonstration.mask == right.mask
 
     first, second = [pair_texts(rollouts, pair) for pair in read_tasks(tmp_path / "dpo.jsonl")]
+    assert [task.answers for task in (best, *read_tasks(tmp_path / "dpo.jsonl"))] == [TASK.answers] * 3
     assert first.chosen == trained_text(rollouts, right)
     assert first.rejected == trained_text(rollouts, broken)
     assert second.chosen == trained_text(rollouts, right)
@@ -81,6 +82,41 @@ def test_export_refuses_and_leaves_nothing(cli, run, tmp_path, monkeypatch, flag
     assert status == 2, err
     assert message in err
     assert list(tmp_path.iterdir()) == [run]
+
+
+OWN_ENV = """
+from agentrl import Environment, Observation, Step
+
+def same(episode):
+    return episode.turns[0].output_ids[0] % 5 + episode.task.extra["label"]
+
+class Own(Environment):
+    rewards = (same,)
+
+    def reset(self, task):
+        return Observation([{"role": "user", "content": task.extra["goal"] + task.answers[0] + task.extra["reward"]}])
+
+    def step(self, reply):
+        return Step(done=True)
+"""
+
+
+def test_an_export_trains_in_the_environment_that_it_came_from(cli, terse, tmp_path, monkeypatch):
+    """The task's own "label" and "reward" must not be taken for those of the exported row."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.py").write_text(OWN_ENV)
+    rows = [{"question": "Q", "answer": "7", "goal": goal, "label": 0, "reward": "!"} for goal in "ab"]
+    write_lines(tmp_path / "tasks.jsonl", rows)
+    flags = ["train", "--env=own.py", "--model", terse, "--steps=1", "--batch=2", "--group=4", "--eval.every=0"]
+    assert cli(*flags, "--data=tasks.jsonl", "--out=first")[0] == 0
+    assert cli("export", "first", "--sft=sft.jsonl", "--min-reward=0")[0] == 0
+
+    warm_start = ["--warm_start.data=sft.jsonl", "--warm_start.steps=1"]
+    status, _, err = cli(*flags, "--data=tasks.jsonl", *warm_start, "--out=second")
+    assert status == 0, err
+    assert "Skipping the warm start" not in err
+    status, _, err = cli(*flags, "--config=sft", "--data=sft.jsonl", "--out=third")
+    assert status == 0, err
 
 
 def export_plain_model(cli, run, target, *flags):
