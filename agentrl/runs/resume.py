@@ -54,6 +54,11 @@ class ResumePoint:
     sampler_state: SamplerState = field(default_factory=SamplerState)
     has_changed: bool = False  # whether this very start changes what is learned, other than for how long
 
+    @property
+    def has_changed_since_checkpoint(self) -> bool:
+        """Like `has_changed`, but it also counts earlier starts that ended before they saved."""
+        return any(change["step"] >= self.position.step and change["name"] != "steps" for change in self.changes)
+
 
 def find_start(folder: RunFolder, checkpoints: Checkpoints, config: Config, digests: Json) -> ResumePoint:
     """Finds the last whole checkpoint, and checks that the run can continue from it with `config`.

@@ -15,9 +15,12 @@ from agentrl.errors import RunError
 from agentrl.model.distributed import interrupts
 from agentrl.model.distributed.saving import SaveCoordinator
 from agentrl.model.distributed.state import read_state
+from agentrl.model.policy import Policy
 from agentrl.runs.best import best_step
 from agentrl.runs.checkpoints import Checkpoints, Position
+from agentrl.training.batches import write_batches
 from agentrl.training.guard import Guard
+from agentrl.training.rollout_queue import RolloutQueue
 from agentrl.training.state import TrainState, falls_due
 
 log = logging.getLogger(__name__)
@@ -37,6 +40,7 @@ class Checkpointer:
         self._trainer: Trainer | None = None  # whose weights belong to the state. None while an update is under way.
         self._update = contextlib.ExitStack()
         self.guard: Guard | None = None  # in RL, it is saved with the trainer
+        self.rollouts: RolloutQueue | None = None  # and so are the batches that this has sampled ahead
 
     def restore(self, trainer: Trainer, checkpoint: Path) -> None:
         """Gives the trainer the optimizer, reference and critic that the checkpoint holds."""
@@ -78,7 +82,7 @@ class Checkpointer:
             policy = self._trainer.policy.gather_full()
             self._coordinator.write(
                 self._trainer.state() | (self.guard.state() if self.guard else {}),
-                lambda: self._checkpoints.writing(position, self._state.sampler_state, policy, self._tokenizer),
+                lambda: self._writing(position, policy),
             )
         best = best_step(self._state.history)
         self._coordinator.once(lambda: self._checkpoints.prune(self._config.checkpoint.keep, best))
@@ -97,6 +101,13 @@ class Checkpointer:
                 raise RunError(f"{error}\n{advice}".strip()) from error
             log.info("Stopped. %s", advice)
             raise
+
+    @contextlib.contextmanager
+    def _writing(self, position: Position, policy: Policy) -> Iterator[Path]:
+        with self._checkpoints.writing(position, self._state.sampler_state, policy, self._tokenizer) as trainer_folder:
+            if self.rollouts:
+                write_batches(trainer_folder, self.rollouts.sampled_ahead(position.step))
+            yield trainer_folder
 
     def _try_to_save(self) -> None:
         try:

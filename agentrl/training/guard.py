@@ -14,7 +14,7 @@ from agentrl.config.config import Config
 from agentrl.episode import Json
 from agentrl.errors import RunError
 from agentrl.runs.monitor.health import NO_SUCCESS_ADVICE
-from agentrl.training.rollout_queue import RolloutBatch
+from agentrl.training.batches import RolloutBatch
 
 # A batch's level is its score on a scale from the worst, 0, to that of the tasks before it, 1.
 GOOD_LEVEL = 0.75  # from here on, its weights are kept to go back to

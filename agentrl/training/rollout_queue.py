@@ -4,14 +4,13 @@ import asyncio
 import dataclasses
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from agentrl.config.config import Config
 from agentrl.data.sampler import SamplerState, TaskSampler
-from agentrl.episode import Episode, Groups, Json
+from agentrl.episode import Groups, Json
 from agentrl.model.policy import Policy
 from agentrl.runs.monitor.metrics import (
     aid_metrics,
@@ -21,21 +20,11 @@ from agentrl.runs.monitor.metrics import (
     staleness_metrics,
     success_metrics,
 )
+from agentrl.training.batches import RolloutBatch
 from agentrl.training.curriculum import has_solved, is_solved
 from agentrl.training.groups import PlayedGroup, sample_groups
 from agentrl.training.partial_rollouts import PartialRollouts
 from agentrl.training.rollout_workers import RolloutWorkers
-
-
-@dataclass(frozen=True)
-class RolloutBatch:
-    """The episodes of one step."""
-
-    groups: list[list[Episode]]  # scored episodes, by task
-    sampler_state: SamplerState  # the place in the data after them
-    metrics: Json  # of all that was sampled, also of groups that were left out
-    task_scores: list[tuple[float, float]]  # of each task's first rollouts: the mean reward, and success or else NaN
-    is_barren: bool  # whether every rollout has failed, and none has outscored another of its group
 
 
 class RolloutQueue:
@@ -48,7 +37,8 @@ class RolloutQueue:
         self._workers = workers
         self._task_sampler = task_sampler
         self._sampler_state = sampler_state  # after the last batch that was sampled
-        self._pending: dict[int, asyncio.Task[RolloutBatch]] = {}  # by step
+        self._pending: dict[int, asyncio.Future[RolloutBatch]] = {}  # by step
+        self._ahead_of: dict[int, dict[int, RolloutBatch]] = {}  # for the last two steps, either of which may be saved
         self._partial = PartialRollouts(config, workers)
 
     async def next_batch(self, policy: Policy, step: int) -> RolloutBatch:
@@ -57,8 +47,23 @@ class RolloutQueue:
         batch = await self._workers.run(lambda: self._sync_and_sample(full_policy, step))
         return dataclasses.replace(batch, metrics=batch.metrics | staleness_metrics(batch.groups, step))
 
+    def sampled_ahead(self, step: int) -> dict[int, RolloutBatch]:
+        """The later batches that were there as `step` was trained. Its checkpoint lacks the weights that sampled them.
+
+        With servers there are none to keep, since timing decides which are complete.
+        """
+        return self._ahead_of.get(step, {})
+
+    def restore(self, batches: Mapping[int, RolloutBatch]) -> None:
+        """Takes what `sampled_ahead` gave, in place of sampling those batches again."""
+        for step, batch in batches.items():
+            self._pending[step] = asyncio.get_running_loop().create_future()
+            self._pending[step].set_result(batch)
+            self._sampler_state = batch.sampler_state
+            self._prime_speculation(batch.groups)
+
     def close(self) -> None:
-        tasks: list[asyncio.Task[Any]] = [*self._pending.values(), *self._partial.samplings()]
+        tasks: list[asyncio.Future[Any]] = [*self._pending.values(), *self._partial.samplings()]
         for task in tasks:
             if not task.done():
                 task.cancel()
@@ -82,9 +87,14 @@ class RolloutQueue:
 
         if not engine.remote:  # the local engine reads the very weights that the update changes
             await asyncio.wait(self._pending.values())
+            self._ahead_of = {step - 1: self.sampled_ahead(step - 1), step: self._batches_after(step)}
         return await self._pending.pop(step)
 
-    async def _sample_batch(self, step: int, previous: asyncio.Task[RolloutBatch] | None) -> RolloutBatch:
+    def _batches_after(self, step: int) -> dict[int, RolloutBatch]:
+        later = {ahead: batch for ahead, batch in self._pending.items() if ahead > step}
+        return {ahead: batch.result() for ahead, batch in later.items() if not batch.exception()}
+
+    async def _sample_batch(self, step: int, previous: asyncio.Future[RolloutBatch] | None) -> RolloutBatch:
         if previous:
             await previous  # it decides where in the data this batch starts
         config = self._config
@@ -101,10 +111,12 @@ class RolloutQueue:
         )
         if config.curriculum.refill or config.curriculum.drop_equal:
             groups = [group for group in groups if has_signal(group)] or groups
-        self._workers.engine.prime_speculation(
-            [turn for group in groups for episode in group for turn in episode.turns]
-        )
+        self._prime_speculation(groups)
         return RolloutBatch(groups, self._sampler_state, metrics, _task_scores(played, config.group), is_barren)
+
+    def _prime_speculation(self, groups: Groups) -> None:
+        turns = [turn for group in groups for episode in group for turn in episode.turns]
+        self._workers.engine.prime_speculation(turns)
 
     async def _sample_with_refills(self, step: int) -> list[PlayedGroup]:
         """DAPO's dynamic sampling: each refill draws new tasks in place of the groups whose rewards are all equal."""

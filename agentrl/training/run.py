@@ -22,6 +22,7 @@ from agentrl.runs.folder import RunFolder
 from agentrl.runs.monitor.display import Display
 from agentrl.runs.monitor.recorder import Recorder
 from agentrl.runs.monitor.trackers import open_trackers
+from agentrl.training.batches import read_batches
 from agentrl.training.curriculum import has_solved
 from agentrl.training.loading import LoadedRun, RunInput, RunPlace, load_run, read_input
 from agentrl.training.state import TrainState
@@ -102,6 +103,9 @@ async def _train_phases(loaded: LoadedRun, ranks: Ranks, recorder: Recorder | No
             checkpointer.restore(trainer, start.checkpoint)
         if start.has_changed:
             guard.forget_scores()
+        rollouts = checkpointer.rollouts = RolloutQueue(config, workers, tasks.sampler, state.sampler_state)
+        if start.checkpoint and not start.has_changed_since_checkpoint:
+            rollouts.restore(read_batches(start.checkpoint / "trainer"))
         evaluator = Evaluator(config, trainer, workers, tasks.held_out, tasks.held_out_recorded)
         run = Training(
             "train", config, state, trainer, workers, checkpointer, ranks, recorder, evaluator, loaded.teacher
@@ -111,7 +115,7 @@ async def _train_phases(loaded: LoadedRun, ranks: Ranks, recorder: Recorder | No
         if config.loss.offline:
             await loop.train_offline(run, tasks.sampler)
         else:
-            with contextlib.closing(RolloutQueue(config, workers, tasks.sampler, state.sampler_state)) as rollouts:
+            with contextlib.closing(rollouts):
                 await loop.train_rl(run, rollouts, guard)
         run.finish()
 

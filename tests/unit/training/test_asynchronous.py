@@ -4,10 +4,12 @@ import pytest
 
 from agentrl.algorithms.trainer import Trainer
 from agentrl.engines.remote.identity import ModelIdentity
+from agentrl.errors import RunError
+from agentrl.training.guard import Guard
 from tests.helpers.files import read_lines, write_rows
 from tests.helpers.models import make_policy
 from tests.helpers.processes import wait_until
-from tests.helpers.runs import episodes_by_step, record, stop_after, toy_flags
+from tests.helpers.runs import episodes_by_step, record, resumable_flags, stop_after, toy_flags
 from tests.helpers.sglang_stand_in import running_stand_in, skip_backoff
 
 STEPS = 6
@@ -77,6 +79,59 @@ def test_resuming_loses_no_task_and_repeats_none(cli, flags, tmp_path, monkeypat
     assert status == 0, err
 
     assert task_ids_by_step(tmp_path / "run") == task_ids_by_step(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(
+    "more_flags",
+    [
+        "--rollout.staleness=2",
+        "--rollout.staleness=1 --curriculum.refill=1 --optim.lr=auto --eval.every=3",
+        "--rollout.staleness=3 --loss.name=ppo",
+    ],
+)
+def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(cli, terse, tmp_path, monkeypatch, more_flags):
+    flags = [*resumable_flags(tmp_path, terse), "--warm_start.steps=0", *more_flags.split()]
+    assert cli(*flags, "--out", tmp_path / "unbroken")[0] == 0
+
+    for step in (4, 6):  # the second kill comes after a checkpoint that the resumed run wrote
+        with monkeypatch.context() as patch:
+            stop_after(patch, "train", step)
+            assert cli(*flags, "--resume", "--out", tmp_path / "run")[0] == 9
+    status, _, err = cli("train", "--resume", "--out", tmp_path / "run")
+
+    assert status == 0, err
+    assert record(tmp_path / "run") == record(tmp_path / "unbroken")
+
+
+def test_a_run_that_stops_between_sampling_and_its_update_resumes_exactly(cli, tiny, tmp_path, monkeypatch):
+    flags = [*resumable_flags(tmp_path, tiny()), "--warm_start.steps=0", "--eval.every=0", "--rollout.staleness=2"]
+    assert cli(*flags, "--out", tmp_path / "unbroken")[0] == 0
+    see = Guard.see
+
+    def fail_at_step_4(guard, batch, step):
+        if step == 4:
+            raise RunError("stopped")
+        see(guard, batch, step)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Guard, "see", fail_at_step_4)
+        assert cli(*flags, "--out", tmp_path / "run")[0] == 1
+    status, _, err = cli("train", "--resume", "--out", tmp_path / "run")
+
+    assert status == 0, err
+    assert "Resuming after step 3" in err
+    assert record(tmp_path / "run") == record(tmp_path / "unbroken")
+
+
+def test_after_a_change_of_settings_the_batches_ahead_are_sampled_again(cli, flags, tmp_path, monkeypatch):
+    for more_flags in (["--rollout.staleness=2"], ["--rollout.staleness=2", "--rollout.max_new_tokens=2"]):
+        with monkeypatch.context() as patch:
+            stop_after(patch, "train", 4)
+            assert cli(*flags, *more_flags, "--resume", "--out", tmp_path / "run")[0] == 9
+    assert cli("train", "--resume", "--out", tmp_path / "run")[0] == 0
+
+    longest = [max(len(episode.positions) for episode in batch) for batch in episodes_by_step(tmp_path / "run")]
+    assert longest == [6, 6, 6, 2, 2, 2]
 
 
 @pytest.fixture

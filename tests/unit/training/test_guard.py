@@ -13,8 +13,8 @@ from agentrl.cli import main
 from agentrl.config.config import Config
 from agentrl.data.sampler import SamplerState
 from agentrl.errors import RunError
+from agentrl.training.batches import RolloutBatch
 from agentrl.training.guard import Guard
-from agentrl.training.rollout_queue import RolloutBatch
 from tests.helpers.files import write_rows
 from tests.helpers.recipes import metric_lines
 from tests.helpers.runs import record, stop_after
