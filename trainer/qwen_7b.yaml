@@ -1,5 +1,5 @@
 # A 7B model on 8 GPUs of 80 GB, each shared by a rank and an SGLang server.
-# Not yet run on GPUs: see docs/how-to/gpus.md.
+# Not yet run on GPUs: see docs/how-to/scaling.md.
 #   torchrun --nproc-per-node 8 -m agentrl train --config qwen_7b --data YOURS --out RUN
 model: Qwen/Qwen2.5-7B-Instruct
 engine: sglang
