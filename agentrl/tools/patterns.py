@@ -1,4 +1,8 @@
-"""JSON Schema's regular expressions, which are ECMA-262's. They run in a worker, since one can backtrack for years."""
+"""JSON Schema's regular expressions. They run in a worker, since one can backtrack for years.
+
+There is one dialect, as the standard has it: ECMA-262's, in Unicode mode. Schemas from pydantic and zod also hold a few
+spellings that are errors there, but whose meaning is plain. `_standard_spelling` rewrites those.
+"""
 
 import functools
 import re
@@ -8,7 +12,12 @@ from agentrl.system.workers import TimeLimited, serve
 
 CPU_SECONDS = 0.25  # for one search
 
-_PYTHON_ANCHOR = re.compile(r"(?<!\\)\\[AZ]")  # JavaScript would read it as a letter
+_ESCAPE = r"\\[pPu]\{[\w=]*\}|\\."
+_TOKEN = re.compile(rf"\[(?:\\.|[^\]\\])*\]?|{_ESCAPE}|\{{(?:\d+,?|\d*,\d+)\}}|\(\?P<|\(\?P=\w+\)|.", re.DOTALL)
+_CLASS_TOKEN = re.compile(rf"{_ESCAPE}|.", re.DOTALL)
+_SET_ESCAPE = re.compile(r"\\[dDsSwWpP]")
+_LEADING_FLAGS = re.compile(r"\(\?([imsu]+)\)")
+_RESPELLED = {r"\A": "(?<![^])", r"\Z": "(?![^])", r"\z": "(?![^])", "(?P<": "(?<", "{": r"\{", "}": r"\}", "]": r"\]"}
 
 _search_in_worker = TimeLimited("agentrl.tools.patterns", CPU_SECONDS)
 
@@ -49,23 +58,44 @@ def _search(pattern: str, text: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _compile(pattern: str) -> Callable[[str], object]:
-    """The pattern's search function.
-
-    The standard asks for Unicode mode. Schemas also hold patterns that are valid only without it, such as [\\w-.], and
-    pydantic passes Python's own on, such as (?P<name>...).
-    """
+    """The pattern's search function."""
     import regress  # late, since `make gpu` runs on hosts without it
 
-    if not _PYTHON_ANCHOR.search(pattern):
-        for flags in ("u", ""):
-            try:
-                return regress.Regex(pattern, flags).find
-            except regress.RegressError:
-                continue
+    flags = "u"
+    if leading := _LEADING_FLAGS.match(pattern):
+        flags += leading[1]
+        pattern = pattern[leading.end() :]
     try:
-        return re.compile(pattern).search
-    except (re.error, RecursionError, OverflowError) as error:
+        return regress.Regex("".join(map(_standard_spelling, _TOKEN.findall(pattern))), flags).find
+    except regress.RegressError as error:
         raise ValueError(str(error)) from None
+
+
+def _standard_spelling(token: str) -> str:
+    if token.startswith("["):
+        return _standard_class(token)
+    if token.startswith("{,"):
+        return "{0" + token[1:]
+    if token.startswith("(?P="):
+        return rf"\k<{token[4:-1]}>"
+    return _RESPELLED.get(token) or _standard_escape(token)
+
+
+def _standard_class(text: str) -> str:
+    """A hyphen beside a set, as in [\\w-.], stands for itself."""
+    tokens = _CLASS_TOKEN.findall(text)
+    spelled = []
+    for before, token, after in zip(["", *tokens], tokens, [*tokens[1:], ""], strict=False):
+        is_plain_hyphen = token == "-" and (_SET_ESCAPE.match(before) or _SET_ESCAPE.match(after))
+        spelled.append(r"\-" if is_plain_hyphen else _standard_escape(token))
+    return "".join(spelled)
+
+
+def _standard_escape(token: str) -> str:
+    """A backslash may stand before any punctuation, as in \\@."""
+    if len(token) == 2 and token[0] == "\\" and not (token.isascii() and token[1].isalnum()):
+        return rf"\u{{{ord(token[1]):x}}}"
+    return token
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from agentrl.tools.schemas import call_error, read_schema
 
 BACKTRACKING = "^([a-zA-Z0-9]+ ?)+$"
 SENTENCE = "Please send the quarterly report to the finance team tomorrow!"
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 DEFINITIONS = {"$defs": {"unit": {"enum": ["C", "F"]}}}
 
 
@@ -28,6 +29,14 @@ def tool_with(schema):
         ({"pattern": r"^\d+$"}, "12", "١٢"),
         ({"pattern": r"^[\w-.]+\@x$"}, "a-b.c@x", "a b@x"),
         ({"pattern": r"\A(?P<word>[a-z]+)\Z"}, "abc", "AabcZ"),
+        ({"pattern": r"^[\w-.]+\@\p{L}$"}, "a-b@é", "a@p{L}"),
+        ({"pattern": r"\A(?P<digit>\d)(?P=digit)\z"}, "11", "١١"),
+        ({"pattern": r"(?i)^[a-f]{,2}$"}, "Ab", "abc"),
+        ({"pattern": r"^{\w+}\ \[x]$"}, "{a} [x]", "a [x]"),
+        ({"pattern": r"^[a\-z]\\A$"}, "-\\A", "b\\A"),
+        ({"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, "-1.5", "+."),  # pydantic's Decimal
+        ({"pattern": ZOD_EMAIL}, "o'b+1@a-b.org", "a..b@c.org"),
+        ({"pattern": r"^(\p{Extended_Pictographic}|\p{Emoji_Component})+$"}, "😀", "a"),  # zod's emoji
         ({"patternProperties": {r"^\p{Lu}": {"type": "integer"}}}, {"É": 1, "é": "1"}, {"É": "1"}),
         ({"patternProperties": {r"^\p{Lu}": {}}, "additionalProperties": False}, {"É": 1}, {"é": 1}),
         ({"allOf": [{"patternProperties": {r"^\p{Lu}": {}}}], "unevaluatedProperties": False}, {"É": 1}, {"é": 1}),
@@ -57,9 +66,11 @@ def test_a_schema_means_what_its_author_meant(schema, valid, invalid):
         ({"$ref": "#/$defs/unit/enum"}, "not in its schema"),
         ({"pattern": "(a"}, "is not a 'regex'"),
         ({"pattern": "(" * 100_000}, "is not a 'regex'"),
+        ({"pattern": "[" * 100_000}, "is not a 'regex'"),
+        ({"pattern": r"^\pL$"}, "is not a 'regex'"),  # it must not pass as the letters pL
         ({"prefixItems": 5}, "no JSON Schema"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_schema_that_can_check_no_call_is_refused(schema, message):
     with pytest.raises(ValueError, match=message):
