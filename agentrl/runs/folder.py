@@ -11,8 +11,9 @@ import uuid
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
+import filelock
 import yaml
 
 from agentrl.algorithms.advantages import Advantages
@@ -23,15 +24,13 @@ from agentrl.runs import episodes, records
 from agentrl.runs.checkpoints import Position
 from agentrl.system.files import strict_json
 from agentrl.system.files.atomic import atomic, remove, write_lines
-from agentrl.system.locks import lock_exclusively
 from agentrl.system.packages import package_version
 
 if TYPE_CHECKING:
     from agentrl.model.policy import Policy
 
 _RUN_ID_LENGTH = 21
-_LOCK_TRIES = 4  # a reader holds the lock for a moment, to see whether the run is going on
-_LOCK_PAUSE_SECONDS = 0.05
+_LOCK_SECONDS = 0.2  # a reader holds the lock for a moment, to see whether the run is going on
 _RECORDED_PACKAGES = ("agentrl", "torch", "transformers", "peft")
 
 # All that a folder can hold before the run's first step.
@@ -81,7 +80,7 @@ class RunFolder:
             stored_info = records.read_info(self.path) if self.resumed else {}
             self.history = records.read_metrics(self.path)
         except InputError:
-            self._lock.close()
+            self._lock.release()
             raise
 
         self.info = {
@@ -175,14 +174,14 @@ class RunFolder:
         """Releases the folder. A new run that failed before it recorded anything leaves it free for the next try."""
         has_results = self.resumed or self.history or (self.path / "model").exists()
         if sys.platform == "win32":
-            self._lock.close()  # an open file can't be deleted there
+            self._lock.release()  # an open file can't be deleted there
         if not has_results:
             for name in _STARTUP_FILES:
                 remove(self.path / name)
             if not self._existed:
                 with contextlib.suppress(OSError):
                     self.path.rmdir()
-        self._lock.close()
+        self._lock.release()
 
     def _update_info(self, **info: Any) -> None:
         self.info.update(info)
@@ -211,21 +210,17 @@ def _default_path() -> Path:
     return path
 
 
-def _acquire_lock(folder: Path) -> TextIO:
-    """Makes the folder and locks it until the returned file is closed, or the process ends in whatever way."""
+def _acquire_lock(folder: Path) -> filelock.BaseFileLock:
+    """Makes the folder and locks it until the lock is released, or the process ends in whatever way."""
+    lock = filelock.FileLock(folder / ".lock", thread_local=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("a")
+        lock.acquire(_LOCK_SECONDS)
+    except filelock.Timeout:
+        raise InputError(f"out: another process is writing the run in {folder}") from None
     except OSError as error:
         raise InputError(f"out: cannot start a run in {folder}: {error.strerror}") from None
-
-    for _ in range(_LOCK_TRIES):
-        with contextlib.suppress(BlockingIOError):
-            lock_exclusively(lock)
-            return lock
-        time.sleep(_LOCK_PAUSE_SECONDS)
-    lock.close()
-    raise InputError(f"out: another process is writing the run in {folder}")
+    return lock
 
 
 def _append_line(path: Path, line: Json) -> None:

@@ -7,9 +7,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+import filelock
+
 from agentrl.episode import Json
 from agentrl.errors import InputError
-from agentrl.system.locks import is_locked
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -69,13 +70,23 @@ def read_info(run: Path) -> Json:
 
 def read_status(run: Path) -> Literal["starting", "running", "unfinished", "stopped early", "finished"]:
     """Raises InputError if `run` is not a run folder, and is not about to become one."""
-    is_held = is_locked(run / ".lock")
+    is_held = _is_locked(run / ".lock")
     if is_held and not (run / "run.json").exists():
         return "starting"
     info = read_info(run)
     if info.get("finished") is not None:
         return "stopped early" if info.get("stopped_early") else "finished"
     return "running" if is_held else "unfinished"
+
+
+def _is_locked(path: Path) -> bool:
+    """Finding out takes the lock for a moment."""
+    try:
+        if path.exists():  # or it would be made
+            filelock.FileLock(path).acquire(blocking=False).lock.release()
+    except OSError as error:
+        return isinstance(error, filelock.Timeout)
+    return False
 
 
 def read_start_time(run: Path) -> datetime:
