@@ -19,6 +19,7 @@ from agentrl.rollout.instance import EnvInstance, open_instance
 from agentrl.rollout.rewards.scorer import Scorer
 from agentrl.rollout.sources import ReplySource, SavedSource
 from agentrl.system.files import strict_json
+from agentrl.system.secrets import redacted
 from agentrl.tools.state import ToolState
 
 
@@ -108,8 +109,8 @@ class EnvSession:
         if observation.state is not None:
             strict_json.dumps(observation.state)  # or each tool call would fail, as if by the model's fault
             self._state.values = observation.state
-        self.messages = list(observation.messages)
-        self.tools = tuple(tool.schema() for tool in observation.tools)
+        self.messages = redacted(list(observation.messages))
+        self.tools = redacted(tuple(tool.schema() for tool in observation.tools))
 
     async def _answer(self, reply: Reply, turn: Turn) -> StopReason | None:
         """Takes a reply, and says whether the episode ends with it. One that was cut off ends it unanswered."""
@@ -123,7 +124,7 @@ class EnvSession:
         step = await self.env.call("step", reply)
         _require_type("step", step, Step)
         self._turn_rewards.append(self._scorer.weigh_step(step.rewards))
-        self.messages += [self._truncated(message) for message in step.messages]
+        self.messages += [self._truncated(message) for message in redacted(list(step.messages))]
 
         if step.done:
             return StopReason.DONE
@@ -157,7 +158,7 @@ class EnvSession:
             rewards=rewards,
             replies=tuple(self._replies),
             tools=self.tools,
-            state=copy.deepcopy(self._state.values),
+            state=redacted(copy.deepcopy(self._state.values)),
             turn_rewards=tuple(self._turn_rewards),
         )
 

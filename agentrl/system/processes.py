@@ -1,14 +1,19 @@
-"""Ending child processes and waiting for their output. Windows has no process groups, alarms or `select` on pipes."""
+"""Ending child processes and waiting for their output. Windows has no process groups, alarms or `select` on pipes.
+
+It needs only the standard library, since it also runs in an agent's own interpreter.
+"""
 
 import contextlib
 import faulthandler
 import os
 import selectors
 import signal
+import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from typing import IO
+from pathlib import Path
+from typing import IO, Protocol
 
 from agentrl.errors import InputError
 
@@ -19,21 +24,56 @@ def require_linux(what: str, advice: str) -> None:
         raise InputError(f"{what} needs Linux. {advice}")
 
 
-def kill_group(pid: int) -> None:
-    """Kills a process that was started with `start_new_session`, and those that it started. It may have ended."""
-    if sys.platform == "win32":
-        import psutil
+class ChildProcess(Protocol):
+    """A process of `subprocess`'s or of asyncio's."""
 
-        processes = []
-        with contextlib.suppress(psutil.Error):
-            leader = psutil.Process(pid)
-            processes = [leader, *leader.children(recursive=True)]
-        for process in processes:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+    @property
+    def pid(self) -> int: ...
+
+    @property
+    def returncode(self) -> int | None: ...
+
+
+def kill_tree(process: ChildProcess) -> None:
+    """Kills a process, its descendants, and the process groups that any of them leads. It may have ended.
+
+    Start it with `start_new_session`, since an orphan is found only by its group.
+    """
+    if process.returncode is None:
+        _kill_tree_of(process.pid)
+    elif sys.platform != "win32":  # its id may be another process's by now, unless its group lives on
+        with contextlib.suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def kill_own_tree() -> None:
+    """Kills this process, as `kill_tree` would."""
+    _kill_tree_of(os.getpid())
+
+
+def _kill_tree_of(root: int) -> None:
+    if sys.platform == "win32":
+        subprocess.run(["taskkill", "/F", "/T", "/PID", str(root)], capture_output=True)
     else:
-        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS raises the second for a zombie
-            os.killpg(pid, signal.SIGKILL)
+        pids = [root]
+        for pid in pids:  # it grows on the way
+            pids += _children_of(pid)
+        for pid in sorted(pids, key=lambda pid: pid == os.getpid()):
+            for kill in (os.killpg, os.kill):
+                with contextlib.suppress(OSError):  # it has ended, or leads no group
+                    kill(pid, signal.SIGKILL)
+
+
+def _children_of(pid: int) -> list[int]:
+    if sys.platform != "linux":
+        return [int(word) for word in subprocess.run(["pgrep", "-P", str(pid)], capture_output=True).stdout.split()]
+
+    children: list[int] = []
+    with contextlib.suppress(OSError):  # it has ended
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with contextlib.suppress(OSError):
+                children += map(int, (thread / "children").read_text().split())
+    return children
 
 
 def read_line(pipe: IO[bytes], timeout: float) -> bytes | None:

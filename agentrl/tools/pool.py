@@ -6,6 +6,7 @@
 import asyncio
 import contextlib
 import queue
+import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 from agentrl.config.settings import ToolSettings
 from agentrl.episode import Json
 from agentrl.errors import InputError, RunError, brief
+from agentrl.system.secrets import child_environment
 from agentrl.system.workers import START_SECONDS, WorkerLost, WorkerProcess
 from agentrl.tools.state import current_state
 
@@ -104,7 +106,9 @@ class WorkerPool:
             raise RunError(f"a tool worker did not start: {brief(error)}") from error
 
     def _start_worker(self) -> WorkerProcess:
-        worker = WorkerProcess("agentrl.tools.worker")
+        servers = [source.get("server") for source in self._sources]
+        named = re.findall(r"\$\{(\w+)", repr(servers))  # the variables that an MCP server's entry asks for
+        worker = WorkerProcess("agentrl.tools.worker", child_environment(named))
         self._alive.add(worker)
         try:
             tools = self._load_tools(worker)
@@ -131,8 +135,7 @@ class WorkerPool:
 
     def _retire(self, worker: WorkerProcess) -> None:
         self._alive.discard(worker)
-        worker.kill()
-        worker.reap()
+        worker.close()
 
 
 def _exchange(worker: WorkerProcess, request: Json, timeout: float, grace: float = 0.0) -> Json:

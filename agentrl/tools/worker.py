@@ -11,12 +11,11 @@ With `retire`, the worker asks to be replaced.
 import contextlib
 import json
 import math
-import os
-from typing import TextIO
 
 from agentrl.episode import Json
 from agentrl.errors import InputError
 from agentrl.system.processes import dying_after
+from agentrl.system.workers import ParentPipe
 from agentrl.tools import functions, mcp_client
 from agentrl.tools.functions import ToolHandler
 
@@ -25,35 +24,25 @@ ALARM_MARGIN_SECONDS = 5  # past the time-out, so that a living parent acts firs
 
 
 def main() -> None:
-    """Load the tools, then serve calls until stdin closes."""
-    # Handlers may print or read, so the protocol moves off the standard streams.
-    requests = os.fdopen(os.dup(0))
-    responses = os.fdopen(os.dup(1), "w", buffering=1)
-    _silence_standard_streams()
-
-    setup = json.loads(requests.readline())
+    """Load the tools, then serve calls."""
+    parent = ParentPipe(quiet=True)
+    setup = next(parent)
     timeout = setup["timeout"]
     with contextlib.ExitStack() as stack:
         try:
             handlers_by_source = [_load_handlers(source, timeout, stack) for source in setup["sources"]]
         except InputError as error:
-            print(json.dumps({"error": str(error)}), file=responses)
+            parent.send({"error": str(error)})
             return
 
         tools = [_describe(handlers) for handlers in handlers_by_source]
-        print(json.dumps({"tools": tools}), file=responses)
+        parent.send({"tools": tools})
 
         handlers_by_name = {}
         for handlers in handlers_by_source:
             for handler in handlers:
                 handlers_by_name[handler.function["name"]] = handler
-        _serve_calls(handlers_by_name, timeout, requests, responses)
-
-
-def _silence_standard_streams() -> None:
-    null = os.open(os.devnull, os.O_RDWR)
-    for descriptor in (0, 1, 2):
-        os.dup2(null, descriptor)
+        _serve_calls(handlers_by_name, timeout, parent)
 
 
 def _load_handlers(source: Json, timeout: float, stack: contextlib.ExitStack) -> list[ToolHandler]:
@@ -72,16 +61,15 @@ def _describe(handlers: list[ToolHandler]) -> list[Json]:
     return [{"function": handler.function, "stateful": handler.stateful} for handler in handlers]
 
 
-def _serve_calls(handlers: dict[str, ToolHandler], timeout: float, requests: TextIO, responses: TextIO) -> None:
-    for line in requests:
-        request = json.loads(line)
-        with dying_after(math.ceil(timeout) + ALARM_MARGIN_SECONDS):  # ends a hung call even if the parent was killed
+def _serve_calls(handlers: dict[str, ToolHandler], timeout: float, parent: ParentPipe) -> None:
+    for request in parent:
+        with dying_after(math.ceil(timeout) + ALARM_MARGIN_SECONDS):  # even in C code, if the parent was killed
             response = _run_call(handlers[request["name"]], request["arguments"], request["state"])
-        print(response, file=responses)
+        parent.send(response)
 
 
-def _run_call(handler: ToolHandler, arguments: Json, state: Json) -> str:
-    """The response as JSON text. A result that JSON can't hold is the tool's error, like any other."""
+def _run_call(handler: ToolHandler, arguments: Json, state: Json) -> Json:
+    """The response. A result that JSON can't hold is the tool's error, like any other."""
     if handler.stateful:
         arguments = {**arguments, "state": state}
     try:
@@ -93,10 +81,12 @@ def _run_call(handler: ToolHandler, arguments: Json, state: Json) -> str:
             text = json.dumps(result, ensure_ascii=False)
         if len(text) > MAX_RESULT_CHARS:
             raise ValueError(f"the result has more than {MAX_RESULT_CHARS:,} characters")
-        return json.dumps({"result": result, "state": state}, allow_nan=False)
+        response = {"result": result, "state": state}
+        json.dumps(response, allow_nan=False)
+        return response
     except Exception as error:
         message = _error_message(error)[:MAX_RESULT_CHARS]
-        return json.dumps({"error": message, "retire": isinstance(error, mcp_client.ConnectionLost)})
+        return {"error": message, "retire": isinstance(error, mcp_client.ConnectionLost)}
 
 
 def _error_message(error: Exception) -> str:

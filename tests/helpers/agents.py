@@ -2,6 +2,8 @@
 
 import asyncio
 import dataclasses
+import shlex
+import sys
 import textwrap
 
 from agentrl.config.settings import AgentSettings
@@ -33,6 +35,22 @@ def write_agent(folder, body):
     path = folder / "agent.py"
     path.write_text(f"{PLAIN_CLIENT}\ndef run(task, llm):\n{textwrap.indent(textwrap.dedent(body), '    ')}\n")
     return f"{path}:run"
+
+
+AS_COMMAND = """
+import types
+row = json.loads(sys.stdin.readline())
+task = types.SimpleNamespace(id=row["id"], messages=row["messages"], extra=row)
+llm = types.SimpleNamespace(base_url=os.environ["OPENAI_BASE_URL"], api_key=os.environ["OPENAI_API_KEY"])
+assert (os.environ["ANTHROPIC_BASE_URL"] + "/v1", os.environ["ANTHROPIC_API_KEY"]) == (llm.base_url, llm.api_key)
+print(json.dumps(run(task, llm)))
+"""
+
+
+def as_command(folder, body):
+    function = "def run(task, llm):" + body.replace("\n", "\n    ")
+    (folder / "agent.py").write_text(PLAIN_CLIENT + function + AS_COMMAND)
+    return AgentSettings(command=shlex.join([sys.executable, str(folder / "agent.py")]))
 
 
 def play_agent(folder, agent, replies, tasks=None, group_size=1, engine=None, **settings):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from agentrl.engines.remote.protocol import ServerApi
 from agentrl.errors import RunError
-from agentrl.system.processes import kill_group
+from agentrl.system.processes import kill_tree
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ class ServerProcess:
         """Kills the server and its workers, and waits for it to end."""
         if self._process:
             with self._process:
-                kill_group(self._process.pid)
+                kill_tree(self._process)
 
     def _startup_error(self, what_happened: str) -> RunError:
         name = self._api.client.kind.name

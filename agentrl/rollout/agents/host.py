@@ -1,76 +1,84 @@
-"""The process that runs an `--agent.run` function, for many episodes at once.
+"""The process that runs the user's agent, a function or a command, for many episodes at once.
 
-It needs only the standard library, so that it can run in the agent's own Python environment. It reads and writes
-lines of JSON:
+It needs only the standard library, so that it can run in the agent's own Python environment. When the trainer ends,
+however it does, the host ends all that the agents have started. Its messages:
 
-    first:  {"function", "timeout"}     ->  {"ready"} or {"error"}
-    then:   {"id", "task", "endpoint"}  ->  {"id", "result"} or {"id", "error", "traceback"}
-            {"id", "cancel"}            ->  the same, with where the agent stood as "place"
+    first:  {"id", "function" or "command", "timeout"}  ->  {"id"} or {"id", "refusal"}
+    then:   {"id", "task", "endpoint"}                  ->  {"id", "result"}, {"id", "unreadable"}
+                                                            or {"id", "error", "traceback"}
+            {"id", "cancel"}                            ->  the same, with where the agent stood as "place"
 """
 
 import asyncio
-import contextlib
+import functools
 import inspect
 import json
 import logging
-import os
-import signal
 import subprocess
 import sys
-import traceback
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TextIO
+from dataclasses import dataclass
+from typing import Any
 
 from agentrl.environment import Endpoint
 from agentrl.episode import Call, Json, Task
 from agentrl.errors import InputError, brief, user_traceback
+from agentrl.rollout.agents.command import MAX_RESULT_BYTES, UnreadableResult, run_command
 from agentrl.system.files.modules import load_function
-from agentrl.system.processes import kill_group
+from agentrl.system.processes import kill_tree
 from agentrl.system.timeouts.faults import CallFault
 from agentrl.system.timeouts.supervisor import Supervisor
 from agentrl.system.timeouts.threads import UserThread
+from agentrl.system.workers import ParentPipe
 
 _children: ContextVar[list[subprocess.Popen[Any]]] = ContextVar("children")  # those that the episode has started
 
 
+@dataclass(frozen=True)
+class _LoadedAgent:
+    function: Callable[[Any, Endpoint], Any]
+    read_task: Callable[[Json], Any]  # makes the function's first argument
+    timeout: float
+
+
 def main() -> None:
-    # The agent's own output goes to stderr, which is the log.
-    requests = os.fdopen(os.dup(0), encoding="utf-8")
-    responses = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    logging.getLogger("agentrl").addHandler(_Relay(responses))
+    trainer = ParentPipe()
+    logging.getLogger("agentrl").addHandler(_Relay(trainer))
     _track_children()
 
-    setup = json.loads(requests.readline())
+    setup = next(trainer)
     try:
-        function = _load_agent(setup["function"])
+        agent = _load_agent(setup)
     except InputError as error:
-        print(json.dumps({"error": str(error)}), file=responses)
+        trainer.send({"id": setup["id"], "refusal": str(error)})
         return
-    print(json.dumps({"ready": True}), file=responses)
-    asyncio.run(_serve(function, setup["timeout"], requests, responses))
+    trainer.send({"id": setup["id"]})
+    asyncio.run(_serve(agent, trainer))
 
 
 class _Relay(logging.Handler):
     """Hands our own warnings to the trainer, since nobody is watching the log."""
 
-    def __init__(self, responses: TextIO) -> None:
+    def __init__(self, trainer: ParentPipe) -> None:
         super().__init__(logging.WARNING)
-        self._responses = responses
+        self._trainer = trainer
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._responses.write(json.dumps({"warning": record.getMessage()}) + "\n")
+        self._trainer.send({"warning": record.getMessage()})
 
 
-def _load_agent(spec: str) -> Callable[..., Any]:
+def _load_agent(setup: Json) -> _LoadedAgent:
+    if "command" in setup:
+        return _LoadedAgent(functools.partial(run_command, setup["command"]), dict, setup["timeout"])
+
+    spec = setup["function"]
     function = load_function(spec, "agent.run")
     try:
         inspect.signature(function).bind("task", "llm")
     except TypeError:
         raise InputError(f"agent.run: {spec} must take two arguments, as in `def run(task, llm)`") from None
-    return function
+    return _LoadedAgent(function, _make_task, setup["timeout"])
 
 
 def _track_children() -> None:
@@ -84,54 +92,50 @@ def _track_children() -> None:
     subprocess.Popen.__init__ = start_and_note  # type: ignore[method-assign, assignment]
 
 
-async def _serve(function: Callable[..., Any], timeout: float, requests: TextIO, responses: TextIO) -> None:
+async def _serve(agent: _LoadedAgent, trainer: ParentPipe) -> None:
     reader = UserThread()
     episodes: dict[int, _HostedEpisode] = {}
-    while line := await asyncio.wrap_future(reader.submit(requests.readline)):
-        request = json.loads(line)
+    while request := await asyncio.wrap_future(reader.submit(lambda: next(trainer, None))):
         number = request["id"]
         if "cancel" not in request:
-            episodes[number] = _HostedEpisode(function, request, timeout, responses)
+            episodes[number] = _HostedEpisode(agent, request, trainer)
             episodes[number].task.add_done_callback(lambda _, number=number: episodes.pop(number))  # type: ignore[misc]
         elif number in episodes:
             episodes[number].cancel()
 
-    # The trainer is gone, perhaps killed, so nobody else will end what the agents have started.
-    sys.stderr.flush()
-    kill_group(os.getpid())
-
 
 class _HostedEpisode:
-    def __init__(self, function: Callable[..., Any], request: Json, timeout: float, responses: TextIO) -> None:
+    def __init__(self, agent: _LoadedAgent, request: Json, trainer: ParentPipe) -> None:
         self._supervisor: Supervisor | None = None
         self._place = ""
-        self.task = asyncio.create_task(self._run(function, request, timeout, responses))
+        self.task = asyncio.create_task(self._run(agent, request, trainer))
 
     def cancel(self) -> None:
         if self._supervisor:
             self._place = self._supervisor.place()
         self.task.cancel()
 
-    async def _run(self, function: Callable[..., Any], request: Json, timeout: float, responses: TextIO) -> None:
+    async def _run(self, agent: _LoadedAgent, request: Json, trainer: ParentPipe) -> None:
         children: list[subprocess.Popen[Any]] = []
         _children.set(children)
-        self._supervisor = Supervisor(timeout)
-        arguments = (_make_task(request["task"]), Endpoint(**request["endpoint"]))
+        self._supervisor = Supervisor(agent.timeout)
+        arguments = (agent.read_task(request["task"]), Endpoint(**request["endpoint"]))
 
         try:
-            result = await self._supervisor.call("the agent", function, *arguments, may_wait=True)
-            response = json.dumps({"id": request["id"], "result": result}, default=_plain_value)
+            result = await self._supervisor.call("the agent", agent.function, *arguments, may_wait=True)
+            outcome = {"result": _as_json_value(result)}
+        except UnreadableResult as error:
+            outcome = {"unreadable": str(error)}
         except (Exception, asyncio.CancelledError) as error:
-            if isinstance(error, Exception):
-                traceback.print_exc()
             for child in children:
-                _kill(child)
+                kill_tree(child)
             reason = str(error) if isinstance(error, CallFault) else brief(error)
-            failure = {"error": reason, "traceback": user_traceback(error), "place": self._place}
-            response = json.dumps({"id": request["id"], **failure})
+            outcome = {"error": reason, "traceback": user_traceback(error), "place": self._place}
+            if outcome["traceback"]:
+                print(outcome["traceback"], file=sys.stderr)
         finally:
             self._supervisor.stop()
-        responses.write(response + "\n")
+        trainer.send({"id": request["id"], **outcome})
 
 
 def _make_task(fields: Json) -> Task:
@@ -143,23 +147,21 @@ def _make_task(fields: Json) -> Task:
     return Task(**fields)
 
 
+def _as_json_value(result: Any) -> Any:
+    try:
+        text = json.dumps(result, default=_plain_value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UnreadableResult(f"{error}. Return a number, None or a dict of plain values.") from None
+    if len(text) > MAX_RESULT_BYTES:
+        raise UnreadableResult(f"the agent's result has more than {MAX_RESULT_BYTES:,} bytes.")
+    return json.loads(text)
+
+
 def _plain_value(value: Any) -> Any:
-    if hasattr(value, "item"):  # a number of numpy's or torch's
+    if getattr(value, "shape", None) in ((), (1,)):  # a number of numpy's or torch's
         return value.item()
-    raise TypeError(f"the agent returned a {type(value).__name__}. Return a number, None or a dict of plain values.")
+    raise TypeError(f"the agent returned a {type(value).__name__}")
 
 
-def _kill(child: subprocess.Popen[Any]) -> None:
-    """Ends the child and, where /proc tells them, its descendants."""
-    if child.returncode is not None:
-        return
-    pids = [child.pid]
-    for pid in pids:  # it grows on the way
-        with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{pid}/children") as file:  # noqa: PTH123
-            pids += map(int, file.read().split())
-    if sys.platform == "linux":
-        for pid in pids[1:]:
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
-    child.kill()
-    child.wait()
+if __name__ == "__main__":
+    main()

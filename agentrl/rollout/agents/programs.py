@@ -1,43 +1,30 @@
-"""Starts the user's agent for an episode: a Python function in the host process, or a command."""
+"""Starts the user's agent for an episode, a Python function or a command, through the host process (see host.py)."""
 
 import asyncio
-import contextlib
 import dataclasses
 import itertools
-import json
 import logging
-import os
 import shlex
 import shutil
+import subprocess
 import sys
-import tempfile
 from collections.abc import Awaitable, Callable
-from pathlib import Path
+from functools import partial
 from typing import IO, Any, Protocol
-
-import psutil
 
 from agentrl.data.native import task_to_row
 from agentrl.environment import Endpoint
 from agentrl.episode import Json, Task
-from agentrl.errors import MAX_ERROR_CHARS, InputError
-from agentrl.system.files import strict_json
-from agentrl.system.processes import kill_group
+from agentrl.errors import InputError
+from agentrl.rollout.agents.command import UnreadableResult, client_variables
+from agentrl.system.secrets import child_environment, redacted
 from agentrl.system.timeouts.faults import CallFault, CallTimeout
+from agentrl.system.workers import BackgroundWorker, WorkerProcess
 
 log = logging.getLogger(__name__)
 
-MAX_LINE_BYTES = 16 * 2**20  # of an agent's result
 STOP_SECONDS = 10.0  # for the host to stop one agent. After that it is taken to be stuck, and replaced.
-
-# Imports this very agentrl, and nothing else of the trainer's environment, into any interpreter.
-HOST_BOOTSTRAP = """
-import importlib.util, sys
-spec = importlib.util.spec_from_file_location("agentrl", sys.argv.pop())
-sys.modules["agentrl"] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(sys.modules["agentrl"])
-importlib.import_module("agentrl.rollout.agents.host").main()
-"""
+NOWHERE = "nowhere://pass-llm.base_url/v1"  # for a client that was given no address. It can open no connection.
 
 # Waits for the agent's end, and says whether it came before the agent had been silent for too long.
 WaitForAgent = Callable[[asyncio.Future[Any]], Awaitable[bool]]
@@ -62,191 +49,134 @@ class AgentProgram(Protocol):
 
 
 def _agent_environment() -> dict[str, str]:
-    environment = dict(os.environ, PYTHONUNBUFFERED="1")
+    """It has none of agentrl's keys, and leads no client to a public API."""
+    environment = child_environment() | client_variables(NOWHERE, api_key="none") | {"PYTHONUNBUFFERED": "1"}
+    environment.pop("ANTHROPIC_AUTH_TOKEN", None)  # it would be sent in place of the episode's key
     environment.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")  # or that SDK uploads every episode
     exempt = environment.get("no_proxy") or environment.get("NO_PROXY")
     environment["no_proxy"] = environment["NO_PROXY"] = f"{exempt},127.0.0.1" if exempt else "127.0.0.1"
     return environment
 
 
-async def _end(process: asyncio.subprocess.Process) -> None:
-    """Kills the process and all that it has started, in whatever session."""
-    descendants = []
-    if process.returncode is None:
-        with contextlib.suppress(psutil.Error):
-            descendants = psutil.Process(process.pid).children(recursive=True)
-    kill_group(process.pid)
-    for descendant in descendants:
-        with contextlib.suppress(psutil.Error):
-            descendant.kill()
-    if process.stdin:
-        process.stdin.close()
-    await process.wait()
+class _Host:
+    """One host process, and the requests that wait for it. `loaded` gives its response to the `setup`."""
 
-
-class AgentFunction:
-    """`--agent.run`. One host process serves all episodes, so that the agent's imports are paid for once."""
-
-    def __init__(self, spec: str, python: str | None, timeout: float, log_file: IO[bytes]) -> None:
-        self._spec = spec
-        self._python = python or sys.executable
-        self._timeout = timeout
-        self._log_file = log_file
-        self._process: asyncio.subprocess.Process | None = None
-        self._reader: asyncio.Task[None] | None = None
-        self._starting = asyncio.Lock()
+    def __init__(self, python: str, setup: Json, log_file: IO[bytes]) -> None:
+        self.has_ended = False
         self._pending: dict[int, asyncio.Future[Json]] = {}
         self._numbers = itertools.count()
 
-    async def start(self) -> None:
-        """Also replaces a host that has died."""
-        async with self._starting:
-            if self._reader and not self._reader.done():
-                return
-            await self.close()
-            if not shutil.which(self._python):
-                raise InputError(f"agent.python: there is no program {self._python}")
+        process = WorkerProcess("agentrl.rollout.agents.host", _agent_environment(), python, stderr=subprocess.PIPE)
+        on_loop: Callable[..., object] = asyncio.get_running_loop().call_soon_threadsafe
+        self._worker = BackgroundWorker(process, partial(on_loop, self._receive), partial(on_loop, self._end), log_file)
+        _, self.loaded = self.ask(setup)
 
-            self._process = await asyncio.create_subprocess_exec(
-                *(self._python, "-P", "-c", HOST_BOOTSTRAP, str(Path(__file__).parents[2] / "__init__.py")),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=self._log_file,
-                env=_agent_environment(),
-                start_new_session=True,
-                limit=MAX_LINE_BYTES,
-            )
-            assert self._process.stdout
-            self._send({"function": self._spec, "timeout": self._timeout})
-            line = await self._process.stdout.readline()
-            greeting = json.loads(line or "{}")
-            if "ready" not in greeting:
-                raise InputError(greeting.get("error", f"agent.run: {self._python} ended while loading {self._spec}"))
-            self._reader = asyncio.create_task(self._read_responses(self._process.stdout))
+    def ask(self, request: Json) -> tuple[int, asyncio.Future[Json]]:
+        """The request's number, and its response."""
+        number = next(self._numbers)
+        self._worker.send({"id": number, **request})
+        response = self._pending[number] = asyncio.Future[Json]()
+        if self.has_ended:
+            self._end()
+        return number, response
+
+    def cancel(self, number: int) -> None:
+        self._worker.send({"id": number, "cancel": True})
+
+    def close(self) -> None:
+        self._worker.close()
+        self._end()
+
+    def _receive(self, message: Json) -> None:
+        if "warning" in message:
+            log.warning("%s", message["warning"])
+            return
+        response = self._pending.pop(message["id"], None)
+        if response and not response.done():
+            response.set_result(redacted(message))
+
+    def _end(self) -> None:
+        self.has_ended = True
+        for number in list(self._pending):
+            self._receive({"id": number, "error": "its process ended"})
+
+
+class _HostedProgram:
+    """One host serves all episodes, so that a function's imports are paid for once. One that dies is replaced."""
+
+    def __init__(
+        self, python: str, agent: Json, write_task: Callable[[Task], Json], timeout: float, log_file: IO[bytes]
+    ) -> None:
+        self._python = python
+        self._agent = agent
+        self._write_task = write_task
+        self._timeout = timeout
+        self._log_file = log_file
+        self._host: _Host | None = None
+
+    async def start(self) -> None:
+        await self._ready_host()
 
     async def run(self, task: Task, endpoint: Endpoint, wait: WaitForAgent) -> Any:
-        await self.start()
-        number = next(self._numbers)
-        response: asyncio.Future[Json] = asyncio.Future()
-        self._pending[number] = response
-        self._send({"id": number, "task": dataclasses.asdict(task), "endpoint": dataclasses.asdict(endpoint)})
+        host = await self._ready_host()
+        number, response = host.ask({"task": self._write_task(task), "endpoint": dataclasses.asdict(endpoint)})
         try:
-            if not await wait(response):
-                self._send({"id": number, "cancel": True})
-                await asyncio.wait([response], timeout=STOP_SECONDS)
-                if not response.done() and self._process:
-                    await _end(self._process)
-                place = response.result().get("place", "") if response.done() else ""
-                raise CallTimeout("the agent", self._timeout, place, verb="call the model or return")
-        except asyncio.CancelledError:
-            self._send({"id": number, "cancel": True})
+            has_ended = await wait(response)
+        except BaseException:
+            host.cancel(number)
             raise
-        finally:
-            del self._pending[number]
+
+        if not has_ended:
+            host.cancel(number)
+            await asyncio.wait([response], timeout=STOP_SECONDS)
+            if not response.done():
+                host.close()
+            place = response.result().get("place", "")
+            raise CallTimeout("the agent", self._timeout, place, verb="call the model or end")
 
         outcome = response.result()
+        if "unreadable" in outcome:
+            raise UnreadableResult(outcome["unreadable"])
         if "error" in outcome:
             raise AgentCrashed(outcome["error"], outcome.get("traceback", ""))
         return outcome["result"]
 
     async def close(self) -> None:
-        if self._process:
-            process, self._process = self._process, None
-            await _end(process)
+        if self._host:
+            self._host.close()
 
-    def _send(self, message: Json) -> None:
-        if self._process and self._process.stdin and not self._process.stdin.is_closing():
-            self._process.stdin.write(json.dumps(message).encode() + b"\n")
+    async def _ready_host(self) -> _Host:
+        if self._host is None or self._host.has_ended:
+            if self._host:
+                self._host.close()
+            self._host = _Host(self._python, self._agent | {"timeout": self._timeout}, self._log_file)
 
-    async def _read_responses(self, stream: asyncio.StreamReader) -> None:
-        with contextlib.suppress(ValueError):  # a line that is too long, or torn
-            async for line in stream:
-                message = json.loads(line)
-                if "warning" in message:
-                    log.warning("%s", message["warning"])
-                elif message["id"] in self._pending:
-                    self._pending[message["id"]].set_result(message)
-
-        for response in self._pending.values():
-            if not response.done():
-                response.set_result({"error": "its process ended"})
+        host = self._host
+        response = await asyncio.shield(host.loaded)
+        if "refusal" in response:
+            raise InputError(response["refusal"])
+        if "error" in response:
+            raise InputError(f"agent: {self._python} ended while it loaded the agent")
+        return host
 
 
-class AgentCommand:
+class AgentFunction(_HostedProgram):
+    """`--agent.run`"""
+
+    def __init__(self, spec: str, python: str | None, timeout: float, log_file: IO[bytes]) -> None:
+        if python and not shutil.which(python):
+            raise InputError(f"agent.python: there is no program {python}")
+        super().__init__(python or sys.executable, {"function": spec}, dataclasses.asdict, timeout, log_file)
+
+
+class AgentCommand(_HostedProgram):
     """`--agent.command`. It runs once for each episode, without a shell."""
 
     def __init__(self, command: str, timeout: float, log_file: IO[bytes]) -> None:
         try:
-            self._arguments = shlex.split(command)
+            arguments = shlex.split(command)
         except ValueError as error:
             raise InputError(f"agent.command: {error}") from None
-        self._timeout = timeout
-        self._log_file = log_file
-
-    async def start(self) -> None:
-        if not self._arguments or not shutil.which(self._arguments[0]):
-            raise InputError(f"agent.command: there is no program {shlex.join(self._arguments[:1])}")
-
-    async def run(self, task: Task, endpoint: Endpoint, wait: WaitForAgent) -> Any:
-        # Files and not pipes, which a process that the agent leaves behind would hold open.
-        with tempfile.TemporaryDirectory(prefix="agentrl-") as scratch:
-            stdin, stdout, stderr = (Path(scratch, name) for name in ("stdin", "stdout", "stderr"))
-            stdin.write_text(strict_json.dumps(task_to_row(task)) + "\n", encoding="utf-8")
-            with stdin.open("rb") as input_file, stdout.open("wb") as output_file, stderr.open("wb") as error_file:
-                process = await asyncio.create_subprocess_exec(
-                    *self._arguments,
-                    stdin=input_file,
-                    stdout=output_file,
-                    stderr=error_file,
-                    env=_environment_with(endpoint),
-                    start_new_session=True,
-                )
-            try:
-                has_ended = await wait(asyncio.ensure_future(process.wait()))
-            finally:
-                await _end(process)
-                self._copy_to_log(task, stdout, stderr)
-
-            if not has_ended:
-                raise CallTimeout("the agent", self._timeout, place="", verb="call the model or end")
-            if process.returncode:
-                last_words = _last_line(stderr)[:MAX_ERROR_CHARS]
-                raise AgentCrashed(f"it ended with status {process.returncode}. {last_words}".strip(), "")
-            return _result_in(_last_line(stdout))
-
-    async def close(self) -> None:
-        """Nothing outlives its episode."""
-
-    def _copy_to_log(self, task: Task, *outputs: Path) -> None:
-        if any(output.stat().st_size for output in outputs):
-            self._log_file.write(f"--- task {task.id}\n".encode())
-        for output in outputs:
-            with output.open("rb") as file:
-                shutil.copyfileobj(file, self._log_file)
-
-
-def _environment_with(endpoint: Endpoint) -> dict[str, str]:
-    environment = _agent_environment()
-    environment.pop("ANTHROPIC_AUTH_TOKEN", None)  # it would be sent in place of the episode's key
-    return environment | {
-        "OPENAI_BASE_URL": endpoint.base_url,
-        "OPENAI_API_BASE": endpoint.base_url,  # LangChain and LiteLLM prefer this one
-        "OPENAI_API_KEY": endpoint.api_key,
-        "ANTHROPIC_BASE_URL": endpoint.base_url.removesuffix("/v1"),
-        "ANTHROPIC_API_KEY": endpoint.api_key,
-    }
-
-
-def _last_line(path: Path) -> str:
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - MAX_LINE_BYTES))
-        return file.read().rstrip().rpartition(b"\n")[2].decode(errors="replace").strip()
-
-
-def _result_in(line: str) -> Json | None:
-    """A last line that is no JSON object is only output."""
-    try:
-        value = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None
+        if not arguments or not shutil.which(arguments[0]):
+            raise InputError(f"agent.command: there is no program {shlex.join(arguments[:1])}")
+        super().__init__(sys.executable, {"command": arguments}, task_to_row, timeout, log_file)

@@ -16,6 +16,7 @@ from agentrl.rollout.agents.branches import Exchange, continued_prompt, find_par
 from agentrl.rollout.chat_api.completion import build_prompt, read_answer, shown_tools
 from agentrl.rollout.chat_api.requests import ApiError, ChatRequest, Completion, ContextFull
 from agentrl.rollout.sources import TokenSource
+from agentrl.system.secrets import redacted
 from agentrl.system.timeouts.supervisor import TICKS
 
 
@@ -56,6 +57,7 @@ class AgentSession(ABC):
 
     async def complete(self, request: ChatRequest, is_retry: bool = False) -> Completion:
         """A request that repeats another gets a new sample, unless it `is_retry` or the other's answer was lost."""
+        request = dataclasses.replace(request, messages=redacted(request.messages), tools=redacted(request.tools))
         attempt = self._attempt_to_reuse(request, is_retry)
         if attempt is None:
             attempt = _Attempt(request, asyncio.create_task(self._exchange(request)))

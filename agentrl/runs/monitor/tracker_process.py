@@ -1,11 +1,9 @@
 """The process that feeds one tracker.
 
-From stdin it reads a `TrackerSetup` and then the lines of metrics.jsonl, as JSON. If it fails, it prints the reason on
-stdout, in one line, and exits 1.
+It gets a `TrackerSetup` and then the lines of metrics.jsonl. At the end it sends {"error"}, with null if all went well.
 """
 
 import contextlib
-import json
 import os
 import textwrap
 import time
@@ -17,11 +15,10 @@ from agentrl.episode import Json
 from agentrl.runs.episodes import read_episodes
 from agentrl.runs.monitor.safe_text import printable
 from agentrl.runs.monitor.sample import sample_lines
-from agentrl.runs.monitor.trackers import TrackerSetup, redacted
+from agentrl.runs.monitor.trackers import TrackerSetup
 from agentrl.runs.records import episode_file
 from agentrl.system.files.atomic import remove
-
-_MAX_REASON_WORDS = 40
+from agentrl.system.workers import ParentPipe
 
 
 @dataclass(frozen=True)
@@ -128,7 +125,7 @@ def open_tensorboard(setup: TrackerSetup, folder: Path) -> Iterator[WriteEntry]:
 BACKENDS = {"swanlab": open_swanlab, "wandb": open_wandb, "tensorboard": open_tensorboard}
 
 
-def _mirror(setup: TrackerSetup, lines: Iterable[str]) -> None:
+def _mirror(setup: TrackerSetup, lines: Iterable[Json]) -> None:
     run = Path(setup.run_folder)
     folder = run / "trackers" / setup.tracker
     remove(folder)  # a resumed run sends all of its lines again
@@ -136,8 +133,7 @@ def _mirror(setup: TrackerSetup, lines: Iterable[str]) -> None:
 
     open_backend = BACKENDS[setup.tracker]
     with open_backend(setup, folder) as write:
-        for index, text in enumerate(lines):
-            metrics = json.loads(text)
+        for index, metrics in enumerate(lines):
             phase = metrics.pop("phase")
             step = metrics.pop("step")
             values = {f"{phase}/{name}": value for name, value in metrics.items() if value is not None}
@@ -159,20 +155,16 @@ def _sample_if_due(run: Path, phase: str, step: int, every: int) -> str | None:
 
 
 def main() -> None:
-    """Feeds the tracker until stdin ends."""
-    # The pipes are kept from the tracker's library, whose output may show a key and would break the progress display.
-    from_trainer = os.fdopen(os.dup(0))
-    to_trainer = os.fdopen(os.dup(1), "w")
-    for standard_stream in (0, 1, 2):
-        os.dup2(os.open(os.devnull, os.O_RDWR), standard_stream)
-
-    setup = TrackerSetup(**json.loads(from_trainer.readline()))
+    """Feeds the tracker until the lines end."""
+    # The library's output may show a key, and would break the progress display.
+    trainer = ParentPipe(quiet=True, may_finish=True)
+    setup = TrackerSetup(**next(trainer))
     try:
-        _mirror(setup, from_trainer)
+        _mirror(setup, trainer)
     except Exception as error:
-        words = redacted(str(error)).split()[:_MAX_REASON_WORDS]
-        print(type(error).__name__, *words, file=to_trainer, flush=True)
+        trainer.send({"error": f"{type(error).__name__} {error}"})
         os._exit(1)  # the library's exit hooks may hang
+    trainer.send({"error": None})
 
 
 if __name__ == "__main__":

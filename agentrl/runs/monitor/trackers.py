@@ -6,14 +6,7 @@ Each runs in a process of its own (see tracker_process.py), so that none can fai
 import contextlib
 import dataclasses
 import importlib.util
-import json
 import logging
-import os
-import queue
-import re
-import subprocess
-import sys
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,15 +14,13 @@ from pathlib import Path
 from agentrl.config.config import SERVER_ENGINES, Config, all_settings
 from agentrl.episode import Json
 from agentrl.errors import InputError
-from agentrl.system.processes import kill_group
+from agentrl.system.secrets import child_environment, redacted
+from agentrl.system.workers import BackgroundWorker, WorkerProcess
 
 log = logging.getLogger(__name__)
 
 CLOSE_SECONDS = 60.0  # for a tracker to finish its work, before it is killed
-_KILL_SECONDS = 5.0  # for a killed one to be gone
-
-_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD")
-_MIN_SECRET_LENGTH = 6  # a shorter value would be found in any text
+_MAX_REASON_WORDS = 40
 
 
 @dataclass(frozen=True)
@@ -50,48 +41,28 @@ class Tracker:
 
     def __init__(self, setup: TrackerSetup) -> None:
         self._name = setup.tracker
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "agentrl.runs.monitor.tracker_process"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-            text=True,
-        )
-        self._outbox: queue.SimpleQueue[Json | None] = queue.SimpleQueue()  # None marks the end
-        self._outbox.put(dataclasses.asdict(setup))
-
-        threading.Thread(target=self._feed, daemon=True).start()
-        self._watcher = threading.Thread(target=self._watch, daemon=True)
-        self._watcher.start()
+        self._error: str | None = "it was killed"  # until the process says otherwise
+        environment = child_environment(named=[f"{setup.tracker.upper()}_API_KEY"])
+        process = WorkerProcess("agentrl.runs.monitor.tracker_process", environment)
+        self._worker = BackgroundWorker(process, self._note_outcome, self._warn_if_failed)
+        self._worker.send(dataclasses.asdict(setup))
 
     def send(self, line: Json) -> None:
         """Queues a line of metrics."""
-        self._outbox.put(line)
+        self._worker.send(line)
 
     def close(self) -> None:
         """Lets the tracker finish, and kills it if that takes too long or is interrupted."""
-        self._outbox.put(None)
-        try:
-            self._watcher.join(CLOSE_SECONDS)
-        finally:
-            if self._process.poll() is None:
-                kill_group(self._process.pid)
-        self._watcher.join(_KILL_SECONDS)
+        with contextlib.closing(self._worker):
+            self._worker.finish(CLOSE_SECONDS)
 
-    def _feed(self) -> None:
-        """Copies the queue to the process. If that has stopped, `_watch` reports it."""
-        assert self._process.stdin
-        with contextlib.suppress(OSError), self._process.stdin as pipe:
-            for line in iter(self._outbox.get, None):
-                print(json.dumps(line), file=pipe, flush=True)
+    def _note_outcome(self, message: Json) -> None:
+        self._error = message["error"]
 
-    def _watch(self) -> None:
-        """Waits for the process to end, and warns if it failed. All that it ever prints is the reason."""
-        assert self._process.stdout
-        with self._process.stdout as pipe:
-            reason = pipe.readline().strip()
-        if self._process.wait() != 0:
-            log.warning("The %s tracker stopped (%s). The run is not affected.", self._name, reason or "it was killed")
+    def _warn_if_failed(self) -> None:
+        if self._error:
+            reason = " ".join(redacted(self._error).split()[:_MAX_REASON_WORDS])
+            log.warning("The %s tracker stopped (%s). The run is not affected.", self._name, reason)
 
 
 @contextlib.contextmanager
@@ -130,11 +101,3 @@ def check_installed(names: Sequence[str]) -> None:
     for name in names:
         if not importlib.util.find_spec(name):
             raise InputError(f"track: {name} is not installed. Run: pip install {name}")
-
-
-def redacted(text: str) -> str:
-    """The text, with $NAME in place of the value of each environment variable that looks like a secret."""
-    for name, value in os.environ.items():
-        if len(value) >= _MIN_SECRET_LENGTH and _SECRET_NAME.search(name.upper()):
-            text = text.replace(value, f"${name}")
-    return text

@@ -17,7 +17,7 @@ from typing import Any
 
 from agentrl.config.settings import SandboxSettings
 from agentrl.errors import InputError, RunError
-from agentrl.system.processes import kill_group, require_linux
+from agentrl.system.processes import kill_tree, require_linux
 
 log = logging.getLogger(__name__)
 
@@ -134,9 +134,8 @@ class Guest:
         return everything
 
     def kill(self) -> None:
-        """Ends the program with its process group, if it is still running."""
-        if self.process.returncode is None:
-            kill_group(self.process.pid)
+        """Ends the program and all that it started."""
+        kill_tree(self.process)
 
     def _wait_for(self, pipe: int, event: int) -> None:
         """Waits until the pipe is ready, and takes the wait from the program's time."""

@@ -1,5 +1,6 @@
 """What differs on other systems. The code for Windows runs here as far as it needs nothing of Windows itself."""
 
+import shutil
 import subprocess
 import sys
 from importlib import metadata
@@ -15,12 +16,11 @@ from agentrl.model.cpu import onednn
 from agentrl.model.distributed.launch import open_ranks
 from agentrl.system import processes
 from agentrl.tools.sandbox.box import open_sandbox
-from tests.helpers.processes import alive, wait_until
+from tests.helpers.processes import alive, require, wait_until
 
 PARENT = """
 import subprocess, sys, time
-child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"])
-print(child.pid, flush=True)
+child = subprocess.Popen(["sh", "-c", "(sleep 60 & echo $! $$); sleep 60"], start_new_session=True)
 time.sleep(60)
 """
 HANGING = """
@@ -38,13 +38,23 @@ each_way = pytest.mark.parametrize("platform", ["linux", "win32"])
 
 
 @each_way
-def test_a_silent_child_times_out_and_is_killed_with_its_own_children(monkeypatch, platform):
-    with subprocess.Popen([sys.executable, "-c", PARENT], stdout=subprocess.PIPE, start_new_session=True) as parent:
+def test_a_silent_child_times_out(monkeypatch, platform):
+    with subprocess.Popen(["sh", "-c", "echo hello; exec sleep 60"], stdout=subprocess.PIPE) as child:
         monkeypatch.setattr(sys, "platform", platform)
-        grandchild = int(processes.read_line(parent.stdout, 30))
-        assert processes.read_line(parent.stdout, 0.05) is None
-        processes.kill_group(parent.pid)
-    wait_until(lambda: not alive(grandchild), 10)
+        lines = [processes.read_line(child.stdout, 30), processes.read_line(child.stdout, 0.05)]
+        child.kill()
+    assert lines == [b"hello\n", None]
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+def test_a_tree_is_killed_with_its_other_sessions_and_their_orphans(monkeypatch, platform):
+    require(platform == "linux" or shutil.which("pgrep"), "pgrep is not installed")
+    with subprocess.Popen([sys.executable, "-c", PARENT], stdout=subprocess.PIPE, start_new_session=True) as parent:
+        pids = [int(word) for word in parent.stdout.readline().split()]
+        assert [alive(pid) for pid in pids] == [True, True]
+        monkeypatch.setattr(sys, "platform", platform)
+        processes.kill_tree(parent)
+    wait_until(lambda: not any(map(alive, pids)), 10)
 
 
 @each_way

@@ -1,15 +1,21 @@
 """Agents in processes of their own: their results, their faults, and what they leave behind."""
 
 import itertools
+import os
 import shlex
+import subprocess
 import sys
+import threading
 
+import psutil
 import pytest
 
 from agentrl import StopReason, Task
 from agentrl.config.settings import AgentSettings
 from agentrl.errors import InputError, RunError
-from tests.helpers.agents import PLAIN_CLIENT, play_agent
+from agentrl.rollout.agents.command import UnreadableResult, read_result
+from agentrl.system.cleanup import cleaning_up
+from tests.helpers.agents import as_command, play_agent, write_agent
 from tests.helpers.episodes import ask
 from tests.helpers.processes import alive, wait_until
 
@@ -27,21 +33,6 @@ while task.id == "hangs":
 print("a word from the agent")
 return {"reward": 0.5, "answer": 42, "success": True, "note": "kept"}
 """
-
-AS_COMMAND = """
-import types
-row = json.loads(sys.stdin.readline())
-task = types.SimpleNamespace(id=row["id"], messages=row["messages"], extra=row)
-llm = types.SimpleNamespace(base_url=os.environ["OPENAI_BASE_URL"], api_key=os.environ["OPENAI_API_KEY"])
-assert (os.environ["ANTHROPIC_BASE_URL"] + "/v1", os.environ["ANTHROPIC_API_KEY"]) == (llm.base_url, llm.api_key)
-print(json.dumps(run(task, llm)))
-"""
-
-
-def as_command(folder, body):
-    function = "def run(task, llm):" + body.replace("\n", "\n    ")
-    (folder / "agent.py").write_text(PLAIN_CLIENT + function + AS_COMMAND)
-    return AgentSettings(command=shlex.join([sys.executable, str(folder / "agent.py")]))
 
 
 @pytest.mark.parametrize("is_command", [False, True], ids=["function", "command"])
@@ -62,6 +53,110 @@ def test_a_fault_costs_one_episode_and_leaves_no_process(tmp_path, caplog, is_co
     assert is_command or f"{tmp_path}/agent.py:" in warning
     assert "a word from the agent" in (tmp_path / "agent.log").read_text()
     wait_until(lambda: not any(alive(int(pid)) for pid in pid_file.read_text().split()), 10)
+
+
+@pytest.mark.parametrize(
+    ("output", "result"),
+    [
+        ('Starting\n{"reward": 1.0}\n\n', {"reward": 1.0}),
+        ('{"reward": 0}\r\n{"reward": 1}\r\n', {"reward": 1}),
+        ("{'reward': 1.0, 'success': True, 'answer': None}", {"reward": 1.0, "success": True, "answer": None}),
+        ('{"log": 1}\n{\n  "reward": 1,\n  "a": {\n    "b": 2\n  }\n}', {"reward": 1, "a": {"b": 2}}),
+        ("42\n{}", {}),
+        ("", None),
+        ("Success: the file is written.\nAnswer: 42", None),
+        ("def f() {\n}", None),
+    ],
+)
+def test_a_commands_result_is_the_object_that_ends_its_output(output, result):
+    assert read_result(output) == result
+
+
+@pytest.mark.parametrize(
+    ("output", "quoted"),
+    [
+        ("1.0", "1.0"),
+        ("-2e-1\nShutting down", "-2e-1"),
+        ("True", "True"),
+        ('{"reward": 1}' + "\nINFO closing" * 50, '{"reward": 1}'),
+        ('{"success": true}\nDone', '{"success": true}'),
+        ("{ reward: 1 }", "{ reward: 1 }"),
+        ("{'reward': np.float64(1.0)}", "{'reward': np.float64(1.0)}"),
+        ('Result: {"answer": 3}', 'Result: {"answer": 3}'),
+        ("Reward: 0.5", "Reward: 0.5"),
+        ('{"reward": 1', '{"reward": 1'),
+        ('[{"reward": 1}]', '[{"reward": 1}]'),
+    ],
+    ids=range(11),
+)
+def test_what_only_looks_like_a_result_is_refused_and_quoted(output, quoted):
+    with pytest.raises(UnreadableResult) as refusal:
+        read_result(output)
+    assert f"`{quoted}`" in str(refusal.value)
+
+
+def test_an_unreadable_result_drops_the_episode_even_if_the_reply_was_cut_off(tmp_path):
+    agent = as_command(tmp_path, "\nsay(llm, task.messages)\nreturn 1.0\n")
+    with pytest.raises(RunError, match=r"1 of 1 episodes failed: the agent printed `1\.0`"):
+        play_agent(tmp_path, agent, itertools.repeat("A reply that is too long."), max_new_tokens=2)
+
+
+LINGERING = """
+stays = subprocess.Popen(["sleep", "600"], start_new_session=True)
+orphan = subprocess.check_output("sleep 600 >/dev/null & echo $!", shell=True, text=True)
+open(os.environ["PID_FILE"], "w").write(f"{os.getpid()} {os.getppid()} {stays.pid} {orphan}")
+time.sleep(600)
+"""
+TRAINER = """
+import asyncio, sys
+from agentrl import Endpoint, Task
+from agentrl.rollout.agents.programs import AgentCommand, AgentFunction
+
+kind, agent = sys.argv[1:]
+log = sys.stderr.buffer
+program = AgentCommand(agent, 600, log) if kind == "command" else AgentFunction(agent, None, 600, log)
+asyncio.run(program.run(Task("t", ()), Endpoint("unused", "key", "model"), asyncio.shield))
+"""
+
+
+@pytest.mark.parametrize("kind", ["function", "command"])
+def test_killing_the_trainer_leaves_no_process_and_no_temporary_file(tmp_path, kind):
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    pid_file = tmp_path / "pids"
+    agent = as_command(tmp_path, LINGERING).command if kind == "command" else write_agent(tmp_path, LINGERING)
+    environment = os.environ | {"TMPDIR": str(scratch), "PID_FILE": str(pid_file)}
+
+    with subprocess.Popen([sys.executable, "-c", TRAINER, kind, agent], env=environment) as trainer:
+        try:
+            wait_until(lambda: pid_file.exists() and pid_file.read_text())
+        finally:
+            trainer.kill()
+
+    wait_until(lambda: not any(alive(int(pid)) for pid in pid_file.read_text().split()), 30)
+    assert list(scratch.iterdir()) == []
+
+
+def test_the_host_needs_only_the_standard_library_and_leaves_nothing(tmp_path):
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -I -S "$@"\n')
+    python.chmod(0o755)
+    body = """
+    import importlib.util
+    say(llm, task.messages)
+    if task.id == "raises":
+        subprocess.Popen(["sleep", "600"])
+        raise KeyError
+    return {"success": importlib.util.find_spec("psutil") is None}
+    """
+    agent = AgentSettings(run=write_agent(tmp_path, body), python=str(python))
+    before = {*threading.enumerate(), *psutil.Process().children()}
+
+    with cleaning_up():
+        [[episode], []] = play_agent(tmp_path, agent, itertools.repeat("Hi."), [ask(), Task("raises", ask().messages)])
+
+    assert episode.success
+    assert {*threading.enumerate(), *psutil.Process().children()} <= before
 
 
 def test_a_host_that_dies_is_replaced(tmp_path):

@@ -1,0 +1,132 @@
+"""Runs an `--agent.command` for one episode, in the host process, and reads its result."""
+
+import ast
+import asyncio
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from typing import IO
+
+from agentrl.environment import Endpoint
+from agentrl.episode import Json
+from agentrl.errors import MAX_ERROR_CHARS
+from agentrl.system.processes import kill_tree
+from agentrl.system.secrets import redacted
+from agentrl.system.timeouts.faults import CallFault
+
+MAX_RESULT_BYTES = 16 * 2**20
+NUMBER_LINES = 5  # at the end of the output, in which a bare number may have been meant as the reward
+
+_BARE_VALUE = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|true|false|nan", re.IGNORECASE)
+_RESULT_KEY = re.compile(r"""(?i:\breward)["']?\s*[:=]|[{,]\s*["']?(success|answer)["']?\s*:""")
+
+
+class UnreadableResult(CallFault):
+    """The agent ended well, but what it returned can't be taken as a result."""
+
+
+def client_variables(base_url: str, api_key: str) -> dict[str, str]:
+    """The variables from which OpenAI's and Anthropic's clients take their address and key."""
+    root_url = base_url.removesuffix("/v1")
+    return {
+        "OPENAI_BASE_URL": base_url,
+        "OPENAI_API_BASE": base_url,  # LangChain and LiteLLM prefer these names
+        "OPENAI_API_KEY": api_key,
+        "ANTHROPIC_BASE_URL": root_url,
+        "ANTHROPIC_API_BASE": root_url,
+        "ANTHROPIC_API_URL": root_url,
+        "ANTHROPIC_API_KEY": api_key,
+    }
+
+
+async def run_command(arguments: Sequence[str], row: Json, endpoint: Endpoint) -> Json | None:
+    """The command's result for the task in `row`. Its output goes to stderr, which is the log."""
+    # Files and not pipes, which a process that the agent leaves behind would hold open. They have no names, so even a
+    # kill leaves none behind.
+    with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+        stdin.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
+        stdin.seek(0)
+        process = await asyncio.create_subprocess_exec(
+            *arguments,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            env=os.environ | client_variables(endpoint.base_url, endpoint.api_key),
+            start_new_session=True,
+        )
+        try:
+            status = await process.wait()
+        finally:
+            kill_tree(process)
+            _copy_to_log(row["id"], stdout, stderr)
+
+        if status:
+            last_words = _quoted(_tail(stderr).rpartition("\n")[2])
+            raise CallFault(f"it ended with status {status}. {last_words}".strip())
+        return read_result(_tail(stdout))
+
+
+def read_result(output: str) -> Json | None:
+    """The object that the output ends with, or None if it holds no result. Raises UnreadableResult.
+
+    Nothing else is read as one. A bare number, or an object further up, may be the model's reply or a tool's result,
+    and reading it would let the model write its own reward.
+    """
+    lines = [line.rstrip() for line in output.split("\n") if line.strip()]
+    if not lines:
+        return None
+
+    start = len(lines) - 1
+    if lines[-1] == "}":  # an indented object
+        start = max((index for index, line in enumerate(lines) if line.startswith("{")), default=start)
+    result = _parse_object("\n".join(lines[start:]).strip())
+    if result is not None:
+        return result
+
+    suspects = [line for line in lines[-NUMBER_LINES:] if _BARE_VALUE.fullmatch(line.strip(' \t"[]'))]
+    if key := _RESULT_KEY.search(output):
+        line_start = output.rfind("\n", 0, key.end()) + 1
+        suspects.append(output[line_start:].partition("\n")[0])
+    if suspects:
+        raise UnreadableResult(
+            f"the agent printed `{_quoted(suspects[-1])}`, but its output does not end with a JSON object. End it with "
+            'one, such as {"reward": 1.0}, or {} for no result, and write logs to stderr.'
+        )
+    return None
+
+
+def _parse_object(text: str) -> Json | None:
+    """A JSON object, or a dict as Python prints it."""
+    if not text.startswith("{"):
+        return None
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            value = parse(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        if isinstance(value, dict):
+            return value
+    return None
+
+
+def _quoted(line: str) -> str:
+    return redacted(line).strip()[:MAX_ERROR_CHARS]
+
+
+def _tail(file: IO[bytes]) -> str:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - MAX_RESULT_BYTES))
+    return file.read().decode(errors="replace").rstrip()
+
+
+def _copy_to_log(task_id: str, *outputs: IO[bytes]) -> None:
+    log = sys.stderr.buffer
+    if any(output.seek(0, os.SEEK_END) for output in outputs):
+        log.write(f"--- task {task_id}\n".encode())
+    for output in outputs:
+        output.seek(0)
+        shutil.copyfileobj(output, log)
+    log.flush()
