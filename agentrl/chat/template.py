@@ -1,5 +1,6 @@
 """Turns conversations into token ids with a model's chat template, and sampled ids into replies."""
 
+import hashlib
 import logging
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -42,15 +43,21 @@ class Chat:
         template: A Jinja file, or the name of a shipped one. By default the tokenizer's own.
         stop_ids: Ids that end a reply, besides the template's and the end-of-sequence token.
         now: The time for a template that prints the date.
+        max_tokens: The limit of an episode. The ids of a far longer text may end early, though well past it.
     """
 
     def __init__(
-        self, tokenizer: Any, template: str | None = None, stop_ids: Iterable[int] = (), now: datetime | None = None
+        self,
+        tokenizer: Any,
+        template: str | None = None,
+        stop_ids: Iterable[int] = (),
+        now: datetime | None = None,
+        max_tokens: int | None = None,
     ) -> None:
         if tokenizer.eos_token is None:
             raise InputError("model: its tokenizer has no end-of-sequence token, so a reply could never end")
         self.tokenizer = tokenizer
-        self.codec = Codec(tokenizer)
+        self.codec = Codec(tokenizer, max_tokens)
         self._renderer, self.dialect = _choose_template(tokenizer, template, now or datetime.now())
 
         turn_ends = probing.find_turn_ends(self._renderer, self.dialect, self.codec.controls)
@@ -61,7 +68,7 @@ class Chat:
         self.stop_ids = frozenset({tokenizer.eos_token_id, *stop_ids, *self.turn_end_ids})
 
         self._tools_affect_later_turns = probing.tools_affect_later_turns(self._renderer, self.dialect)
-        self._prompt_cache: dict[str, tuple[int, ...]] = {}
+        self._prompt_cache: dict[bytes, tuple[int, ...]] = {}
 
     def render(
         self,
@@ -86,7 +93,7 @@ class Chat:
     def prompt_ids(self, messages: Sequence[Message], tools: Sequence[Json], thinking: bool = False) -> tuple[int, ...]:
         """The ids from which an episode's first reply is sampled."""
         # A group's rollouts ask for the same prompt one after the other, so the last few are kept.
-        key = repr((messages, tools, thinking))
+        key = hashlib.sha256(repr((messages, tools, thinking)).encode()).digest()
         if key not in self._prompt_cache:
             if len(self._prompt_cache) >= _MAX_CACHED_PROMPTS:
                 self._prompt_cache.clear()
@@ -232,7 +239,7 @@ def _extend_system_prompt(messages: Sequence[Message], text: str) -> list[Messag
 def _unused_mark(text: str) -> str:
     mark = probing.MARK
     while mark in text:
-        mark += "z"
+        mark += "z" * len(mark)  # doubled, so that a long run of z takes few tries
     return mark
 
 

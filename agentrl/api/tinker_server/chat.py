@@ -30,7 +30,7 @@ class ChatRoutes:
         self._weights = FixedWeights.load(backbone, folder=None)
         self._chat: Chat | InputError
         try:
-            self._chat = Chat(backbone.tokenizer, template, backbone.stop_ids)
+            self._chat = Chat(backbone.tokenizer, template, backbone.stop_ids, max_tokens=backbone.bounds.context)
         except InputError as error:
             if template:
                 raise

@@ -13,6 +13,7 @@ from agentrl.rollout.chat_api.requests import (
     assistant_message,
     refuse_unsupported,
     required,
+    sent_tools,
     stop_strings,
     text_of,
     tool_call,
@@ -48,7 +49,7 @@ def read_request(body: Json) -> ChatRequest:
         messages += _read_message(message)
 
     tools = []
-    for tool in typed(body, "tools", list, []):
+    for tool in sent_tools(body):
         if typed(tool, "type", str, "custom") != "custom":
             raise ApiError(f"agentrl supports only tools with an input_schema, not {tool['type']}")
         tools.append(tool_schema(tool, "input_schema"))

@@ -14,6 +14,7 @@ from agentrl.rollout.chat_api.requests import (
     assistant_message,
     refuse_unsupported,
     required,
+    sent_tools,
     stop_strings,
     text_of,
     tool_call,
@@ -37,7 +38,7 @@ SUPPORTED = (
 def read_request(body: Json) -> ChatRequest:
     refuse_unsupported(body, SUPPORTED, only_as={"n": 1, "response_format": {"type": "text"}, "modalities": ["text"]})
     tools = []
-    for tool in typed(body, "tools", list, []):
+    for tool in sent_tools(body):
         require_function(tool)
         tools.append(tool_schema(required(tool, "function", dict)))
 

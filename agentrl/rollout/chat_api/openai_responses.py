@@ -14,6 +14,7 @@ from agentrl.rollout.chat_api.requests import (
     assistant_message,
     refuse_unsupported,
     required,
+    sent_tools,
     text_of,
     tool_call,
     tool_schema,
@@ -50,7 +51,7 @@ def read_request(body: Json) -> ChatRequest:
         _add_item(messages, item)
 
     tools = []
-    for tool in typed(body, "tools", list, []):
+    for tool in sent_tools(body):
         openai_chat.require_function(tool)
         tools.append(tool_schema(tool))
 

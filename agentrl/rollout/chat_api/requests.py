@@ -6,12 +6,16 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, Literal, NamedTuple
 
+from agentrl.chat.codec import describe_length
 from agentrl.data.conversations import name_tool_results
 from agentrl.episode import Json, Message
 from agentrl.system.files import strict_json
 from agentrl.tools.schemas import read_schema
 
 MAX_STOP_STRINGS = 16
+# Far more of either would take seconds to check and render, before the prompt's length could be refused.
+MAX_MESSAGES = 2**15
+MAX_TOOLS = 2**11
 
 
 class ApiError(Exception):
@@ -28,8 +32,8 @@ class ContextFull(ApiError):
 
     def __init__(self, length: int, limit: int) -> None:
         message = (
-            f"prompt is too long: {length} tokens > {limit - 1} maximum. This model's maximum context length is "
-            f"{limit} tokens, the reply included."
+            f"prompt is too long: {describe_length(length, limit)} tokens > {limit - 1} maximum. "
+            f"This model's maximum context length is {limit} tokens, the reply included."
         )
         super().__init__(message, code="context_length_exceeded")
 
@@ -56,6 +60,8 @@ class ChatRequest:
     def __post_init__(self) -> None:
         if not self.messages:
             raise ApiError("there are no messages")
+        if len(self.messages) > MAX_MESSAGES:
+            raise ApiError(f"a request can have at most {MAX_MESSAGES:,} messages")
         if self.messages[-1]["role"] == "assistant":
             raise ApiError("the last message is the assistant's. agentrl can't continue a reply that was begun for it.")
         names = [tool["function"]["name"] for tool in self.tools]
@@ -148,6 +154,13 @@ def stop_strings(value: str | list[Any] | None) -> tuple[str, ...]:
     if len(strings) > MAX_STOP_STRINGS or not all(isinstance(string, str) and string for string in strings):
         raise ApiError(f"there can be up to {MAX_STOP_STRINGS} stop strings, and none can be empty")
     return tuple(strings)
+
+
+def sent_tools(body: Json) -> list[Any]:
+    tools = typed(body, "tools", list, [])
+    if len(tools) > MAX_TOOLS:
+        raise ApiError(f"a request can have at most {MAX_TOOLS:,} tools")
+    return tools
 
 
 def tool_schema(source: Json, parameters_key: str = "parameters") -> Json:

@@ -131,8 +131,9 @@ def _check_machine(config: Config, uses_servers: bool) -> None:
 def load_chat(config: Config, now: datetime | None) -> tuple[Chat, RolloutSettings]:
     """The model's chat template, and the limits of an episode within the model's context."""
     stop_ids = load_limits(config.model, config.trust_remote_code).stop_ids
-    chat = Chat(load_tokenizer(config.model, config.trust_remote_code), config.template, stop_ids, now)
-    return chat, _limit_context(config.rollout, load_context(config.model, config.trust_remote_code), "model")
+    limits = _limit_context(config.rollout, load_context(config.model, config.trust_remote_code), "model")
+    tokenizer = load_tokenizer(config.model, config.trust_remote_code)
+    return Chat(tokenizer, config.template, stop_ids, now, limits.max_tokens), limits
 
 
 def _limit_context(limits: RolloutSettings, context: int | None, owner: str) -> RolloutSettings:

@@ -2,6 +2,19 @@ import tokenizers
 import transformers
 
 from agentrl.chat.codec import Codec
+from tests.helpers.models import tiny_tokenizer
+
+
+def test_control_tokens_that_overlap_are_all_escaped():
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["[a]", "a]^", "^^"])
+    codec = Codec(tokenizer)
+    text = "x[a]^^^<|im_end|>\n[a"
+
+    ids = codec.encode(codec.escape(text))
+
+    assert not set(ids) & set(codec.controls.values())
+    assert codec.decode(ids) == text
 
 
 def test_a_tokenizer_that_adds_a_leading_space_adds_none_in_mid_text():

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import socket
 
 import pytest
@@ -116,6 +117,16 @@ def test_a_new_model_and_one_that_was_loaded_report_their_rank(client):
     for model_id in (client.model_id, loaded["model_id"]):
         info = client.post("get_info", model_id=model_id).json()
         assert (info["lora_rank"], info["model_data"]["arch"]) == (2, "llama")
+
+
+def test_a_huge_chat_prompt_is_refused_without_being_counted_to_its_end(server):
+    body = {"messages": [{"role": "user", "content": "§" * 150_000}]}
+
+    response = requests.post(f"{server.url}/v1/chat/completions", json=body, headers={"X-API-Key": KEY}, timeout=60)
+
+    error = response.json()["error"]
+    assert (response.status_code, error["code"]) == (400, "context_length_exceeded")
+    assert 2048 < int(re.search(r"at least (\d+) tokens", error["message"])[1]) < 150_000
 
 
 def test_a_client_that_hangs_up_half_way_disturbs_nothing(server, client):
