@@ -12,6 +12,7 @@ from agentrl.chat.loading import adapter_base, check_model_path, load_limits, lo
 from agentrl.config.settings import ComputeSettings, LocalSettings
 from agentrl.engines.local.engine import LocalEngine
 from agentrl.errors import InputError
+from agentrl.model.context import load_context
 from agentrl.model.loading import choose_device, fingerprint, load_model
 from agentrl.model.policy import Policy
 
@@ -40,11 +41,11 @@ class Backbone:
         self.architecture: str = self._base.config.model_type
         self.fingerprint = fingerprint(self._base)
 
-        model_stop_ids, model_context = load_limits(self.name, trust_remote_code)
+        model_stop_ids = load_limits(self.name, trust_remote_code).stop_ids
         self.stop_ids = frozenset({*model_stop_ids, self.tokenizer.eos_token_id} - {None})
         self.bounds = TokenBounds(
             vocab_size=self._base.config.get_text_config().vocab_size,
-            context=min(model_context or sys.maxsize, max_tokens or sys.maxsize),
+            context=min(load_context(self.name, trust_remote_code) or sys.maxsize, max_tokens or sys.maxsize),
         )
         self.engine = LocalEngine(LocalSettings())
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 import transformers
 
+from agentrl import Model
 from tests.helpers.api import PROMPT
-from tests.helpers.models import VOCAB
+from tests.helpers.models import ROPE_THRESHOLD, VOCAB
 
 
 def test_a_seeded_reply_repeats_up_to_its_stop_and_inside_a_running_event_loop(model):
@@ -53,3 +54,11 @@ def test_top_k_and_top_p_draw_what_transformers_would(model, tiny, options):
 
     reported = [math.exp(reply.logprobs[0]) for reply in replies]
     assert reported == pytest.approx([probabilities[token] for token in tokens], abs=1e-4)
+
+
+def test_a_sequence_ends_where_the_rotary_embedding_would_change(tiny):
+    sampler = Model(tiny("longrope"), device="cpu").sampler()
+
+    assert len(sampler.logprobs([[5] * ROPE_THRESHOLD])[0]) == ROPE_THRESHOLD - 1
+    with pytest.raises(ValueError, match=f"must have 1 to {ROPE_THRESHOLD}"):
+        sampler.logprobs([[5] * (ROPE_THRESHOLD + 1)])
