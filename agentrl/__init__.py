@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from agentrl.environment import Endpoint, Environment, Observation, SimulatedUser, Step, Tool, tool
 from agentrl.episode import Call, Episode, Reply, StopReason, Task, Turn
+from agentrl.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from agentrl.algorithms.losses import LossInputs
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from agentrl.api.model import Model
     from agentrl.api.policy import LoraPolicy
     from agentrl.api.sampler import Sampler
+    from agentrl.library import evaluate, evaluate_async, train, train_async
+    from agentrl.report.stored_run import Run
     from agentrl.rollout.rewards.terms import is_correct
     from agentrl.tools.calls import offered_tools, run_calls
 
@@ -24,11 +27,14 @@ __all__ = [
     "Endpoint",
     "Environment",
     "Episode",
+    "InputError",
     "LoraPolicy",
     "LossInputs",
     "Model",
     "Observation",
     "Reply",
+    "Run",
+    "RunError",
     "Sampler",
     "SimulatedUser",
     "Step",
@@ -36,14 +42,23 @@ __all__ = [
     "Task",
     "Tool",
     "Turn",
+    "evaluate",
+    "evaluate_async",
     "is_correct",
     "offered_tools",
     "run_calls",
     "tool",
+    "train",
+    "train_async",
 ]
 
 # Imported late, so that tool workers start fast.
 _LATE = {
+    "train": "library",
+    "train_async": "library",
+    "evaluate": "library",
+    "evaluate_async": "library",
+    "Run": "report.stored_run",
     "Datum": "api.data",
     "LoraPolicy": "api.policy",
     "Model": "api.model",

@@ -16,6 +16,7 @@ from agentrl.chat.syntaxes import PYTHONIC_OPENER
 from agentrl.episode import Call, Json, Message, Reply, Turn
 from agentrl.errors import InputError
 from agentrl.system.files import strict_json
+from agentrl.system.files.given import given_object, is_given
 from agentrl.system.files.reading import locate, read_text
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,8 @@ _PLACEHOLDER = "x"  # the text of a stand-in reply
 
 def read_template(name: str) -> str:
     """The source of a shipped template, or of the user's Jinja file."""
+    if is_given(name):
+        return given_object(name, "template").decode()
     return read_text(locate(name, Path(__file__).parent, ".jinja", "template"))
 
 

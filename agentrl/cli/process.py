@@ -26,12 +26,6 @@ def prepare_process() -> None:
     _tune_memory()
 
 
-def prepare_broadcast() -> None:
-    """Sets up NCCL for sending weights to servers. Call it before NCCL's first use, when these are read."""
-    os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # as SGLang has it, and both ends must agree
-    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"  # a lost server then ends its group, and not our process
-
-
 def _quiet_libraries() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

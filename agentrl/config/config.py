@@ -14,6 +14,7 @@ from agentrl.config.llms import ApiSettings, JudgeSettings, UserSettings, check_
 from agentrl.config.settings import REPEATABLE, SWITCH, ValueRange, bounded
 from agentrl.config.teacher import TeacherSettings, check_teacher_settings
 from agentrl.errors import InputError
+from agentrl.system.files.given import Given, find_given, is_given
 from agentrl.system.files.modules import names_function
 
 APPS_FIELD = "apps"  # holds the applications' sections, which flags and recipes name like any other section
@@ -174,6 +175,10 @@ class Config:
                 recipe[name] = value
         return recipe
 
+    def objects(self) -> list[Given]:
+        """The objects that Python has handed in."""
+        return find_given([[setting.value for setting in all_settings(self)], [vars(source) for source in self.mix]])
+
     def held_out_share(self, source: settings.Source) -> float:
         """The fraction of a source's training data that is held out for evaluation."""
         has_custom_data = source.data != "train"
@@ -295,6 +300,8 @@ def _check_agent(config: Config) -> None:
         raise InputError("give agent.run or agent.command, not both")
     if agent.python and not agent.run:
         raise InputError("agent.python is for agent.run")
+    if agent.python and is_given(agent.run):
+        raise InputError("agent.python: a Python object can't reach another interpreter. Name the agent's file.")
     if agent.is_set and config.mix:
         raise InputError("an agent plays all tasks, so it takes no mix. Put the tasks in one file.")
 

@@ -1,11 +1,12 @@
-"""Reads settings from their defaults, a YAML recipe and flags. Flags win over the recipe, and it over the defaults."""
+"""Reads settings from their defaults, a YAML recipe, keywords and flags. Each wins over those before it."""
 
 import argparse
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jsonargparse
 
@@ -14,52 +15,72 @@ from agentrl.config.help import format_help
 from agentrl.config.upgrade import upgraded
 from agentrl.errors import InputError, suggest
 from agentrl.system.files import strict_yaml
+from agentrl.system.files.given import FILES_FOLDER, PREFIX, Given, find_given, replace_names
 from agentrl.system.files.reading import builtin_folder, locate, read_text
 
 ConfigT = TypeVar("ConfigT")
 KnownSettings = Mapping[str, Setting]  # by dotted name, each with its default as its value
+Keywords = Mapping[str, Any]  # nested as in a recipe, which "config" may name
 
 MAX_ERROR_CHARS = 300
 COMPARED_GROUP = 8  # the default group where rollouts are compared, and no group grows
 
 
-def parse_config(flags: Sequence[str], prog: str = "agentrl train", base: Path | None = None) -> Config:
-    """The settings of a run. `base` is a stored run's config.yaml, whose values take the place of the defaults."""
-    config = parse_settings(Config, flags, prog, base)
-    if base or config.advantage == "best" or is_given("group", flags):
+class _Parsed(NamedTuple):
+    settings: Any
+    named: set[str]  # the settings that a flag, a keyword or the recipe has set, even if to their defaults
+
+
+def parse_config(
+    flags: Sequence[str], prog: str = "agentrl train", base: Path | None = None, keywords: Keywords | None = None
+) -> Config:
+    """`base` is a stored run's config.yaml, whose values take the place of the defaults."""
+    return _parse_config(flags, prog, base, keywords or {}).settings
+
+
+def parse_run(flags: Sequence[str] = (), keywords: Keywords | None = None) -> Config:
+    """The settings of a run that is to be trained. Those of a resumed run start from its stored ones."""
+    keywords = keywords or {}
+    values, _ = _parse_values(Config, flags, "agentrl train", None, keywords)
+    if values["resume"] and not values["out"]:
+        raise InputError("--resume needs the run's folder as --out")
+    stored = Path(values["out"], "config.yaml").expanduser() if values["resume"] else None
+    base = stored if stored and stored.is_file() else None
+
+    config, named = _parse_config(flags, "agentrl train", base, keywords)
+    if config.api.url:
+        raise InputError("api.url is for agentrl eval. A model behind an API can't be trained.")
+    if config.tools and config.env == Config.env and not config.mix and not base and "data" not in named:
+        raise InputError(
+            "--tools needs tasks that use them. Pass --data FILE. To offer them beside the built-in tools, on the "
+            "demo's tasks, pass --data train."
+        )
+    return config
+
+
+def parse_evaluation(flags: Sequence[str] = (), keywords: Keywords | None = None) -> Config:
+    """The settings of an evaluation, whose tasks are `data`. Unless a keyword names those, they are `eval.data`."""
+    keywords = keywords or {}
+    # One environment is evaluated, even with the recipe of a mixed run.
+    config, named = _parse_config(flags, "agentrl eval", None, {**keywords, "mix": []})
+    if "data" in keywords:
         return config
-    return dataclasses.replace(config, group=COMPARED_GROUP)
+    if not named & {"env", "config", "eval.data"} and not config.agent.is_set:
+        raise InputError("data needs a value: pass the tasks to evaluate on as --data")
+    return dataclasses.replace(config, data=config.eval.data)
 
 
-def is_given(name: str, flags: Sequence[str]) -> bool:
-    """Whether a flag or the recipe sets this setting of a run, even if to its default."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--config")
-    parser.add_argument(f"--{name}", dest="value")
-    options, _ = parser.parse_known_args(flags)
-    if options.value is not None or not options.config:
-        return options.value is not None
-    known = {setting.name: setting for setting in all_settings(Config())}
-    return name in _read_recipe(known, _locate_recipe(options.config))
-
-
-def _locate_recipe(name: str) -> Path:
-    return locate(name, builtin_folder("trainer"), ".yaml", "--config")
-
-
-def parse_settings(kind: type[ConfigT], flags: Sequence[str], prog: str, base: Path | None = None) -> ConfigT:
+def parse_settings(kind: type[ConfigT], flags: Sequence[str], prog: str) -> ConfigT:
     """Fills a dataclass of settings, `kind`, from the flags of the command `prog`. `--help` prints help and exits."""
-    if "--help" in flags or "-h" in flags:
-        print(format_help(kind, prog), end="")
-        raise SystemExit(0)
+    return _instantiate(kind(), _parse_values(kind, flags, prog, None, {}).settings)
 
-    defaults = kind()
-    known = {setting.name: setting for setting in all_settings(defaults)}
-    try:
-        values = _parse_values(known, _complete_switches(known, flags), base)
-    except (argparse.ArgumentError, jsonargparse.ArgumentError) as error:
-        raise InputError(_plain_message(error)) from None
-    return _instantiate(defaults, values)
+
+def _parse_config(flags: Sequence[str], prog: str, base: Path | None, keywords: Keywords) -> _Parsed:
+    values, named = _parse_values(Config, flags, prog, base, keywords)
+    config = _instantiate(Config(), values)
+    if not base and config.advantage != "best" and "group" not in named:
+        config = dataclasses.replace(config, group=COMPARED_GROUP)
+    return _Parsed(config, named)
 
 
 def _complete_switches(known: KnownSettings, flags: Sequence[str]) -> list[str]:
@@ -74,36 +95,52 @@ def _complete_switches(known: KnownSettings, flags: Sequence[str]) -> list[str]:
     return completed
 
 
-def _parse_values(known: KnownSettings, flags: Sequence[str], base: Path | None) -> dict[str, Any]:
+def _parse_values(kind: type, flags: Sequence[str], prog: str, base: Path | None, keywords: Keywords) -> _Parsed:
     """The value of every setting, checked against its type and nested by section."""
-    # These flags are taken out first: the others win over --config wherever it stands, and repeated ones add up.
-    repeatable = [name for name, setting in known.items() if setting.is_repeatable]
-    first_pass = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    first_pass.add_argument("--config")
-    for name in repeatable:
-        first_pass.add_argument(f"--{name}", action="append")
-    first_options, other_flags = first_pass.parse_known_args(flags)
+    if "--help" in flags or "-h" in flags:
+        print(format_help(kind, prog), end="")
+        raise SystemExit(0)
+
+    known = {setting.name: setting for setting in all_settings(kind())}
+    try:
+        values, other_flags = _split_flags(known, _complete_switches(known, flags))
+        values |= _flatten(known, keywords)
+        named = {*values, *(flag.removeprefix("--").partition("=")[0] for flag in other_flags if flag.startswith("--"))}
+        recipe = values.pop("config", None)
+        values = _checked(known, values)
+        if recipe:
+            values = _read_recipe(known, locate(str(recipe), builtin_folder("trainer"), ".yaml", "--config")) | values
+        named |= set(values)
+        if base:
+            values = _read_recipe(known, base) | values
+
+        parser = jsonargparse.ArgumentParser(add_help=False, exit_on_error=False)
+        for name, setting in known.items():
+            parser.add_argument(f"--{name}", type=setting.field.type, default=setting.value)
+        names_only = parser.parse_object(replace_names(values, str))
+        parsed = parser.parse_args(other_flags, namespace=names_only).as_dict()
+    except (argparse.ArgumentError, jsonargparse.ArgumentError) as error:
+        raise InputError(_plain_message(error)) from None
+
+    objects = {str(given): given for given in find_given(values)}
+    return _Parsed(replace_names(parsed, lambda name: objects.get(name, name)), named)
+
+
+def _split_flags(known: KnownSettings, flags: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """The values of --config and of the flags that add up when they are repeated, and all other flags."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--config")
+    for name, setting in known.items():
+        if setting.is_repeatable:
+            parser.add_argument(f"--{name}", action="append")
+    options, other_flags = parser.parse_known_args(flags)
 
     for flag in other_flags:
         if flag.startswith("--") and " " in flag.partition("=")[0]:
             raise InputError(f"{flag!r} is not a flag. A list of flags is written as '[--name, \"value\"]'.")
         if flag.startswith("--"):
             _require_known(known, flag.removeprefix("--").partition("=")[0])
-
-    values = {}
-    if base:
-        values.update(_read_recipe(known, base))
-    if first_options.config:
-        values.update(_read_recipe(known, _locate_recipe(first_options.config)))
-    for name in repeatable:
-        items = getattr(first_options, name)
-        if items:
-            values[name] = items
-
-    parser = jsonargparse.ArgumentParser(add_help=False, exit_on_error=False)
-    for name, setting in known.items():
-        parser.add_argument(f"--{name}", type=setting.field.type, default=setting.value)
-    return parser.parse_args(other_flags, namespace=parser.parse_object(values)).as_dict()
+    return {name: value for name, value in vars(options).items() if value}, other_flags
 
 
 def _require_known(known: KnownSettings, name: str, where: str = "") -> None:
@@ -127,20 +164,29 @@ def _read_recipe(known: KnownSettings, path: Path) -> dict[str, Any]:
     if not isinstance(recipe, dict):
         raise InputError(f"{path}: a recipe holds settings, as in `steps: 10`")
 
-    named = dict(_flatten(known, recipe))
+    values = dict(_flatten(known, recipe))
     if path.name == "config.yaml" and path.with_name("run.json").exists():
-        named = upgraded(named)
-
-    values = {}
-    for name, value in named.items():
-        _require_known(known, name, where=f"{path}: ")
-        if isinstance(value, str) and name in known and known[name].is_repeatable:
-            value = [value]
-        values[name] = value
-    return values
+        values = replace_names(upgraded(values), functools.partial(_with_stored_file, path.with_name(FILES_FOLDER)))
+    return _checked(known, values, where=f"{path}: ")
 
 
-def _flatten(known: KnownSettings, section: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _with_stored_file(folder: Path, name: str) -> str:
+    """A run keeps the rows and texts that Python has handed in. Of other objects it has only the names."""
+    file = folder / Path(name.removeprefix(PREFIX)).name
+    return Given(file.name, file.read_bytes()) if file.is_file() else name
+
+
+def _checked(known: KnownSettings, values: Mapping[str, Any], where: str = "") -> dict[str, Any]:
+    """Refuses unknown names. A single item may stand for a list of one."""
+    checked = {}
+    for name, value in values.items():
+        _require_known(known, name, where)
+        is_single_item = isinstance(value, str) and name in known and known[name].is_repeatable
+        checked[name] = [value] if is_single_item else value
+    return checked
+
+
+def _flatten(known: KnownSettings, section: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The items of nested sections, by dotted name. The value of a mapping setting stays whole."""
     for key, value in section.items():
         name = f"{prefix}{key}"

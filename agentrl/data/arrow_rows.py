@@ -34,7 +34,12 @@ def hub_rows(spec: str) -> Iterator[SourceRow]:
         dataset = datasets.load_dataset(parts["name"], parts["config"], split=parts["split"] or "train")
     except Exception as error:  # the hub and each file format raise their own kinds
         raise InputError(f"cannot load the data set {spec}. {brief(error)}") from error
-    yield from batch_rows(dataset.with_format("arrow").iter(_BATCH_ROWS), f"hf:{spec}")
+    yield from dataset_rows(dataset, f"hf:{spec}")
+
+
+def dataset_rows(dataset: Any, name: str) -> Iterator[SourceRow]:
+    """The rows of a `datasets.Dataset`."""
+    return batch_rows(dataset.with_format("arrow").iter(_BATCH_ROWS), name)
 
 
 def batch_rows(batches: Iterable[Any], name: str) -> Iterator[SourceRow]:

@@ -1,12 +1,13 @@
 """Reads the rows of a JSON, JSONL, Parquet or CSV file, told apart by content, or of a hub data set."""
 
 import contextlib
+import io
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from agentrl.config.settings import ColumnSettings
 from agentrl.data.csv_rows import csv_rows
@@ -14,6 +15,7 @@ from agentrl.data.json_rows import json_rows, jsonl_rows
 from agentrl.data.parquet_rows import parquet_rows
 from agentrl.data.source_row import SourceRow
 from agentrl.errors import InputError
+from agentrl.system.files.given import given_object, is_given, setting_of_file
 from agentrl.system.files.text import stream_text
 
 HUB = "hf:"  # the prefix of a data set on the Hugging Face hub
@@ -26,11 +28,16 @@ _COMMENT_BEFORE_JSON = re.compile(r"(?:(?:```|//|#).*\n\s*+)++[\[{]")
 
 
 def read_rows(source: str | Path, columns: ColumnSettings | None = None) -> Iterator[SourceRow]:
-    """Streams the rows of a file, or of `hf:OWNER/NAME[:CONFIG][@SPLIT]`. Raises InputError.
+    """Streams the rows of a file, of `hf:OWNER/NAME[:CONFIG][@SPLIT]`, or from Python. Raises InputError.
 
     `columns` help to find the header and the answers in a CSV file.
     """
     name = str(source)
+    if is_given(name):
+        setting = setting_of_file(name)
+        for number, row in enumerate(jsonl_rows(io.BytesIO(given_object(cast(str, source), setting)), setting), 1):
+            yield SourceRow(f"{setting}, row {number}", row.value)
+        return
     if name.startswith(HUB):
         from agentrl.data.arrow_rows import hub_rows  # pyarrow is slow to import
 

@@ -24,6 +24,7 @@ from agentrl.runs import episodes, records
 from agentrl.runs.checkpoints import Position
 from agentrl.system.files import strict_json
 from agentrl.system.files.atomic import atomic, remove, write_lines
+from agentrl.system.files.given import FILES_FOLDER
 from agentrl.system.packages import package_version
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ _STARTUP_FILES = (
     *(f"{engine}.log" for engine in SERVER_ENGINES),
     "agent.log",
     "tokenizer",
+    FILES_FOLDER,
     "metrics.jsonl",
     "trackers",
 )
@@ -63,7 +65,7 @@ class RunFolder:
     history: list[Json]  # the lines of metrics.jsonl
 
     def __init__(self, config: Config) -> None:
-        self.path = Path(config.out).expanduser() if config.out else _default_path()
+        self.path = Path(config.out).expanduser() if config.out else default_path()
         self._existed = self.path.exists()
 
         has_run = (self.path / "run.json").exists()
@@ -90,7 +92,12 @@ class RunFolder:
         }
 
     def begin(self, config: Config, tokenizer: Any, **info: Any) -> None:
-        """Writes config.yaml, the tokenizer and run.json, to which `info` is added."""
+        """Writes config.yaml, the rows that Python has handed in, the tokenizer and run.json, which gets `info`."""
+        for given in config.objects():
+            if isinstance(given.value, bytes):
+                with atomic(self.path / FILES_FOLDER / given.name) as partial:
+                    partial.write_bytes(given.value)
+
         # Without these two settings, the file repeats the run in a new folder.
         recipe = dataclasses.replace(config, out=None, resume=False).as_recipe()
         with atomic(self.path / "config.yaml") as partial:
@@ -199,7 +206,7 @@ def require_unused(path: Path, advice: str = "", setting: str = "out") -> None:
     )
 
 
-def _default_path() -> Path:
+def default_path() -> Path:
     """runs/DATE-TIME, with a number added if that is taken."""
     stem = f"runs/{time.strftime('%Y%m%d-%H%M%S')}"
     path = Path(stem)

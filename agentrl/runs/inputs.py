@@ -1,5 +1,8 @@
 """The files that a run's settings name: their full paths, and digests of their content."""
 
+import contextlib
+import hashlib
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +11,7 @@ from agentrl.config.config import Config
 from agentrl.config.llms import JudgeSettings, UserSettings
 from agentrl.config.settings import AgentSettings, CriticSettings, LossSettings, RewardSettings, Source
 from agentrl.config.teacher import TeacherSettings
+from agentrl.system.files.given import is_given
 from agentrl.system.files.reading import file_digest
 from agentrl.tools.sources import SCHEMA_SUFFIXES
 
@@ -51,7 +55,7 @@ def _full_path_if_set(name: str | None, exists: Callable[[Path], bool] = Path.is
 def _resolve_function(spec: str) -> str:
     """Resolves the file in FILE.py:NAME."""
     file, _, name = spec.rpartition(":")
-    return f"{_full_path(file)}:{name}" if file else spec
+    return f"{_full_path(file)}:{name}" if file and not is_given(spec) else spec
 
 
 def _resolve_env(spec: str) -> str:
@@ -104,7 +108,12 @@ def digests(config: Config) -> dict[str, str]:
     for path in paths:
         if path.is_dir():  # a folder of tools
             files += [file for file in path.iterdir() if file.suffix in (".py", *SCHEMA_SUFFIXES) and file.is_file()]
-    return {str(file): file_digest(file)[:DIGEST_CHARS] for file in files}
+    found = {str(file): file_digest(file)[:DIGEST_CHARS] for file in files}
+
+    for given in config.objects():
+        with contextlib.suppress(OSError, TypeError):  # not all code has a source, and rows need none
+            found[str(given)] = hashlib.sha256(inspect.getsource(given.value).encode()).hexdigest()[:DIGEST_CHARS]
+    return found
 
 
 def _user_paths(config: Config) -> list[Path]:

@@ -8,6 +8,7 @@ from agentrl.environment import Tool
 from agentrl.episode import Call, Json, Message, Task
 from agentrl.errors import InputError, RunError, suggest
 from agentrl.system.files import strict_json
+from agentrl.tools.in_process import AnyTool, as_tools
 from agentrl.tools.schemas import call_error
 from agentrl.tools.validation import has_patterns
 
@@ -33,9 +34,13 @@ async def observe(call: Call, tools: Sequence[Tool]) -> Any:
         return {"error": message.encode(errors="replace").decode()}  # a lone surrogate can't be tokenized
 
 
-async def run_calls(calls: Sequence[Call], tools: Sequence[Tool]) -> list[Message]:
-    """Check and run the calls side by side. Returns one tool message for each, in call order."""
-    results = await asyncio.gather(*(observe(call, tools) for call in calls))
+async def run_calls(calls: Sequence[Call], tools: Sequence[AnyTool]) -> list[Message]:
+    """Check and run the calls side by side. Returns one tool message for each, in call order.
+
+    `tools` may hold `@tool` functions, which then run in this process.
+    """
+    ready = as_tools(tools)
+    results = await asyncio.gather(*(observe(call, ready) for call in calls))
 
     messages = []
     for call, result in zip(calls, results, strict=True):
@@ -49,14 +54,14 @@ async def no_handler(arguments: Any) -> Any:
     raise LookupError("this tool has no handler")
 
 
-def offered_tools(task: Task, tools: Sequence[Tool]) -> Sequence[Tool]:
+def offered_tools(task: Task, tools: Sequence[AnyTool]) -> Sequence[Tool]:
     """The tools that the model is offered for a task. By default, all of `tools`.
 
     A task may list names, which pick from `tools`, and schemas of its own, which are run by the tool of the same name.
     """
     if task.tools is None:
-        return tools
-    loaded = {tool.name: tool for tool in tools}
+        return as_tools(tools)
+    loaded = {tool.name: tool for tool in as_tools(tools)}
     return [_resolve_tool(entry, loaded) for entry in task.tools]
 
 

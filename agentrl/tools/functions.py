@@ -1,4 +1,4 @@
-"""Python functions as tools. This runs in the worker, the only process that imports the user's handlers.
+"""Python functions as tools. Those of files are imported only by the worker.
 
 pydantic and docstring_parser are imported late, so that a worker without decorated functions starts fast.
 """
@@ -8,7 +8,8 @@ import inspect
 import re
 import typing
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
@@ -29,7 +30,7 @@ _NAMED_PARAMETER_KINDS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Param
 
 @dataclass(frozen=True)
 class ToolHandler:
-    """A tool, as the worker holds it."""
+    """A tool's schema, and the function behind it."""
 
     function: Json  # the schema, in the bare form
     run: Callable[[Json], Any]  # from arguments to the result
@@ -59,7 +60,7 @@ def handler_for_schema(function: Json, path: str) -> ToolHandler:
         except TypeError as error:
             raise InputError(f"{path}: {name} does not take its schema's parameters: {error}") from None
 
-    return ToolHandler(function, lambda arguments: _call(implementation, arguments), stateful)
+    return ToolHandler(function, lambda arguments: _awaited(implementation(**arguments)), stateful)
 
 
 def handlers_in_file(path: str) -> list[ToolHandler]:
@@ -93,9 +94,8 @@ def _requires_state(signature: inspect.Signature) -> bool:
     return parameter is not None and parameter.default is parameter.empty
 
 
-def _call(implementation: Callable[..., Any], arguments: Json) -> Any:
-    """Run a function, sync or async, to its end."""
-    result = implementation(**arguments)
+def _awaited(result: Any) -> Any:
+    """The result of a function, sync or async."""
     if inspect.iscoroutine(result):
         return asyncio.run(result)
     return result
@@ -113,14 +113,24 @@ def _functions_of(target: Any) -> list[Any]:
 def _typed_handlers(target: Any, where: str) -> list[ToolHandler]:
     handlers = []
     for implementation in _functions_of(target):
-        try:
-            handlers.append(_typed_handler(implementation))
-        except Exception as error:
-            name = getattr(implementation, "__name__", implementation)
-            raise InputError(f"{where}: {name}: {brief(error)}") from None
+        handler = typed_handler(implementation, where)
+        handlers.append(replace(handler, run=partial(_run_to_json, handler.run)))
     if not handlers:
         raise InputError(f"{where} has no tools. Put @agentrl.tool on a function, or pass its schema file.")
     return handlers
+
+
+def _run_to_json(run: Callable[[Json], Any], arguments: Json) -> Any:
+    return to_json_value(_awaited(run(arguments)))
+
+
+def typed_handler(implementation: Callable[..., Any], where: str) -> ToolHandler:
+    """Its `run` returns what the function does, which may be a coroutine. Raises InputError, which says `where`."""
+    try:
+        return _typed_handler(implementation)
+    except Exception as error:
+        name = getattr(implementation, "__name__", implementation)
+        raise InputError(f"{where}: {name}: {brief(error)}") from None
 
 
 def _typed_handler(implementation: Callable[..., Any]) -> ToolHandler:
@@ -142,7 +152,7 @@ def _typed_handler(implementation: Callable[..., Any]) -> ToolHandler:
 
     def run(arguments: Json) -> Any:
         state = {"state": arguments.pop("state")} if stateful else {}
-        return to_json_value(_call(implementation, _convert_arguments(model, arguments) | state))
+        return implementation(**_convert_arguments(model, arguments) | state)
 
     decorator_options = getattr(implementation, TOOL_MARK, {})
     function = {

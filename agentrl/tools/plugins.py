@@ -48,7 +48,7 @@ def open_tools(names: Sequence[str], settings: ToolSettings, ready: Sequence[Too
 
         # The names of decorated functions and of MCP tools are known only once they are loaded.
         origins = [_ToolOrigin(entry.tool.name, entry.source["where"]) for entry in loaded]
-        origins += [_ToolOrigin(tool.name, f"agentrl's {tool.name} tool") for tool in ready]
+        origins += [_ToolOrigin(tool.name, f"the tool {tool.name}") for tool in ready]
         _require_unique_names(origins)
 
         yield [entry.tool for entry in loaded] + list(ready)

@@ -22,6 +22,7 @@ from agentrl.runs.folder import RunFolder
 from agentrl.runs.monitor.display import Display
 from agentrl.runs.monitor.recorder import Recorder
 from agentrl.runs.monitor.trackers import open_trackers
+from agentrl.system.variables import with_variables
 from agentrl.training.batches import read_batches
 from agentrl.training.curriculum import has_solved
 from agentrl.training.loading import LoadedRun, RunInput, RunPlace, load_run, read_input
@@ -49,7 +50,11 @@ def run_training(config: Config) -> RunPlace:
 @contextlib.contextmanager
 def open_place(config: Config) -> Iterator[RunPlace]:
     """Joins the other ranks, and locks the run folder."""
-    with open_ranks(config.parallel, config.compute.device) as ranks, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        if config.servers and config.servers.weights == "broadcast":
+            stack.enter_context(_ready_to_broadcast())
+        ranks = stack.enter_context(open_ranks(config.parallel, config.compute.device))
+        _require_same_objects(config, ranks)
         folder = stack.enter_context(contextlib.closing(RunFolder(config))) if ranks.is_lead else None
         path, started = ranks.broadcast(folder and (folder.path.resolve(), folder.info["started"]))
         if not (path / ".lock").exists():
@@ -57,6 +62,24 @@ def open_place(config: Config) -> Iterator[RunPlace]:
                 f"out: rank {ranks.rank} can't see {path}. The run folder must be on a disk that all hosts share."
             )
         yield RunPlace(ranks, folder, folder.path if folder else path, datetime.fromisoformat(started))
+
+
+@contextlib.contextmanager
+def _ready_to_broadcast() -> Iterator[None]:
+    """Sets up NCCL for sending weights to servers. It reads these at its first use."""
+    with (
+        with_variables({"NCCL_CUMEM_ENABLE": "0"}),  # as SGLang has it, and both ends must agree
+        with_variables({"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}, override=True),  # a lost server ends only its group
+    ):
+        yield
+
+
+def _require_same_objects(config: Config, ranks: Ranks) -> None:
+    """Under torchrun, each rank runs the user's script, and so has objects of its own."""
+    names = [set(names) for names in ranks.all_gather([given.name for given in config.objects()])]
+    differing = set.union(*names) - set.intersection(*names)
+    if differing:
+        raise InputError(f"every rank must pass the same objects and rows, but not all have {min(differing)}")
 
 
 async def _load_and_train(run: RunInput, place: RunPlace) -> None:

@@ -14,12 +14,14 @@ from agentrl.episode import Episode, StopReason, Task
 from agentrl.errors import suggest
 from agentrl.rollout.agents.api_session import ApiAgentSession
 from agentrl.rollout.agents.branches import to_episode
+from agentrl.rollout.agents.in_process import AgentObject
 from agentrl.rollout.agents.programs import AgentCommand, AgentCrashed, AgentFunction, AgentProgram
 from agentrl.rollout.agents.server import AgentServer, open_server
 from agentrl.rollout.agents.session import AgentSession, PolicySession
 from agentrl.rollout.rewards.scorer import Scorer
 from agentrl.rollout.sources import ApiSource, TokenSource
 from agentrl.system.files import strict_json
+from agentrl.system.files.given import given_object, is_given
 from agentrl.system.timeouts.faults import CallFault
 
 log = logging.getLogger(__name__)
@@ -138,7 +140,9 @@ async def open_player(agent: AgentSettings, rollout: RolloutSettings, folder: Pa
     """Starts the server and checks the agent, whose output goes to a log in `folder`."""
     with (folder / LOG_FILE).open("ab", buffering=0) as log_file:
         program: AgentProgram
-        if agent.run:
+        if agent.run and is_given(agent.run):
+            program = AgentObject(given_object(agent.run, "agent.run"), rollout.timeout)
+        elif agent.run:
             program = AgentFunction(agent.run, agent.python, rollout.timeout, log_file)
         else:
             program = AgentCommand(agent.command or "", rollout.timeout, log_file)

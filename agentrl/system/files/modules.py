@@ -1,15 +1,17 @@
 """Loads the Python files and functions that settings name."""
 
+import contextlib
 import hashlib
 import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from agentrl.errors import LOADED_PREFIX, USER_PACKAGES, InputError, Interrupted, brief, suggest
+from agentrl.system.files.given import given_object, is_given
 
 _user_folders: list[str] = []  # those that we have added to sys.path, in their order there
 
@@ -36,6 +38,22 @@ def load_module(path: Path) -> ModuleType:
         del sys.modules[name]
         raise InputError(f"{path} failed to load: {brief(error)}") from error
     return module
+
+
+@contextlib.contextmanager
+def forgetting_loaded_files() -> Iterator[None]:
+    """After the block, their folders are off the import path again, and a file that was edited is loaded anew."""
+    folders_before, modules_before = set(_user_folders), set(sys.modules)
+    try:
+        yield
+    finally:
+        added = set(_user_folders) - folders_before
+        for name in set(sys.modules) - modules_before:
+            file = vars(sys.modules[name]).get("__file__") if isinstance(sys.modules[name], ModuleType) else None
+            if LOADED_PREFIX in name or (file and str(Path(file).parent) in added):
+                del sys.modules[name]
+        sys.path[:] = [entry for entry in sys.path if entry not in added]
+        _user_folders[:] = [entry for entry in _user_folders if entry not in added]
 
 
 def _unique_name(path: Path) -> str:
@@ -85,6 +103,8 @@ def names_function(spec: str) -> bool:
 
 def load_function(spec: str, setting: str) -> Callable[..., Any]:
     """The function that `spec` names as FILE.py:NAME or MODULE:NAME. Errors name the `setting`."""
+    if is_given(spec):
+        return given_object(spec, setting)
     source, _, name = spec.rpartition(":")
     if not source:
         raise InputError(f"{setting}: name the function too, as in {spec}:my_function")

@@ -1,6 +1,5 @@
 """Evaluates a model or a file of predictions on a task file, and compares it with a baseline."""
 
-import asyncio
 import dataclasses
 import logging
 from collections.abc import Sequence
@@ -8,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agentrl.chat.loading import check_model_path
-from agentrl.chat.syntaxes import Syntax
+from agentrl.chat.syntaxes import SYNTAXES
 from agentrl.config.config import Config
 from agentrl.episode import Groups, Json, Task
+from agentrl.errors import InputError
+from agentrl.model.distributed import interrupts
 from agentrl.rollout.failures import name_tasks
 from agentrl.runs.episodes import encode
 from agentrl.runs.folder import require_unused
@@ -34,24 +35,31 @@ EPISODES_FILE = "episodes.jsonl"
 class EvalOptions:
     """What `agentrl eval` takes besides the settings of a run."""
 
-    predictions: Path | None  # a file to evaluate in place of the settings' model
-    syntax: Syntax  # of the calls in predicted text
-    score_predictions: bool  # whether predictions are played through the environment, for a reward
-    answers: str | None  # BFCL's possible_answer file for the data
-    against: str | None  # the baseline: a model, a file of predictions, or earlier results or their folder
-    samples: int  # for each task; a single one is greedy
-    out: Path | None  # a new folder for the results and the report
+    predictions: str | None = None  # a file to evaluate in place of the settings' model
+    syntax: str = "hermes"  # of the calls in predicted text
+    score_predictions: bool = False  # whether predictions are played through the environment, for a reward
+    answers: str | None = None  # BFCL's possible_answer file for the data
+    against: str | None = None  # the baseline: a model, a file of predictions, or earlier results or their folder
+    samples: int = 1  # for each task; a single one is greedy
+    out: str | None = None  # a new folder for the results and the report
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.samples, int) or self.samples < 1:
+            raise InputError(f"--samples must be at least 1, not {self.samples!r}")
+        if self.syntax not in SYNTAXES:
+            raise InputError(f"--syntax must be one of {', '.join(SYNTAXES)}, not {self.syntax}")
 
 
-def evaluate(config: Config, options: EvalOptions) -> Json:
+def run_evaluation(config: Config, options: EvalOptions) -> Json:
     """Returns the report on the tasks of `config.data`, and writes it and the results to `options.out`."""
-    if options.out:
-        require_unused(options.out)
+    out = Path(options.out).expanduser() if options.out else None
+    if out:
+        require_unused(out)
     all_tasks = load_split(config, config.sources()[""], config.data, "data", answers=options.answers)
-    return asyncio.run(_evaluate(config, options, all_tasks))
+    return interrupts.run(_evaluate(config, options, all_tasks, out))
 
 
-async def _evaluate(config: Config, options: EvalOptions, all_tasks: Sequence[Task]) -> Json:
+async def _evaluate(config: Config, options: EvalOptions, all_tasks: Sequence[Task], out: Path | None) -> Json:
     task_ids = {task.id for task in all_tasks}
     tasks = all_tasks[: config.eval.limit]
 
@@ -75,8 +83,8 @@ async def _evaluate(config: Config, options: EvalOptions, all_tasks: Sequence[Ta
             groups = await _play_api_model(config, tasks, options.samples)
         else:
             groups = await _play_model(config.model, config, tasks, options.samples)
-        if options.out:
-            write_lines(options.out / EPISODES_FILE, encode(groups, None, "eval-0"))
+        if out:
+            write_lines(out / EPISODES_FILE, encode(groups, None, "eval-0"))
         results = judge_groups(groups)
         report = build_report(results, options.samples)
         attempted = len(tasks) * options.samples
@@ -86,14 +94,14 @@ async def _evaluate(config: Config, options: EvalOptions, all_tasks: Sequence[Ta
     if report["dropped_tasks"]:
         log.warning("Always dropped, and left out of the figures: %s.", name_tasks(report["dropped_tasks"]))
 
-    if options.out:
-        write_lines(options.out / RESULTS_FILE, (result.to_json() for result in results))
+    if out:
+        write_lines(out / RESULTS_FILE, (result.to_json() for result in results))
     if options.against:
         if baseline is None:
             baseline = judge_groups(await _play_model(options.against, config, tasks, options.samples))
         report["against"] = compare(results, baseline)
-    if options.out:
-        write_lines(options.out / REPORT_FILE, [report])
+    if out:
+        write_lines(out / REPORT_FILE, [report])
     return report
 
 
@@ -124,9 +132,9 @@ async def _judge_predictions(
     predictions: Predictions, config: Config, options: EvalOptions, tasks: Sequence[Task]
 ) -> list[TaskResult]:
     if not options.score_predictions:
-        return await judge_predictions(tasks, predictions, options.syntax)
+        return await judge_predictions(tasks, predictions, SYNTAXES[options.syntax])
     with open_env_specs(config, samples=False) as env_specs:
-        return await judge_predictions(tasks, predictions, options.syntax, env_specs, config.rollout)
+        return await judge_predictions(tasks, predictions, SYNTAXES[options.syntax], env_specs, config.rollout)
 
 
 async def _play_model(model: str, config: Config, tasks: Sequence[Task], samples: int) -> Groups:

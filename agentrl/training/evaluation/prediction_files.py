@@ -21,7 +21,7 @@ Predictions = Mapping[str, Sequence[Json]]
 _VERDICT_KEYS = {"correct", "calls_correct", "names_correct", "answer_correct", "mistakes", "calls", "stop", "reward"}
 
 
-def read_predictions(path: Path, samples: int, task_ids: set[str]) -> Predictions:
+def read_predictions(path: str | Path, samples: int, task_ids: set[str]) -> Predictions:
     """Reads and checks the file. An id may come up to `samples` times, and at least one must be in `task_ids`."""
     predictions: dict[str, list[Json]] = {}
     for location, row in read_rows(path):

@@ -13,6 +13,7 @@ from agentrl.config.config import Config
 from agentrl.config.settings import Source
 from agentrl.environment import Environment, Reward
 from agentrl.errors import InputError, suggest
+from agentrl.system.files.given import given_object, is_given
 from agentrl.system.files.modules import import_source, load_module
 from agentrl.system.files.reading import builtin_folder
 
@@ -21,7 +22,8 @@ ENTRY_POINT_GROUP = "agentrl.envs"
 
 class FoundEnv(NamedTuple):
     env_class: type[Environment]
-    module: ModuleType  # in which its `@tool` functions are looked for
+    module: ModuleType | None  # in which its `@tool` functions are looked for
+    is_given: bool = False  # as an object, from Python
 
 
 def load_environment(name: str) -> type[Environment]:
@@ -31,6 +33,10 @@ def load_environment(name: str) -> type[Environment]:
 
 def find_environment(name: str) -> FoundEnv:
     """`name` is, in this order: built in, a file or a package's folder, SOURCE:Class, an entry point, or a module."""
+    if is_given(name):
+        env_class = given_object(name, "env")
+        return FoundEnv(env_class, sys.modules.get(env_class.__module__), is_given=True)
+
     built_in = {path.stem: path for path in sorted(builtin_folder("envs").glob("*.py"))}
     path = built_in.get(name, Path(name).expanduser())
     if (path / "__init__.py").is_file():

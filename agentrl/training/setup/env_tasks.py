@@ -1,6 +1,5 @@
 """Asks an environment about tasks, outside any episode: which it has, and which it can solve."""
 
-import asyncio
 import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +13,7 @@ from agentrl.data.source_row import SourceRow
 from agentrl.data.tasks import tasks_from_rows
 from agentrl.episode import Task
 from agentrl.errors import InputError
+from agentrl.model.distributed import interrupts
 from agentrl.rollout.failures import describe
 from agentrl.rollout.instance import EnvInstance, defines, open_instance
 from agentrl.system.files import strict_json
@@ -63,7 +63,7 @@ def _ask(source: Source, what: str, question: Callable[[EnvInstance], T]) -> T:
             return await env.run(what, question, env)
 
     try:
-        return asyncio.run(ask())
+        return interrupts.run(ask())
     except Exception as error:
         raise InputError(f"env: {what} failed: {describe(error)}") from error
 

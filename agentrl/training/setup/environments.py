@@ -14,6 +14,7 @@ from agentrl.rollout.rewards.functions import Term
 from agentrl.rollout.rewards.judge import JUDGE_TERM
 from agentrl.rollout.rewards.scorer import Scorer, check_weights
 from agentrl.rollout.session import EnvSpec
+from agentrl.system.files.given import find_given
 from agentrl.system.files.modules import load_function, names_function
 from agentrl.training.setup.env_args import constructor_arguments, user_parameter
 from agentrl.training.setup.env_classes import FoundEnv, find_environment, load_environment, own_terms
@@ -70,7 +71,7 @@ def open_env_specs(config: Config, samples: bool = True) -> Iterator[dict[str, E
     check_weights([make_scorer(name, ()) for name in found], later_terms)
 
     with contextlib.closing(Toolbox(config)) as toolbox:
-        tools = {name: _tools_of(env, toolbox) for name, env in found.items()}
+        tools = {name: _tools_of(env, config, toolbox) for name, env in found.items()}
         judge = load_judge(config)
         make_user = load_user(config) if needs_user else None
         models = [term for term in (judge, _load_reward_model(config)) if term]
@@ -87,15 +88,21 @@ def open_env_specs(config: Config, samples: bool = True) -> Iterator[dict[str, E
 def open_env_tools(config: Config) -> Iterator[Sequence[Tool]]:
     """The tools that the settings give their environment, for use outside an episode."""
     with contextlib.closing(Toolbox(config)) as toolbox:
-        yield _tools_of(find_environment(config.env), toolbox)
+        yield _tools_of(find_environment(config.env), config, toolbox)
 
 
-def _tools_of(env: FoundEnv, toolbox: Toolbox) -> Sequence[Tool]:
+def _tools_of(env: FoundEnv, config: Config, toolbox: Toolbox) -> Sequence[Tool]:
     """Tools that an environment's module defines or imports take the place of the built-in ones."""
     uses = tuple(env.env_class.uses)
-    if any(callable(value) and hasattr(value, TOOL_MARK) for value in vars(env.module).values()):
+    members = vars(env.module).values() if env.module else ()
+    functions = [value for value in members if callable(value) and hasattr(value, TOOL_MARK)]
+    if not functions or not env.module:
+        return toolbox.tools(uses=uses)
+    if not env.is_given:
         return toolbox.tools(str(env.module.__file__), uses=uses)
-    return toolbox.tools(uses=uses)
+    if env.module.__name__ == "__main__" and config.tools:  # a notebook also holds the tools of earlier tries
+        functions = [given.value for given in find_given(config.tools) if given.value in functions]
+    return toolbox.tools(*functions, uses=uses)
 
 
 def _load_reward_terms(specs: Sequence[str]) -> list[str | Reward]:

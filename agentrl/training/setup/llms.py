@@ -14,6 +14,7 @@ from agentrl.engines.clients.user import LlmUser
 from agentrl.environment import SimulatedUser
 from agentrl.errors import InputError
 from agentrl.rollout.rewards.judge import DEFAULT_RUBRIC, Judge
+from agentrl.system.files.given import given_object, is_given
 from agentrl.system.files.reading import read_text
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,8 @@ def load_user(config: Config) -> Callable[[str], SimulatedUser]:
 
 
 def _read_rubric(name: str) -> str:
+    if is_given(name):
+        return given_object(name, "judge.rubric").decode().strip()
     path = Path(name).expanduser()
     if not path.exists():
         raise InputError(f"judge.rubric: there is no file {name}")

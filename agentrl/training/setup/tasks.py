@@ -18,6 +18,7 @@ from agentrl.episode import Task
 from agentrl.errors import InputError
 from agentrl.rollout.instance import defines
 from agentrl.rollout.rewards.terms import TERMS
+from agentrl.system.files.given import is_given
 from agentrl.system.files.reading import builtin_folder, locate
 from agentrl.training.setup.env_classes import load_environment, own_terms
 from agentrl.training.setup.env_tasks import brings_tasks, demonstrable, own_tasks
@@ -43,7 +44,7 @@ def find_tasks(env: str, name: str, setting: str) -> str | Path:
     """A task file, a hub data set, or one of the environment's files by its name. Errors name the `setting`."""
     if name == "train" and not builtin_task_folder(env).is_dir():
         raise InputError(f"{env} comes with no tasks. Pass --data FILE, or give it a method load_tasks.")
-    if name.startswith(HUB):
+    if name.startswith(HUB) or is_given(name):
         return name
     return locate(name, builtin_task_folder(env), ".jsonl", setting)
 

@@ -2,13 +2,16 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from agentrl.config.applications import applications
 from agentrl.config.config import Config
 from agentrl.environment import Tool
 from agentrl.errors import InputError
+from agentrl.system.files.given import given_object, is_given
+from agentrl.tools.in_process import AnyTool, as_tools
 from agentrl.tools.plugins import open_tools
 from agentrl.tools.sandbox.box import Sandbox, open_sandbox
 from agentrl.tools.sandbox.python_tool import open_python
@@ -24,35 +27,41 @@ class Toolbox:
         self._stack = contextlib.ExitStack()
         self._sandbox: Sandbox | None = None
         self._named_tools: dict[str, Tool] = {}
-        self._tool_sets: dict[tuple[tuple[str, ...], tuple[str, ...]], Sequence[Tool]] = {}  # by files and uses
+        self._tool_sets: dict[tuple[tuple[Any, ...], tuple[str, ...]], Sequence[Tool]] = {}  # by `own` and `uses`
 
-    def tools(self, *files: str, uses: tuple[str, ...] = ()) -> Sequence[Tool]:
-        """The tools of one environment: those of `--tools`, those that its `files` define, and those that it `uses`.
+    def tools(self, *own: str | Callable[..., Any], uses: tuple[str, ...] = ()) -> Sequence[Tool]:
+        """The tools of one environment: its `own` files or functions, those of `--tools`, and those that it `uses`.
 
-        An environment that has `files` or `uses` does not get the six built-in tools.
+        An environment that has its `own`, or `uses` any, does not get the six built-in tools.
         """
-        if (files, uses) not in self._tool_sets:
-            self._tool_sets[files, uses] = self._start_tool_set(files, uses)
-        return self._tool_sets[files, uses]
+        if (own, uses) not in self._tool_sets:
+            self._tool_sets[own, uses] = self._start_tool_set(own, uses)
+        return self._tool_sets[own, uses]
 
     def close(self) -> None:
         """Stops all tools."""
         self._stack.close()
 
-    def _start_tool_set(self, files: Sequence[str], uses: Sequence[str]) -> Sequence[Tool]:
+    def _start_tool_set(self, own: Sequence[str | Callable[..., Any]], uses: Sequence[str]) -> Sequence[Tool]:
         names = list(uses)
-        sources = list(files)
-        for source in self._config.tools:
-            if source == PYTHON_TOOL and not Path(source).exists():
+        sources = []
+        objects: list[AnyTool] = []
+        for source in [*own, *self._config.tools]:
+            if not isinstance(source, str):
+                objects.append(source)
+            elif is_given(source):
+                objects.append(given_object(source, "tools"))
+            elif source == PYTHON_TOOL and not Path(source).exists():
                 names.append(source)
             else:
                 sources.append(source)
-        named_tools = [self._named_tool(name) for name in dict.fromkeys(names)]
 
         settings = self._config.tool
-        if files or uses:
+        ready = as_tools({id(tool): tool for tool in objects}.values(), settings)
+        ready += [self._named_tool(name) for name in dict.fromkeys(names)]
+        if own or uses:
             settings = dataclasses.replace(settings, builtin=False)
-        return self._stack.enter_context(open_tools(sources, settings, named_tools))
+        return self._stack.enter_context(open_tools(sources, settings, ready))
 
     def _named_tool(self, name: str) -> Tool:
         """The python tool, or an application's tool."""
