@@ -108,6 +108,7 @@ SCRIPT = """
 import gc, json, logging, os, pathlib, random, signal, sys, threading
 import numpy, psutil, torch, transformers, peft
 import agentrl
+import agentrl.library
 from tests.helpers.library import toy_keywords
 
 LOGGERS = [logging.getLogger(name) for name in ("", "agentrl", "asyncio")]
@@ -119,7 +120,7 @@ def state():
         "signals": [str(signal.getsignal(number)) for number in signal.valid_signals()],
         "variables": dict(os.environ),
         "path": list(sys.path),
-        "generators": hash((random.getstate(), numpy.random.get_state()[1].tobytes(), bytes(torch.get_rng_state()))),
+        "generators": [hash(random.getstate()), str(numpy.random.get_state()), hash(bytes(torch.get_rng_state()))],
         "logging": [(log.level, log.disabled, len(log.handlers)) for log in LOGGERS],
         "torch": [torch.get_num_threads(), str(torch.get_default_dtype()), torch.is_grad_enabled()],
         "others": [gc.get_freeze_count(), os.getcwd(), str(sys.stdout), str(sys.stderr)],

@@ -65,6 +65,7 @@ def test_closures_see_and_change_what_they_close_over(terse, tmp_path):
     rows = [{"prompt": "Lamps?", "tool": "stock", "arguments": {"item": "lamp"}}]
     keywords = {"env": Caller, "tools": [stock], "tool": {"builtin": False}, "reward": {"functions": [is_right]}}
     keywords |= {"data": rows, "eval": {"every": 0}, "steps": 1, "rollout": {}, "template": "chatml"}
+    keywords |= {"curriculum": {"max_group": 4, "search": 0}}
     run = agentrl.train(**toy_keywords(terse, tmp_path / "run", **keywords))
 
     assert asked == ["lamp"] * 8
@@ -89,7 +90,9 @@ def test_an_agent_may_be_a_closure_even_one_that_blocks(terse, tmp_path, kind):
     async def async_agent(task, llm):
         return agent(task, llm)
 
-    keywords = toy_keywords(terse, tmp_path / "run", steps=1, eval={"every": 0}, rollout={})
+    keywords = toy_keywords(
+        terse, tmp_path / "run", steps=1, eval={"every": 0}, rollout={}, curriculum={"max_group": 4, "search": 0}
+    )
     del keywords["env"]
     run = agentrl.train(**keywords, agent={"run": agent if kind == "sync" else async_agent})
 
@@ -210,7 +213,7 @@ def untyped(item):
 )
 def test_bad_input_raises_and_leaves_no_folder(tiny, tmp_path, changes, message):
     with pytest.raises(InputError, match=message):
-        agentrl.train(**toy_keywords(tiny(), tmp_path / "run", **changes))
+        agentrl.train(**toy_keywords(tiny(), tmp_path / "run") | changes)
     assert not (tmp_path / "run").exists()
 
 
@@ -237,6 +240,5 @@ def test_run_calls_takes_functions():
     results = [message["content"] for message in asyncio.run(run_calls(calls, [add, half]))]
     assert results[:2] == ["3", '{"half": 0.5}']
     assert all("error" in json.loads(result) for result in results[2:])
-    assert [offered.name for offered in agentrl.offered_tools(Task("1", (), tools=("halve",)), [add, half])] == [
-        "halve"
-    ]
+    [offered] = agentrl.offered_tools(Task("1", (), tools=("halve",)), [add, half])
+    assert offered.name == "halve"
