@@ -433,7 +433,8 @@ class EvalSettings:
     data: str = "heldout"
     """The held-out tasks to evaluate on: a file, or the name of one of the environment's own splits."""
     split: float = bounded(0.0, least=0, most=0.9)
-    """Fraction of the training prompts to hold out for evaluation, if you give your own --data and no --eval.data."""
+    """Hold out about this fraction of the prompts, if you give your own --data and no --eval.data. A task's side
+    follows from its prompt alone, so it stays there when other rows come or go."""
     every: int = bounded(24, least=0)
     """Evaluate every so many steps, and also before and after RL. 0 turns all evaluation off."""
     limit: int | None = bounded(None, least=1)

@@ -1,9 +1,10 @@
 """A set of tasks: reading it from a file, holding some out, and putting it in a seeded order."""
 
 import dataclasses
+import hashlib
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -160,33 +161,34 @@ class TaskSplit(NamedTuple):
     held_out: list[Task]
 
 
+SplitRule = Callable[[Sequence[Task], float], TaskSplit]
+
+
 def split(tasks: Sequence[Task], share: float) -> TaskSplit:
-    """Holds out this share of the distinct prompts, so that none is on both sides. The run's seed plays no part."""
-    if not share:
-        return TaskSplit(train=list(tasks), held_out=[])
+    """Holds out about this share. A task's side follows from its prompt alone, so no other row or seed can move it."""
 
-    keys = [_prompt_key(task) for task in tasks]
-    distinct_keys = sorted(set(keys))
-    held_out_keys = set(random.Random(0).sample(distinct_keys, int(share * len(distinct_keys))))
+    def is_held_out(task: Task) -> bool:
+        digest = hashlib.sha256(ascii(prompt_key(task)).encode()).digest()
+        return int.from_bytes(digest[:8]) < share * 2**64
 
-    train = []
-    held_out = []
-    for task, key in zip(tasks, keys, strict=True):
-        if key in held_out_keys:
-            held_out.append(task)
-        else:
-            train.append(task)
-    return TaskSplit(train, held_out)
+    return split_by(tasks, is_held_out)
+
+
+def split_by(tasks: Sequence[Task], is_held_out: Callable[[Task], bool]) -> TaskSplit:
+    sides = TaskSplit([], [])
+    for task in tasks:
+        (sides.held_out if is_held_out(task) else sides.train).append(task)
+    return sides
 
 
 def overlap(tasks: Sequence[Task], held_out: Sequence[Task]) -> list[Task]:
     """The held-out tasks whose prompt is also in `tasks`."""
-    held_out_keys = {_prompt_key(task) for task in held_out}
-    shared_keys = held_out_keys.intersection(_prompt_key(task) for task in tasks)
-    return [task for task in held_out if _prompt_key(task) in shared_keys]
+    held_out_keys = {prompt_key(task) for task in held_out}
+    shared_keys = held_out_keys.intersection(prompt_key(task) for task in tasks)
+    return [task for task in held_out if prompt_key(task) in shared_keys]
 
 
-def _prompt_key(task: Task) -> tuple[str, ...]:
+def prompt_key(task: Task) -> tuple[str, ...]:
     """A key that is the same for tasks that differ only in their ids, system prompts, case and spacing."""
     key = [repr(task.extra.get("state"))]
     for message in task.messages:

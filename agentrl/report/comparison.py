@@ -14,7 +14,7 @@ from agentrl.config.parsing import parse_config
 from agentrl.episode import Json
 from agentrl.errors import InputError
 from agentrl.report.index import last_question
-from agentrl.runs.best import eval_rank
+from agentrl.runs.best import eval_rank, on_latest_tasks
 from agentrl.runs.episodes import read_stored
 from agentrl.runs.records import episode_file, read_info, read_metrics, read_status
 from agentrl.system.files import strict_json
@@ -49,7 +49,8 @@ class ComparedRun:
 
     def evaluation(self, metric: str, moment: Moment) -> Json | None:
         """That line of the history. Among equally good ones, the best is chosen as that of best/ is."""
-        lines = [line for line in self.history if line["phase"] == "eval" and line.get(metric) is not None]
+        lines = [line for line in on_latest_tasks(self.history) if line["phase"] == "eval"]
+        lines = [line for line in lines if line.get(metric) is not None]
         if moment == "best":
             lines.sort(key=lambda line: (_gain(metric) * line[metric], eval_rank(line)))
         return lines[-1] if lines else None

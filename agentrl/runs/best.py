@@ -4,10 +4,14 @@ from collections.abc import Sequence
 
 from agentrl.episode import Json
 
+# The phase of a line that measures the best model again, since the held-out tasks have changed. It has their digest
+# as `tasks`, and no earlier evaluation is compared with it or with later ones.
+AGAIN = "eval_again"
+
 
 def was_evaluated(history: Sequence[Json], step: int) -> bool:
-    """Whether the history ends with this step's evaluation, as it may in a resumed run."""
-    return bool(history) and history[-1]["phase"] == "eval" and history[-1]["step"] == step
+    """It may have been, in a resumed run."""
+    return any(line["phase"] == "eval" and line["step"] == step for line in history)
 
 
 def best_step(history: Sequence[Json]) -> int | None:
@@ -26,9 +30,20 @@ def is_out_of_patience(history: Sequence[Json], patience: int | None) -> bool:
     return len(ranks) - 1 - ranks.index(max(ranks)) >= patience
 
 
+def on_latest_tasks(history: Sequence[Json]) -> list[Json]:
+    """The evaluations since the held-out tasks last changed."""
+    evals: list[Json] = []
+    for line in history:
+        if line["phase"] == AGAIN:
+            evals = [line]
+        elif line["phase"] == "eval":
+            evals.append(line)
+    return evals
+
+
 def comparable_evals(history: Sequence[Json]) -> list[Json]:
     """A resumed run may have begun before its environment defined success. Then no evaluation is judged by that."""
-    evals = [line for line in history if line["phase"] == "eval"]
+    evals = on_latest_tasks(history)
     if all("success" in line for line in evals):
         return evals
     return [line | {"success": None} for line in evals]

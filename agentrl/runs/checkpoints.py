@@ -5,15 +5,15 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from agentrl.data.sampler import SamplerState
-from agentrl.episode import Json
+from agentrl.data.sampler import ContentKey, SamplerState, content_key
+from agentrl.episode import Json, Task
 from agentrl.errors import InputError
 from agentrl.system.files.atomic import atomic, remove, write_lines
 from agentrl.system.files.reading import file_digest
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-VERSION = 3
+VERSION = 4
 _FOLDER_NAME = re.compile(r"(?P<step>\d{6,})(?:-warm-(?P<warm_step>\d{6,}))?")
 
 
@@ -120,12 +120,17 @@ class Checkpoints:
                 path.rename(aside)
 
 
-def read_sampler_state(checkpoint: Path, batch: int) -> SamplerState:
+def read_sampler_state(checkpoint: Path, batch: int, tasks: Iterable[Task]) -> SamplerState:
+    """Before version 4, a checkpoint names tasks by their ids, which are looked up among `tasks`."""
     state = _read_state_json(checkpoint)
     drawn = state.get("drawn", state["step"] * batch)  # in version 1, every step took one batch
-    retired = frozenset((env, task_id) for env, task_id in state.get("retired", ()))
-    carried = tuple((env, task_id) for env, task_id in state.get("carried", ()))
-    return SamplerState(drawn, retired, carried)
+
+    def read_keys(name: str) -> list[ContentKey]:
+        keys = [(env, key) for env, key in state.get(name, ())]
+        return keys if by_id is None else [content_key(by_id[key]) for key in keys if key in by_id]
+
+    by_id = {(task.env, task.id): task for task in tasks} if state["version"] < 4 else None
+    return SamplerState(drawn, frozenset(read_keys("retired")), tuple(read_keys("carried")))
 
 
 def _read_state_json(checkpoint: Path) -> Json:

@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import logging
 import math
 import os
 import shutil
 import sys
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,17 +31,19 @@ from agentrl.system.packages import package_version
 if TYPE_CHECKING:
     from agentrl.model.policy import Policy
 
+log = logging.getLogger(__name__)
+
 _RUN_ID_LENGTH = 21
 _LOCK_SECONDS = 0.2  # a reader holds the lock for a moment, to see whether the run is going on
 _RECORDED_PACKAGES = ("agentrl", "torch", "transformers", "peft")
 
-# All that a folder can hold before the run's first step.
+_LOGS = ("agent.log", *(f"{engine}.log" for engine in SERVER_ENGINES))
+
+# All else that a folder can hold before the run's first step.
 _STARTUP_FILES = (
     ".lock",
     "run.json",
     "config.yaml",
-    *(f"{engine}.log" for engine in SERVER_ENGINES),
-    "agent.log",
     "tokenizer",
     FILES_FOLDER,
     "metrics.jsonl",
@@ -115,19 +118,16 @@ class RunFolder:
             for path in list(self.path.glob(pattern)):
                 remove(path)
 
+    def history_until(self, position: Position, warm_steps: int) -> list[Json]:
+        return [line for line in self.history if _position_of(line["phase"], line["step"], warm_steps) <= position]
+
     def roll_back(self, position: Position, warm_steps: int) -> None:
         """Drops the metrics and episodes that were recorded after `position`, since those steps will be done again."""
-
-        def is_kept(phase: str, step: int) -> bool:
-            if phase == "warm_start":
-                return Position(step=0, warm_step=step) <= position
-            return Position(step=step, warm_step=warm_steps) <= position
-
-        self.history = [line for line in self.history if is_kept(line["phase"], line["step"])]
+        self.history = self.history_until(position, warm_steps)
         write_lines(self.path / "metrics.jsonl", self.history)
 
         for file in records.episode_files(self.path):
-            if not is_kept(file.phase, file.step):
+            if _position_of(file.phase, file.step, warm_steps) > position:
                 file.path.unlink()
 
     def log(self, phase: str, step: int, metrics: Json) -> Json:
@@ -178,13 +178,18 @@ class RunFolder:
             tokenizer.save_pretrained(partial)
 
     def close(self) -> None:
-        """Releases the folder. A new run that failed before it recorded anything leaves it free for the next try."""
+        """Releases the folder. A new run that failed before it recorded anything leaves only its logs."""
         has_results = self.resumed or self.history or (self.path / "model").exists()
         if sys.platform == "win32":
             self._lock.release()  # an open file can't be deleted there
         if not has_results:
             for name in _STARTUP_FILES:
                 remove(self.path / name)
+            for file in filter(Path.is_file, (self.path / name for name in _LOGS)):
+                if file.stat().st_size:
+                    log.info("The output is kept in %s.", file)
+                else:
+                    file.unlink()
             if not self._existed:
                 with contextlib.suppress(OSError):
                     self.path.rmdir()
@@ -195,11 +200,32 @@ class RunFolder:
         write_lines(self.path / "run.json", [self.info])
 
 
+def _position_of(phase: str, step: int, warm_steps: int) -> Position:
+    return Position(0, step) if phase == "warm_start" else Position(step, warm_steps)
+
+
+@contextlib.contextmanager
+def claiming(path: Path) -> Iterator[None]:
+    """For the block that fills a new folder. Raises InputError if it is in use, also by a block under way."""
+    require_unused(path)
+    existed = path.exists()
+    lock = _acquire_lock(path)
+    try:
+        require_unused(path)  # another process may have come and gone
+        yield
+    finally:
+        lock.release()
+        with contextlib.suppress(OSError):
+            (path / ".lock").unlink()
+            if not existed:
+                path.rmdir()  # if it is empty
+
+
 def require_unused(path: Path, advice: str = "", setting: str = "out") -> None:
-    """Raises InputError unless `path` is missing or an empty folder. The message names `setting` and adds `advice`."""
+    """Raises InputError, with `advice`, if `path` holds more than the logs of a run that failed to start."""
     if not path.exists():
         return
-    if path.is_dir() and all(file.name == ".lock" for file in path.iterdir()):
+    if path.is_dir() and all(file.name in (".lock", *_LOGS) for file in path.iterdir()):
         return
     raise InputError(
         f"{setting}: {path} already exists and is not an empty folder. Choose another --{setting}{advice}."
@@ -224,7 +250,7 @@ def _acquire_lock(folder: Path) -> filelock.BaseFileLock:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(_LOCK_SECONDS)
     except filelock.Timeout:
-        raise InputError(f"out: another process is writing the run in {folder}") from None
+        raise InputError(f"out: another process is writing to {folder}") from None
     except OSError as error:
         raise InputError(f"out: cannot start a run in {folder}: {error.strerror}") from None
     return lock

@@ -1,6 +1,7 @@
 """Decides where a stored run continues, and names what has changed since it stopped."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from agentrl.config.applications import applications
 from agentrl.config.config import SERVER_ENGINES, Config, all_settings
 from agentrl.data.sampler import SamplerState
-from agentrl.episode import Json
+from agentrl.episode import Json, Task
 from agentrl.errors import InputError
 from agentrl.runs.checkpoints import Checkpoints, Position, read_sampler_state
 from agentrl.runs.folder import RunFolder
@@ -60,10 +61,12 @@ class ResumePoint:
         return any(change["step"] >= self.position.step and change["name"] != "steps" for change in self.changes)
 
 
-def find_start(folder: RunFolder, checkpoints: Checkpoints, config: Config, digests: Json) -> ResumePoint:
+def find_start(
+    folder: RunFolder, checkpoints: Checkpoints, config: Config, digests: Json, tasks: Iterable[Task]
+) -> ResumePoint:
     """Finds the last whole checkpoint, and checks that the run can continue from it with `config`.
 
-    `digests` are of the data and code that the settings name. The folder is only read.
+    `digests` are of the files that the settings name, and `tasks` those to train on. The folder is only read.
     """
     if not folder.resumed:
         if config.resume:
@@ -94,11 +97,16 @@ def find_start(folder: RunFolder, checkpoints: Checkpoints, config: Config, dige
 
     if checkpoint:
         log.info("Resuming after %s.", position)
-        sampler_state = read_sampler_state(checkpoint, stored.batch)
+        sampler_state = read_sampler_state(checkpoint, stored.batch, () if _has_other_rows(changes, config) else tasks)
     else:
         log.info("There is no checkpoint: starting over.")
         sampler_state = SamplerState()
     return ResumePoint(position, checkpoint, tuple(history), sampler_state, bool(changes.keys() - {"steps"}))
+
+
+def _has_other_rows(changes: Changes, config: Config) -> bool:
+    """Whether a task's id may now be another task's."""
+    return bool(changes.keys() & {"data", "mix", *(source.data for source in config.sources().values())})
 
 
 def _harmless_prefixes() -> tuple[str, ...]:
@@ -114,6 +122,8 @@ def _fixed_prefixes(stored: Config, config: Config, position: Position) -> tuple
     rl_has_begun = position.step > 0
     if rl_has_begun or position.warm_step > config.warm_start.num_steps:
         prefixes.append("warm_start.steps")
+    if position > Position() and _held_out_share(config) > _held_out_share(stored):
+        prefixes.append("held-out share")  # tasks that were trained on would be evaluated
     if rl_has_begun and not stored.loss.beta:
         prefixes.append("loss.beta")  # no reference model was kept
     if rl_has_begun and stored.loss.has_critic:
@@ -145,7 +155,7 @@ def _changed_settings(stored: Config, config: Config) -> Changes:
     old_share = _held_out_share(stored)
     new_share = _held_out_share(config)
     if old_share != new_share:
-        changes["the held-out share"] = f"{old_share} -> {new_share}"
+        changes["held-out share"] = f"{old_share} -> {new_share}"
     return changes
 
 

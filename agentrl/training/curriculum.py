@@ -12,7 +12,7 @@ from agentrl.config.config import Config
 from agentrl.config.settings import CurriculumSettings
 from agentrl.data.conversations import is_trained, recorded_conversation
 from agentrl.data.sampler import TaskSampler
-from agentrl.data.tasks import mixed, overlap, shuffled
+from agentrl.data.tasks import SplitRule, mixed, overlap, shuffled, split
 from agentrl.data.values import fold_key
 from agentrl.episode import Episode, Task
 from agentrl.errors import InputError
@@ -60,14 +60,18 @@ class TaskPlan:
     held_out: list[Task]
     held_out_recorded: list[Task]
 
+    @property
+    def evaluated(self) -> list[Task]:
+        return self.held_out or self.held_out_recorded
 
-def read_pools(config: Config) -> TaskPools:
-    """Reads the run's tasks."""
+
+def read_pools(config: Config, split_rule: SplitRule = split) -> TaskPools:
+    """Reads the run's tasks. `split_rule` holds some out, where `eval.split` asks for that."""
     train: dict[str, list[Task]] = {}
     held_out: list[Task] = []
     held_out_recorded: list[Task] = []
     for name, source in config.sources().items():
-        splits = load_splits(config, source, name)
+        splits = load_splits(config, source, name, split_rule)
         train[name] = splits.train
         held_out += splits.held_out
         held_out_recorded += splits.held_out_recorded
@@ -82,10 +86,10 @@ def read_pools(config: Config) -> TaskPools:
 
 def plan_tasks(config: Config, pools: TaskPools, left_out: Set[TaskKey] = frozenset()) -> TaskPlan:
     """Puts the tasks in their seeded order. Leaving one out changes the order of no other."""
-    count = len(list(_kept(_flatten(pools.train.values()), "train", left_out)))
+    train = list(_kept(_flatten(pools.train.values()), "train", left_out))
     return TaskPlan(
         warm_start_batches=_warm_start_batches(config, pools.demonstrations, left_out),
-        sampler=TaskSampler(_endless_order(config, pools.train, "train", left_out), count),
+        sampler=TaskSampler(_endless_order(config, pools.train, "train", left_out), train),
         held_out=list(_kept(pools.held_out, "held_out", left_out)),
         held_out_recorded=list(_kept(pools.held_out_recorded, "held_out", left_out)),
     )

@@ -5,19 +5,24 @@ Cheap checks come first, and torch is imported only after them, so that bad inpu
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from agentrl.chat.loading import adapter_base
 from agentrl.config.config import Config
+from agentrl.data.tasks import split
 from agentrl.episode import Json
 from agentrl.errors import InputError
 from agentrl.model.distributed.ranks import Ranks
-from agentrl.runs.checkpoints import Checkpoints
+from agentrl.runs.best import best_step
+from agentrl.runs.checkpoints import Checkpoints, Position
 from agentrl.runs.episodes import read_episodes
 from agentrl.runs.folder import RunFolder
+from agentrl.runs.held_out import are_other_tasks, split_rule_of
 from agentrl.runs.inputs import digests, with_full_paths
 from agentrl.runs.monitor.trackers import check_installed
 from agentrl.runs.records import episode_file
@@ -30,6 +35,8 @@ from agentrl.training.setup.sampling import Inference, open_sampling
 from agentrl.training.setup.teacher import check_teacher, open_teacher
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from agentrl.algorithms.distillation import Teacher
     from agentrl.model.policy import Policy
 
@@ -56,6 +63,14 @@ class RunInput:
 
 
 @dataclass(frozen=True)
+class EarlierBest:
+    """The best model of a resumed run whose held-out tasks have changed. It is measured again, on the new ones."""
+
+    step: int
+    weights: "dict[str, Tensor]"
+
+
+@dataclass(frozen=True)
 class LoadedRun:
     """A run that is ready to train."""
 
@@ -64,6 +79,7 @@ class LoadedRun:
     inference: Inference
     policy: "Policy"  # that of `inference`, or under FSDP its shards
     teacher: "Teacher | None"
+    earlier_best: EarlierBest | None
 
 
 def read_input(config: Config, place: RunPlace) -> RunInput:
@@ -71,7 +87,7 @@ def read_input(config: Config, place: RunPlace) -> RunInput:
     ranks, folder = place.ranks, place.folder
     config = with_checked_env_args(with_full_paths(config))
     check_installed(config.track)
-    pools = read_pools(config)
+    pools = read_pools(config, ranks.broadcast(folder and split_rule_of(folder)) if config.eval.split else split)
     check_objective(config)
     if config.rollout.partial and config.engine == "local" and ranks.world_size > 1:
         raise InputError("rollout.partial: with several ranks it needs servers. Pass --engine sglang or vllm.")
@@ -80,7 +96,8 @@ def read_input(config: Config, place: RunPlace) -> RunInput:
 
     checkpoints = Checkpoints(place.path / "checkpoints", config.warm_start.num_steps if pools.demonstrations else 0)
     input_digests = digests(config)
-    start = ranks.broadcast(folder and find_start(folder, checkpoints, config, input_digests))
+    train = itertools.chain.from_iterable(pools.train.values())
+    start = ranks.broadcast(folder and find_start(folder, checkpoints, config, input_digests, train))
     return RunInput(config, pools, input_digests, checkpoints, start)
 
 
@@ -97,12 +114,14 @@ async def load_run(run: RunInput, place: RunPlace) -> AsyncIterator[LoadedRun]:
     async with open_sampling(own_config, long_prompts.check, folder, place.started, ranks.is_lead) as inference:
         chat = inference.runner.chat
         inference.policy.add_stop_ids(chat.turn_end_ids)
+        tasks = plan_tasks(config, run.pools, ranks.broadcast(long_prompts.left_out))
+        best_place = ranks.broadcast(place.folder and _find_earlier_best(run, tasks, place.folder))
+        earlier_best = _load_earlier_best(inference.policy, *best_place) if best_place else None
         _restore(inference, run.start, folder)
         policy = _trainable(inference.policy, config, ranks)
         with open_teacher(config, chat.tokenizer, ranks) as teacher:
             ranks.barrier()  # after it, no rank can refuse anything more
-            tasks = plan_tasks(config, run.pools, ranks.broadcast(long_prompts.left_out))
-            yield LoadedRun(run, tasks, inference, policy, teacher)
+            yield LoadedRun(run, tasks, inference, policy, teacher, earlier_best)
 
 
 def _with_share_of_concurrency(config: Config, ranks: Ranks) -> Config:
@@ -114,6 +133,27 @@ def _with_share_of_concurrency(config: Config, ranks: Ranks) -> Config:
         raise InputError(f"rollout.concurrency must be at least {ranks.world_size}, since every rank plays episodes")
     rollout = dataclasses.replace(config.rollout, concurrency=concurrency // ranks.world_size)
     return dataclasses.replace(config, rollout=rollout)
+
+
+def _find_earlier_best(run: RunInput, tasks: TaskPlan, folder: RunFolder) -> tuple[int, Path | None] | None:
+    """Its step and its folder, if the held-out tasks have changed. If it was not kept, the last model stands in."""
+    warm_steps = len(tasks.warm_start_batches)
+    history = folder.history_until(run.start.position, warm_steps)
+    step = best_step(history)
+    if step is None or not are_other_tasks(folder, history, tasks.evaluated):
+        return None
+    source = run.checkpoints.by_position().get(Position(step, warm_steps))
+    if not source and folder.info.get("best") == step and not adapter_base(run.config.model):
+        source = folder.path / "best"  # on top of another adapter, it holds merged weights, which don't load
+    if not source or not run.start.checkpoint:
+        step, source = run.start.position.step, run.start.checkpoint
+    return step, source and source.resolve()
+
+
+def _load_earlier_best(policy: "Policy", step: int, source: Path | None) -> EarlierBest:
+    if source:
+        policy.restore(source)
+    return EarlierBest(step, {name: weight.detach().to("cpu", copy=True) for name, weight in policy.parameters.items()})
 
 
 def _restore(inference: Inference, start: ResumePoint, run: Path) -> None:

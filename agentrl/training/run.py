@@ -19,6 +19,7 @@ from agentrl.model.distributed.saving import SaveCoordinator
 from agentrl.runs import best
 from agentrl.runs.checkpoints import Position
 from agentrl.runs.folder import RunFolder
+from agentrl.runs.held_out import digest_of, splits_by_prompt
 from agentrl.runs.monitor.display import Display
 from agentrl.runs.monitor.recorder import Recorder
 from agentrl.runs.monitor.trackers import open_trackers
@@ -134,6 +135,8 @@ async def _train_phases(loaded: LoadedRun, ranks: Ranks, recorder: Recorder | No
             "train", config, state, trainer, workers, checkpointer, ranks, recorder, evaluator, loaded.teacher
         )
 
+        if loaded.earlier_best:
+            await run.evaluate_again(loaded.earlier_best, digest_of(tasks.evaluated))
         await run.evaluate_and_save(state.position.step)
         if config.loss.offline:
             await loop.train_offline(run, tasks.sampler)
@@ -158,12 +161,16 @@ def _return_to_start(loaded: LoadedRun, folder: RunFolder) -> None:
     warm_steps = len(loaded.tasks.warm_start_batches)
     run.checkpoints.set_aside_after(run.start.position)
     folder.roll_back(run.start.position, warm_steps)
+    is_evaluated = best.best_step(folder.history) is not None
+    keeps_digest = is_evaluated and (loaded.earlier_best or "held_out" in folder.info or not loaded.tasks.evaluated)
     folder.begin(
         run.config,
         loaded.inference.runner.chat.tokenizer,
         half_precision=loaded.policy.dtype.itemsize < 4,
         digests=run.digests,
         changes=run.start.changes,
+        splits_by_prompt=splits_by_prompt(folder),
+        held_out=folder.info.get("held_out") if keeps_digest else digest_of(loaded.tasks.evaluated),
     )
     step = best.best_step(folder.history)
     folder.restore_best(step, None if step is None else run.checkpoints.by_position().get(Position(step, warm_steps)))

@@ -17,6 +17,7 @@ from agentrl.runs.checkpoints import Position
 from agentrl.runs.monitor.recorder import Recorder
 from agentrl.training.checkpointing import Checkpointer
 from agentrl.training.evaluator import Evaluator
+from agentrl.training.loading import EarlierBest
 from agentrl.training.rollout_workers import RolloutWorkers
 from agentrl.training.state import TrainState, seed_step
 
@@ -86,6 +87,19 @@ class Training:
         if is_best:
             policy = self.trainer.policy.gather_full()
             self._on_lead(lambda recorder: recorder.save_best(step, policy))
+
+    async def evaluate_again(self, earlier: EarlierBest, tasks_digest: str) -> None:
+        """Measures the best model on the new held-out tasks, so that only one that beats it there takes its place."""
+        assert self.evaluator
+        self._begin("eval", earlier.step)
+        current = self.trainer.snapshot()
+        try:
+            self.trainer.scale_change(self.trainer.snapshot(earlier.weights), 0.0)
+            evaluation = await self.evaluator.evaluate(earlier.step)
+        finally:
+            self.trainer.scale_change(current, 0.0)
+        earlier.weights.clear()  # they may be a whole model's
+        self._log(best.AGAIN, earlier.step, evaluation.metrics | {"tasks": tasks_digest}, groups=())
 
     def save_if_due(self, is_notable: bool = False) -> None:
         if self.checkpointer.is_due(is_notable):

@@ -5,6 +5,7 @@ from rich.console import Console
 from rich.text import Text
 
 from agentrl.episode import Json
+from agentrl.runs.best import AGAIN
 from agentrl.runs.monitor.headline import headline_metrics
 
 
@@ -25,7 +26,7 @@ class Display:
 
     def show(self, line: Json) -> None:
         """Prints a line of metrics. A training step also advances the bar."""
-        is_eval = line["phase"].startswith("eval")
+        is_eval = line["phase"] in ("eval", AGAIN)
         self._done += not is_eval
         self._bar.show(self._activity, self._done)
 

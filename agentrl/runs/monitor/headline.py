@@ -41,7 +41,7 @@ def headline_metrics(line: Json) -> dict[str, str]:
     """Those of them that a line of metrics has, formatted, by name."""
     is_dpo = "margin" in line
     formatted = {}
-    for name, number_format in _FORMATS[line["phase"]].items():
+    for name, number_format in _FORMATS[line["phase"].removesuffix("_again")].items():
         if name == "accuracy" and not is_dpo:
             continue  # it only sums up the others
         if name in ("dropped", "hinted") and not line.get(name):

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 
 from agentrl.episode import Episode, Json
-from agentrl.runs.best import best_step
+from agentrl.runs.best import best_step, on_latest_tasks
 from agentrl.runs.monitor.headline import headline_metrics
 from agentrl.runs.monitor.safe_text import printable
 from agentrl.runs.monitor.sample import sample_lines
@@ -18,7 +18,7 @@ _MIN_COLUMN_WIDTH = 7
 def summary(history: Sequence[Json], sample: Episode | None, path: Path) -> str:
     """The learning curve, the evaluations, a sample episode, and where in the run folder `path` the model is."""
     steps = [line for line in history if line["phase"] == "train"]
-    evals = [line for line in history if line["phase"] == "eval"]
+    evals = on_latest_tasks(history)
 
     lines = []
     if steps:

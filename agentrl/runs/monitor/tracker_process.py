@@ -136,7 +136,7 @@ def _mirror(setup: TrackerSetup, lines: Iterable[Json]) -> None:
         for index, metrics in enumerate(lines):
             phase = metrics.pop("phase")
             step = metrics.pop("step")
-            values = {f"{phase}/{name}": value for name, value in metrics.items() if value is not None}
+            values = {f"{phase}/{name}": value for name, value in metrics.items() if isinstance(value, int | float)}
             sample = _sample_if_due(run, phase, step, setup.sample_every)
             write(TrackerEntry(index, phase, step, values, sample))
 

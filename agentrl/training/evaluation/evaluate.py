@@ -1,5 +1,6 @@
 """Evaluates a model or a file of predictions on a task file, and compares it with a baseline."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from agentrl.errors import InputError
 from agentrl.model.distributed import interrupts
 from agentrl.rollout.failures import name_tasks
 from agentrl.runs.episodes import encode
-from agentrl.runs.folder import require_unused
+from agentrl.runs.folder import claiming
 from agentrl.runs.records import RESULTS_FILE
 from agentrl.system.files.atomic import write_lines
 from agentrl.training.evaluation.prediction_files import Predictions, read_predictions, stored_results
@@ -53,10 +54,9 @@ class EvalOptions:
 def run_evaluation(config: Config, options: EvalOptions) -> Json:
     """Returns the report on the tasks of `config.data`, and writes it and the results to `options.out`."""
     out = Path(options.out).expanduser() if options.out else None
-    if out:
-        require_unused(out)
-    all_tasks = load_split(config, config.sources()[""], config.data, "data", answers=options.answers)
-    return interrupts.run(_evaluate(config, options, all_tasks, out))
+    with claiming(out) if out else contextlib.nullcontext():
+        all_tasks = load_split(config, config.sources()[""], config.data, "data", answers=options.answers)
+        return interrupts.run(_evaluate(config, options, all_tasks, out))
 
 
 async def _evaluate(config: Config, options: EvalOptions, all_tasks: Sequence[Task], out: Path | None) -> Json:

@@ -13,7 +13,7 @@ from agentrl.data.conversations import has_only_context, recorded_conversation
 from agentrl.data.conversion import ReadOptions
 from agentrl.data.pairs import as_pairs, is_pair, with_completion
 from agentrl.data.rows import HUB
-from agentrl.data.tasks import MissingColumn, read_tasks, split
+from agentrl.data.tasks import MissingColumn, SplitRule, read_tasks, split
 from agentrl.episode import Task
 from agentrl.errors import InputError
 from agentrl.rollout.instance import defines
@@ -93,7 +93,7 @@ def _load_own_split(config: Config, source: Source, name: str, mix_name: str) ->
     return tasks[: config.max_tasks]
 
 
-def load_splits(config: Config, source: Source, mix_name: str) -> TaskSplits:
+def load_splits(config: Config, source: Source, mix_name: str, split_rule: SplitRule = split) -> TaskSplits:
     train = load_split(config, source, source.data, "data", mix_name)
     if config.loss.offline:
         train = _offline_training_tasks(config, source, train)
@@ -104,7 +104,9 @@ def load_splits(config: Config, source: Source, mix_name: str) -> TaskSplits:
 
     held_out = None if config.held_out_share(source) else _load_held_out(config, source, mix_name)
     if held_out is None:
-        train, held_out = split(train, config.eval.split)
+        train, held_out = split_rule(train, config.eval.split)
+        if not train:
+            raise InputError("eval.split: all of these few prompts fall to the held-out side. Pass --eval.split 0.")
         log.info("Holding out %d of the %d rows, by eval.split.", len(held_out), len(train) + len(held_out))
     held_out = held_out[: config.eval.limit]
 
@@ -182,6 +184,12 @@ def _is_unrelated_to_env(config: Config) -> bool:
     return config.agent.is_set and config.env == Config.env and config.data != Config.data
 
 
+def _is_own_job(config: Config, source: Source) -> bool:
+    """Tasks for tools or an agent of the user's. The built-in held-out ones would measure something else."""
+    has_own_tools = bool(config.tools) or not config.tool.builtin
+    return _is_unrelated_to_env(config) or (has_own_tools and not _is_built_in(source, source.data))
+
+
 def _is_built_in(source: Source, name: str) -> bool:
     return not Path(name).is_file() and (builtin_task_folder(source.env) / f"{name}.jsonl").is_file()
 
@@ -198,7 +206,7 @@ def _load_held_out(config: Config, source: Source, mix_name: str) -> list[Task] 
         tasks = _load_own_split(config, source, source.eval, mix_name)
         if not tasks and config.eval.split:
             return None
-    elif builtin_task_folder(source.env).is_dir() and not _is_unrelated_to_env(config):
+    elif builtin_task_folder(source.env).is_dir() and not _is_own_job(config, source):
         tasks = load_split(config, source, source.eval, "eval.data", mix_name)
 
     advice = f"give {mix_name} an `eval` file" if mix_name else "pass --eval.data FILE"
