@@ -55,7 +55,7 @@ class Observation:
     """
 
     messages: Sequence[Message]
-    tools: Sequence[Tool] = ()
+    tools: Sequence[Tool | Callable[..., Any]] = ()  # a function is offered as `@tool` would describe it
     state: Json | None = None
 
 

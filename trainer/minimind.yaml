@@ -24,11 +24,11 @@ loss:
   average: episodes
 compute:
   micro_batch_tokens: 4096
+  offload: reward_model
 reward:
   terms: [format, repetition, unfinished, calls, match, answer, length, thinking]
   clip: 3.0
   model: internlm/internlm2-1_8b-reward
-  offload: true
 eval:
   every: 100
 checkpoint:

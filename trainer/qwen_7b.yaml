@@ -25,9 +25,9 @@ compute:
   precision: bf16
   micro_batch_tokens: 16384
   activation_checkpointing: true
+  offload: reference
 parallel:
   mode: fsdp
-  offload_reference: true
 sglang:
   take_turns: true
 vllm:

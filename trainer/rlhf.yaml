@@ -10,9 +10,10 @@ rollout:
   temperature: 0.8
   max_new_tokens: 48
   thinking: 0.0
+compute:
+  offload: reward_model
 reward:
   model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
-  offload: true
   skip_unfinished: true  # so a reply that never ends gets just -1
 loss:
   name: ppo

@@ -36,7 +36,7 @@ from agentrl.algorithms.losses import Loss
 from agentrl.algorithms.optimizer import schedule
 from agentrl.algorithms.probe import Probe, ProbeRow, mark_probe
 from agentrl.algorithms.step_size import SETTLING_STEPS, Fit, StepSize
-from agentrl.config.settings import AUTO, LossSettings, OptimSettings, ParallelSettings
+from agentrl.config.settings import AUTO, LossSettings, OptimSettings
 from agentrl.episode import Episode, Groups, Json
 from agentrl.model.device import download
 from agentrl.model.distributed.data_parallel import DataParallel
@@ -209,10 +209,10 @@ class Trainer(Learner):
         metrics = self._run_minibatch(batch.minibatches[0], frozen=True).metrics
         return {name: metrics[name] for name in HELD_OUT_METRICS if name in metrics}
 
-    def offload(self, settings: ParallelSettings) -> None:
-        """Keeps Adam's moments and the reference's weights on the CPU, where the settings ask for that."""
-        self.optimizer.offload = settings.offload_optimizer
-        if settings.offload_reference:
+    def offload(self, parts: Sequence[str]) -> None:
+        """Keeps Adam's moments and the reference's weights on the CPU, if they are among the `parts`."""
+        self.optimizer.offload = "optimizer" in parts
+        if "reference" in parts:
             for weight in self.reference.values():
                 self.parallel.move(weight, "cpu")
 

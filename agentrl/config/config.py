@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from agentrl.config import settings
 from agentrl.config.applications import applications, default_app_settings
-from agentrl.config.llms import ApiSettings, JudgeSettings, UserSettings, check_llm_settings
+from agentrl.config.llms import ApiSettings, JudgeSettings, ServedModelSettings, UserSettings, check_llm_settings
 from agentrl.config.settings import REPEATABLE, SWITCH, ValueRange, bounded
 from agentrl.config.teacher import TeacherSettings, check_teacher_settings
 from agentrl.errors import InputError
@@ -56,9 +56,7 @@ class Config:
     dry_run: bool = field(default=False, metadata=SWITCH)
     """Check the run, show a prompt, and estimate time and memory from a short trial. Nothing is written."""
     debug: bool = field(default=False, metadata=SWITCH)
-    """Print all episodes of one group at the first step, and then every --debug_every steps."""
-    debug_every: int = bounded(5, least=1)
-    """Number of steps between the groups that --debug prints."""
+    """Print all episodes of one group at the first step, and then at every fifth."""
     show_sample: bool = False
     """Print one episode with its reward terms at every step and every evaluation."""
     track: list[Literal["swanlab", "wandb", "tensorboard"]] = field(default_factory=list, metadata=REPEATABLE)
@@ -96,8 +94,8 @@ class Config:
     checkpoint: settings.CheckpointSettings = field(default_factory=settings.CheckpointSettings)
     tracking: settings.TrackingSettings = field(default_factory=settings.TrackingSettings)
     local: settings.LocalSettings = field(default_factory=settings.LocalSettings)
-    sglang: settings.SglangSettings = field(default_factory=settings.SglangSettings)
-    vllm: settings.VllmSettings = field(default_factory=settings.VllmSettings)
+    sglang: settings.ServerSettings = field(default_factory=settings.ServerSettings)
+    vllm: settings.ServerSettings = field(default_factory=settings.ServerSettings)
 
     def __post_init__(self) -> None:
         check_values(self)
@@ -110,8 +108,8 @@ class Config:
         for name, application in applications().items():
             if application.check_settings:
                 application.check_settings(self.apps[name], self)
-        if self.parallel.offload_parameters and self.parallel.mode != "fsdp":
-            raise InputError("parallel.offload_parameters needs --parallel.mode fsdp")
+        if "parameters" in self.compute.offload and self.parallel.mode != "fsdp":
+            raise InputError("compute.offload: parameters needs --parallel.mode fsdp")
         if self.eval.patience and not self.eval.every:
             raise InputError("eval.patience counts evaluations, so it needs an eval.every above 0")
         if self.optim.target_kl is None and self._has_automatic_rate:
@@ -174,6 +172,10 @@ class Config:
             else:
                 recipe[name] = value
         return recipe
+
+    def connection(self, model: ServedModelSettings) -> ApiSettings:
+        """How the judge, the simulated user or the teacher is reached."""
+        return dataclasses.replace(self.api, url=model.url, key_env=model.key_env, concurrency=model.concurrency)
 
     def objects(self) -> list[Given]:
         """The objects that Python has handed in."""

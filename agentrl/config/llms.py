@@ -10,8 +10,8 @@ from agentrl.errors import InputError
 
 
 @dataclass(frozen=True)
-class ApiSettings:
-    """An OpenAI-compatible API, from which agentrl eval takes the replies of --model."""
+class ServedModelSettings:
+    """Where a model is reached, if it is behind an API."""
 
     url: str | None = None
     """The base URL of an OpenAI-compatible API, such as http://HOST:PORT/v1. If unset, the model is loaded locally."""
@@ -19,6 +19,13 @@ class ApiSettings:
     """The name of the environment variable that holds the API's key. If unset, no key is sent."""
     concurrency: int = bounded(16, least=1)
     """Maximum number of requests in flight, from each rank that samples."""
+
+
+@dataclass(frozen=True)
+class ApiSettings(ServedModelSettings):
+    """An OpenAI-compatible API, from which agentrl eval takes the replies of --model. The retries and the time-out also
+    hold for a judge, a simulated user and a teacher."""
+
     retries: int = bounded(4, least=0)
     """Number of times that a request is retried after a server error or a lost connection. Waiting out a rate limit
     counts as one, however many tries it takes."""
@@ -27,7 +34,7 @@ class ApiSettings:
 
 
 @dataclass(frozen=True)
-class JudgeSettings(ApiSettings):
+class JudgeSettings(ServedModelSettings):
     """An LLM judge, which scores episodes from 0 to 1 by a rubric. Its score is the reward term judge."""
 
     model: str | None = None
@@ -41,7 +48,7 @@ class JudgeSettings(ApiSettings):
 
 
 @dataclass(frozen=True)
-class UserSettings(ApiSettings):
+class UserSettings(ServedModelSettings):
     """The simulated user of --env dialogue, who follows each task's persona."""
 
     model: str | None = None
@@ -63,7 +70,7 @@ def check_llm_settings(api: ApiSettings, judge: JudgeSettings, user: UserSetting
         raise InputError("user.model needs a value: the name of the model that plays the user")
 
 
-def check_api_settings(section: str, settings: ApiSettings) -> None:
+def check_api_settings(section: str, settings: ServedModelSettings) -> None:
     """Raises InputError. No message repeats a URL or a variable's name, where a key may stand by mistake."""
     if settings.url and not is_base_url(settings.url):
         raise InputError(

@@ -12,7 +12,7 @@ import jsonargparse
 
 from agentrl.config.config import APPS_FIELD, Config, Setting, all_settings, members
 from agentrl.config.help import format_help
-from agentrl.config.upgrade import upgraded
+from agentrl.config.upgrade import MERGED, upgraded
 from agentrl.errors import InputError, suggest
 from agentrl.system.files import strict_yaml
 from agentrl.system.files.given import FILES_FOLDER, PREFIX, Given, find_given, replace_names
@@ -150,6 +150,8 @@ def _require_known(known: KnownSettings, name: str, where: str = "") -> None:
     if any(setting.is_mapping and name.startswith(f"{setting.name}.") for setting in known.values()):
         return
 
+    if name in MERGED:
+        raise InputError(f"{where}{name} is no longer a setting. Use {MERGED[name]}.")
     in_section = [other for other in known if other.startswith(f"{name}.")]
     if in_section:
         raise InputError(f"{where}unknown setting {name}. It is a section, with {', '.join(in_section)}.")

@@ -186,8 +186,6 @@ class SandboxSettings:
     """Memory limit (address space) of each sandboxed process, in MiB."""
     processes: int = bounded(1, least=1, most=1024)
     """Maximum number of processes and threads of a sandboxed program. At 1, it can start no others."""
-    output_bytes: int = bounded(65536, least=1)
-    """Maximum output of a call of the python tool, in bytes. A call that prints more is stopped."""
 
 
 @dataclass(frozen=True)
@@ -209,8 +207,6 @@ class RewardSettings:
     """A reward model that scores replies to open-ended tasks: a Hugging Face name or a local folder."""
     trust_remote_code: bool = False
     """Allow the Python code in the reward model's repository to run. Some need it, but InternLM2's do not."""
-    offload: bool = False
-    """Move the reward model to the CPU between uses, to save GPU memory."""
     skip_unfinished: bool = False
     """Do not apply the reward model to an episode that was cut off by a limit. Otherwise it scores an empty reply."""
     batch: int = bounded(8, least=1)
@@ -366,6 +362,11 @@ class ComputeSettings:
     activation_checkpointing: bool = False
     """Save memory by recomputing each layer in the backward pass (gradient checkpointing). A pass that exceeds
     compute.micro_batch_tokens always does so."""
+    offload: list[Literal["parameters", "optimizer", "reference", "reward_model"]] = field(
+        default_factory=list, metadata=REPEATABLE
+    )
+    """What to keep in CPU memory between uses, to save GPU memory. parameters are the weights and gradients, whose
+    optimizer then runs on the CPU, and they need --parallel.mode fsdp."""
     flex_attention: bool = True
     """On CUDA, train with PyTorch's FlexAttention if it passes a self-test. Otherwise attention is computed block by
     block."""
@@ -380,12 +381,6 @@ class ParallelSettings:
     mode: Literal["ddp", "fsdp"] = "ddp"
     """With ddp, each rank holds the whole model. fsdp shards the weights, gradients, optimizer state and reference
     model across the ranks."""
-    offload_parameters: bool = False
-    """Keep the weights and gradients in CPU memory between uses, and run the optimizer there. It needs fsdp."""
-    offload_optimizer: bool = False
-    """Keep the optimizer state in CPU memory between steps, to save GPU memory."""
-    offload_reference: bool = False
-    """Keep the reference model's weights in CPU memory between uses, to save GPU memory."""
     timeout: float = bounded(120.0, above=0, most=SECONDS_PER_DAY)
     """Seconds after which a rank that does not respond ends the run. A rank that was killed is noticed at once."""
     launcher: Literal["torchrun", "ray"] = "torchrun"
@@ -484,10 +479,12 @@ class LocalSettings:
 
 @dataclass(frozen=True)
 class ServerSettings:
-    """The settings that every kind of inference server has."""
+    """The inference servers of that --engine. API keys come from SGLANG_API_KEY and SGLANG_ADMIN_API_KEY, or from
+    VLLM_API_KEY."""
 
     url: str | list[str] | None = None
-    """The URLs of running servers, separated by commas. If unset, agentrl starts its own servers."""
+    """The URLs of running servers, separated by commas, or the URL of SGLang's router.
+    If unset, agentrl starts its own servers."""
     servers: int | None = bounded(None, least=1)
     """Number of servers that agentrl starts, on loopback. If unset, one, or on CUDA one per rank of the first host.
     As Ray actors, one."""
@@ -520,17 +517,3 @@ class ServerSettings:
     def can_be_actors(self) -> bool:
         """Whether Ray would place the servers. Those that take turns with the trainer stay on its GPUs."""
         return not self.url and not self.take_turns
-
-
-@dataclass(frozen=True)
-class SglangSettings(ServerSettings):
-    """The SGLang inference engine (--engine sglang). API keys come from SGLANG_API_KEY and SGLANG_ADMIN_API_KEY."""
-
-    url: str | list[str] | None = None
-    """The URLs of running SGLang servers, separated by commas, or the URL of SGLang's router. If unset, agentrl starts
-    its own servers."""
-
-
-@dataclass(frozen=True)
-class VllmSettings(ServerSettings):
-    """The vLLM inference engine (--engine vllm). An API key comes from VLLM_API_KEY."""

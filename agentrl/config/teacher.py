@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from agentrl.config.llms import ApiSettings, check_api_settings
-from agentrl.config.settings import SECONDS_PER_DAY, CurriculumSettings, LossSettings, bounded
+from agentrl.config.llms import ServedModelSettings, check_api_settings
+from agentrl.config.settings import CurriculumSettings, LossSettings, bounded
 from agentrl.errors import InputError
 
 
 @dataclass(frozen=True)
-class TeacherSettings(ApiSettings):
+class TeacherSettings(ServedModelSettings):
     """On-policy distillation: the policy learns from a teacher's log-probabilities of the tokens that it sampled
     itself (reverse KL). The teacher's are always at temperature 1."""
 
@@ -16,8 +16,6 @@ class TeacherSettings(ApiSettings):
     """The URL of a running SGLang or vLLM server that holds the teacher. If unset, the teacher is loaded locally."""
     concurrency: int = bounded(16, least=1)
     """Maximum number of requests in flight to the teacher's server."""
-    timeout: float = bounded(300.0, above=0, most=SECONDS_PER_DAY)
-    """Seconds to wait for the server's reply to one request."""
     model: str | None = None
     """The teacher, which must have the policy's tokenizer: its name at teacher.url, or else a Hugging Face name or a
     local folder. If unset, there is no distillation."""

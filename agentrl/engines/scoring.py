@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from agentrl.config.llms import ApiSettings
 from agentrl.config.settings import ServerSettings
-from agentrl.config.teacher import TeacherSettings
 from agentrl.engines.backends import BACKENDS
 from agentrl.engines.remote.client import HttpClient, ServerKind
 from agentrl.engines.remote.protocol import ServerApi
@@ -37,7 +37,7 @@ class ModelCard:
 class ScoringServer:
     """The teacher's server. It is first asked when something is needed of it. Its methods raise `RunError`."""
 
-    def __init__(self, settings: TeacherSettings) -> None:
+    def __init__(self, settings: ApiSettings) -> None:
         # Not the keys of the servers that sample, which may be someone else's.
         variable = settings.key_env or ""
         kind = ServerKind("teacher", "a", "teacher", key_variable=variable, admin_key_variable=variable)

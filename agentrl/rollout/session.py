@@ -20,6 +20,7 @@ from agentrl.rollout.rewards.scorer import Scorer
 from agentrl.rollout.sources import ReplySource, SavedSource
 from agentrl.system.files import strict_json
 from agentrl.system.secrets import redacted
+from agentrl.tools.in_process import as_tools
 from agentrl.tools.state import ToolState
 
 
@@ -110,7 +111,7 @@ class EnvSession:
             strict_json.dumps(observation.state)  # or each tool call would fail, as if by the model's fault
             self._state.values = observation.state
         self.messages = redacted(list(observation.messages))
-        self.tools = redacted(tuple(tool.schema() for tool in observation.tools))
+        self.tools = redacted(tuple(tool.schema() for tool in as_tools(observation.tools)))
 
     async def _answer(self, reply: Reply, turn: Turn) -> StopReason | None:
         """Takes a reply, and says whether the episode ends with it. One that was cut off ends it unanswered."""

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from agentrl.chat.codec import describe_length
 from agentrl.chat.hints import Hint
 from agentrl.chat.template import Chat
 from agentrl.config.settings import RolloutSettings
@@ -89,8 +90,9 @@ class PromptTooLong(InputError):
     @classmethod
     def of(cls, task: Task, length: int, limits: RolloutSettings) -> "PromptTooLong":
         return cls(
-            f"the prompt of task {task.id} is too long: {length} tokens, of {limits.max_tokens} for the "
-            "episode. Shorten it, or raise --rollout.max_tokens as far as the model and the server allow."
+            f"the prompt of task {task.id} is too long: {describe_length(length, limits.max_tokens)} tokens, of "
+            f"{limits.max_tokens} for the episode. Shorten it, or raise --rollout.max_tokens as far as the model and "
+            "the server allow."
         )
 
 

@@ -31,11 +31,9 @@ HARMLESS_PREFIXES = (
     "parallel.",
     "tool.workers",
     "rollout.timeout",
-    *(
-        f"{llm}.{name}"
-        for llm in ("judge", "user", "teacher")
-        for name in ("key_env", "concurrency", "retries", "timeout")
-    ),
+    *(f"{llm}.{name}" for llm in ("judge", "user", "teacher") for name in ("key_env", "concurrency")),
+    "api.",
+    "compute.offload",
 )
 # Settings that start like this can never change, because the checkpoint would not fit.
 FIXED_PREFIXES = ("model", "template", "lora.")

@@ -30,6 +30,10 @@ class ConnectionLost(Exception):
     """The worker must be replaced, which starts or connects to the server again."""
 
 
+class ServerDown(ConnectionLost):
+    """The call never arrived, so its failure is not the model's doing."""
+
+
 def connect(label: str, server: Json, timeout: float, stack: contextlib.ExitStack) -> list[ToolHandler]:
     """Start or connect to an MCP server, and return a handler for each of its tools.
 
@@ -93,7 +97,7 @@ class _Connection:
             except _NotDelivered:
                 self.close()
                 time.sleep(RECONNECT_SECONDS)
-        raise ConnectionLost(f"could not reach the tool's server for {self._timeout:g} seconds")
+        raise ServerDown(f"could not reach the tool's server for {self._timeout:g} seconds")
 
     def close(self) -> None:
         self._client = None

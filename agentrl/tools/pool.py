@@ -93,6 +93,8 @@ class WorkerPool:
         else:
             self._idle.put(worker)
 
+        if response.get("undelivered"):
+            raise RunError(f"{name}: {response['error']}")
         if "error" in response:
             raise ToolError(response["error"])
         return response

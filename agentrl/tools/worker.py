@@ -3,9 +3,9 @@
 It reads one line of JSON from stdin, and answers with one on stdout:
 
     first:  {"sources", "timeout"}          ->  {"tools"} or {"error"}
-    then:   {"name", "arguments", "state"}  ->  {"result", "state"} or {"error", "retire"}
+    then:   {"name", "arguments", "state"}  ->  {"result", "state"} or {"error", "retire", "undelivered"}
 
-With `retire`, the worker asks to be replaced.
+With `retire`, the worker asks to be replaced. An `undelivered` call has not reached its tool.
 """
 
 import contextlib
@@ -86,7 +86,8 @@ def _run_call(handler: ToolHandler, arguments: Json, state: Json) -> Json:
         return response
     except Exception as error:
         message = _error_message(error)[:MAX_RESULT_CHARS]
-        return {"error": message, "retire": isinstance(error, mcp_client.ConnectionLost)}
+        is_lost, is_down = isinstance(error, mcp_client.ConnectionLost), isinstance(error, mcp_client.ServerDown)
+        return {"error": message, "retire": is_lost, "undelivered": is_down}
 
 
 def _error_message(error: Exception) -> str:

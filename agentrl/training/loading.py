@@ -172,4 +172,4 @@ def _trainable(policy: "Policy", config: Config, ranks: Ranks) -> "Policy":
     from agentrl.model.distributed.fsdp import ShardedPolicy
 
     samples_or_saves = config.engine == "local" or ranks.is_lead
-    return ShardedPolicy(policy, config.compute, config.parallel, ranks, keep_plain=samples_or_saves)
+    return ShardedPolicy(policy, config.compute, ranks, keep_plain=samples_or_saves)

@@ -202,7 +202,7 @@ def _build_trainer(config: Config, policy: "Policy", ranks: Ranks) -> "Trainer":
     trainer = Trainer(
         policy, make_loss(loss), loss, config.optim, config.steps, temperature, critic, DataParallel(ranks), solved
     )
-    trainer.offload(config.parallel)
+    trainer.offload(config.compute.offload)
     return trainer
 
 
@@ -213,7 +213,7 @@ def _warm_start_config(config: Config) -> Config:
         config.optim, lr=warm_start.lr, final_lr_ratio=warm_start.final_lr_ratio, warmup=0, epochs=1, minibatch=0
     )
     loss = LossSettings("sft", moe_aux=config.loss.moe_aux)
-    return Config(steps=warm_start.num_steps, loss=loss, optim=optim, parallel=config.parallel)
+    return Config(steps=warm_start.num_steps, loss=loss, optim=optim, compute=config.compute, parallel=config.parallel)
 
 
 @contextlib.contextmanager

@@ -11,5 +11,5 @@ GOLD = {"calls": (Call("calculate_math", {"expression": "6 * 7"}),), "answers": 
 RIGHT_CALL = call("calculate_math", expression="6 * 7")  # as the model writes it
 
 
-def reward_model(name, **settings):
-    return RewardModel(RewardSettings(model=str(name), **settings), torch.device("cpu"), torch.float32)
+def reward_model(name, offload=False, **settings):
+    return RewardModel(RewardSettings(model=str(name), **settings), torch.device("cpu"), torch.float32, offload)

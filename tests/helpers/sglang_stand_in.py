@@ -7,7 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple
 
-from agentrl.config.settings import SglangSettings
+from agentrl.config.settings import ServerSettings
 from agentrl.engines.remote import retries
 from agentrl.engines.remote.opening import open_remote_engine
 from agentrl.engines.sglang.backend import SglangBackend
@@ -164,6 +164,6 @@ def running_stand_in(policy, script=()):
 def engine_on(servers, policy, folder, **settings):
     """An engine whose `servers` have version 0 of the policy's weights."""
     urls = ", ".join(server.url for server in servers)
-    with open_remote_engine(SglangBackend(SglangSettings(url=urls, **settings)), policy, 2048, folder) as engine:
+    with open_remote_engine(SglangBackend(ServerSettings(url=urls, **settings)), policy, 2048, folder) as engine:
         asyncio.run(engine.update_weights(policy, 0))
         yield engine

@@ -6,9 +6,10 @@ import shutil
 import uuid
 from pathlib import Path
 
+import filelock
+
 from agentrl.errors import InputError
 from agentrl.system.files.atomic import remove
-from agentrl.system.locks import lock_exclusively
 
 MAX_NAME_BYTES = 200
 
@@ -24,11 +25,11 @@ class WeightsStore:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.expanduser().resolve()
+        self._lock = filelock.FileLock(self.folder / ".lock", thread_local=False)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._lock_file = (self.folder / ".lock").open("a")
-            lock_exclusively(self._lock_file)
-        except BlockingIOError:
+            self._lock.acquire(blocking=False)
+        except filelock.Timeout:
             raise InputError(f"out: another process is using {self.folder}") from None
         except OSError as error:
             raise InputError(f"out: cannot keep states in {self.folder}: {error.strerror}") from None
@@ -68,4 +69,4 @@ class WeightsStore:
     def close(self) -> None:
         """Delete the scratch folders, and let another server have the store."""
         remove(self._scratch)
-        self._lock_file.close()
+        self._lock.release()

@@ -17,6 +17,7 @@ from agentrl.engines.engine import SamplingParams
 from agentrl.engines.local.engine import LocalEngine
 from agentrl.episode import Json, Message, Reply
 from agentrl.errors import InputError, RunError
+from agentrl.model.context import load_context
 from agentrl.model.loading import choose_device, load_model
 from agentrl.model.policy import Policy, Row
 from agentrl.system.files import strict_json
@@ -33,9 +34,9 @@ class LocalLlm:
         tokenizer.chat_template = tokenizer.chat_template or read_template("chatml")
         self._name = name
         self._render = TemplateRenderer(tokenizer, datetime.now())
-        self._codec = Codec(tokenizer)
-        stop_ids, self._context = load_limits(name)
-        self._stop_ids = frozenset({tokenizer.eos_token_id, *stop_ids})
+        self._context = load_context(name)
+        self._codec = Codec(tokenizer, self._context)
+        self._stop_ids = frozenset({tokenizer.eos_token_id, *load_limits(name).stop_ids})
 
         device, dtype = choose_device(compute)
         weights = load_model(name, dtype).to(device)  # a Policy would keep its own in fp32, to train them

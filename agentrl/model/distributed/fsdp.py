@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
-from agentrl.config.settings import ComputeSettings, ParallelSettings
+from agentrl.config.settings import ComputeSettings
 from agentrl.errors import InputError
 from agentrl.model import loading
 from agentrl.model.distributed import shards
@@ -43,15 +43,12 @@ class ShardedPolicy(Policy):
     A rank that does none of those passes `keep_plain=False`, which frees that policy's weights.
     """
 
-    def __init__(
-        self, plain: Policy, compute: ComputeSettings, parallel: ParallelSettings, ranks: Ranks, keep_plain: bool = True
-    ) -> None:
+    def __init__(self, plain: Policy, compute: ComputeSettings, ranks: Ranks, keep_plain: bool = True) -> None:
         vars(self).update(vars(plain))  # in place of `Policy.__init__`, which would load and probe the model again
         self._plain = plain
         self._keeps_plain = keep_plain
         self._plain_is_current = True
         self._sharded_compute = compute
-        self._parallel = parallel
         self._ranks = ranks
 
         self.device, _ = loading.choose_device(compute)
@@ -70,7 +67,7 @@ class ShardedPolicy(Policy):
     def _shard_model(self) -> Any:
         """Shard each decoder layer as a unit, and all other weights as the root's. Returns the root."""
         options: dict[str, Any] = {"mesh": init_device_mesh(self.device.type, (self._ranks.world_size,))}
-        if self._parallel.offload_parameters:
+        if "parameters" in self._sharded_compute.offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.device.type == "cuda")
 
         precision = MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -83,7 +80,7 @@ class ShardedPolicy(Policy):
 
     def wrap_like(self, other: Policy) -> Policy:
         """Another policy, sharded as this one is. It can only be trained: no plain copy of it is kept."""
-        return ShardedPolicy(other, self._sharded_compute, self._parallel, self._ranks, keep_plain=False)
+        return ShardedPolicy(other, self._sharded_compute, self._ranks, keep_plain=False)
 
     def mark_updated(self) -> None:
         """Note that the plain policy's weights are out of date."""

@@ -12,6 +12,7 @@ from agentrl.environment import Endpoint
 from agentrl.episode import Task
 from agentrl.errors import InputError, brief, user_traceback
 from agentrl.rollout.agents.programs import STOP_SECONDS, AgentCrashed, WaitForAgent
+from agentrl.system.secrets import redacted
 from agentrl.system.timeouts.faults import CallFault, CallTimeout
 from agentrl.system.timeouts.supervisor import Supervisor
 from agentrl.tools.functions import to_json_value
@@ -55,7 +56,8 @@ class AgentObject:
     async def _play(self, task: Task, endpoint: Endpoint) -> Any:
         supervisor = Supervisor(self._timeout)
         try:
-            return to_json_value(await supervisor.call("the agent", self._function, task, endpoint, may_wait=True))
+            result = await supervisor.call("the agent", self._function, task, endpoint, may_wait=True)
+            return redacted(to_json_value(result))
         except Exception as error:
             reason = str(error) if isinstance(error, CallFault) else brief(error)
             raise AgentCrashed(reason, user_traceback(error)) from None

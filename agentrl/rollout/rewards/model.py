@@ -13,6 +13,7 @@ from agentrl.chat.loading import load_pretrained, split_revision
 from agentrl.config.settings import RewardSettings
 from agentrl.episode import Episode, Json, StopReason
 from agentrl.errors import Failure, InputError, RunError, brief
+from agentrl.model.context import rope_threshold
 from agentrl.model.loading import restore_computed_buffers
 from agentrl.model.support import has_own_code
 from agentrl.rollout.rewards import internlm2
@@ -27,16 +28,18 @@ DEFAULT_MAX_TOKENS = 4096  # for a model whose config gives no limit
 class RewardModel:
     """A sequence classifier as a reward term. Call it with episodes to get their scores.
 
-    With `settings.offload`, the model waits on the CPU and is on `device` only while it scores.
+    With `offload`, the model waits on the CPU and is on `device` only while it scores.
     """
 
     name = MODEL_TERM
     may_have_parts = False
 
-    def __init__(self, settings: RewardSettings, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, settings: RewardSettings, device: torch.device, dtype: torch.dtype, offload: bool = False
+    ) -> None:
         self._skip_unfinished = settings.skip_unfinished
         self._device = device
-        self._idle_device = torch.device("cpu") if settings.offload else device
+        self._idle_device = torch.device("cpu") if offload else device
 
         with explain_reward_load_errors(settings.model):
             model, self._tokenizer = _load(str(settings.model), settings.trust_remote_code, dtype)
@@ -48,7 +51,7 @@ class RewardModel:
 
         self._tokenizer.truncation_side = "left"  # the reply comes last, and must survive
         self._tokenizer.padding_side = "right"
-        max_positions = getattr(config, "max_position_embeddings", DEFAULT_MAX_TOKENS)
+        max_positions = rope_threshold(config) or getattr(config, "max_position_embeddings", DEFAULT_MAX_TOKENS)
         self._max_tokens = min(self._tokenizer.model_max_length, max_positions)
 
         # A decoder finds a row's last token by the pad id. Unless it and its tokenizer agree on one, rows go singly.

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+DEBUG_EVERY = 5  # steps
+
 
 class Recorder:
     """Records and shows what a run does. Of several ranks, only the lead has one."""
@@ -62,7 +64,7 @@ class Recorder:
             log.warning("%s", warning)
         if self._config.show_sample:
             self._show_sample(groups)
-        if advantages and self._config.debug and (step == 1 or step % self._config.debug_every == 0):
+        if advantages and self._config.debug and (step == 1 or step % DEBUG_EVERY == 0):
             self._show_group(f"{phase}-{step}", groups, advantages)
         return line
 

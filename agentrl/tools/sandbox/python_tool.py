@@ -13,6 +13,7 @@ PARAMETERS = {"type": "object", "properties": {"code": {"type": "string"}}, "req
 
 # Runs the model's code. As in a notebook, the value of a last expression is printed.
 # Its output is what the code printed, then _MARK and the error if there was one, and at last _MARK again.
+MAX_OUTPUT_BYTES = 65536  # a call that prints more is stopped
 _MARK = "\0"
 _PROGRAM = r"""
 import ast, json, os, random, sys
@@ -51,7 +52,7 @@ def open_python(sandbox: Sandbox, workers: int) -> Iterator[Tool]:
         with sandbox.started(_PROGRAM) as guest:
             running.add(guest)
             try:
-                return _execute(guest, code, sandbox.settings.output_bytes)
+                return _execute(guest, code, MAX_OUTPUT_BYTES)
             finally:
                 running.discard(guest)
 

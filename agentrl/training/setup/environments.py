@@ -19,7 +19,7 @@ from agentrl.system.files.modules import load_function, names_function
 from agentrl.training.setup.env_args import constructor_arguments, user_parameter
 from agentrl.training.setup.env_classes import FoundEnv, find_environment, load_environment, own_terms
 from agentrl.training.setup.llms import load_judge, load_user
-from agentrl.training.setup.toolbox import Toolbox
+from agentrl.training.setup.toolbox import Toolbox, open_toolbox
 
 
 def env_factory(source: Source, tools: Sequence[Tool] = ()) -> Callable[[], Environment]:
@@ -70,7 +70,7 @@ def open_env_specs(config: Config, samples: bool = True) -> Iterator[dict[str, E
     later_terms = [JUDGE_TERM] if config.judge.model else []
     check_weights([make_scorer(name, ()) for name in found], later_terms)
 
-    with contextlib.closing(Toolbox(config)) as toolbox:
+    with open_toolbox(config) as toolbox:
         tools = {name: _tools_of(env, config, toolbox) for name, env in found.items()}
         judge = load_judge(config)
         make_user = load_user(config) if needs_user else None
@@ -87,7 +87,7 @@ def open_env_specs(config: Config, samples: bool = True) -> Iterator[dict[str, E
 @contextlib.contextmanager
 def open_env_tools(config: Config) -> Iterator[Sequence[Tool]]:
     """The tools that the settings give their environment, for use outside an episode."""
-    with contextlib.closing(Toolbox(config)) as toolbox:
+    with open_toolbox(config) as toolbox:
         yield _tools_of(find_environment(config.env), config, toolbox)
 
 
@@ -117,4 +117,4 @@ def _load_reward_model(config: Config) -> Term | None:
     from agentrl.rollout.rewards.model import RewardModel
 
     device, dtype = choose_device(config.compute)
-    return RewardModel(config.reward, device, dtype)
+    return RewardModel(config.reward, device, dtype, offload="reward_model" in config.compute.offload)

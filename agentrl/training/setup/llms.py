@@ -43,13 +43,13 @@ def load_judge(config: Config) -> Judge | None:
     if not settings.model:
         return None
     rubric = _read_rubric(settings.rubric) if settings.rubric else DEFAULT_RUBRIC
-    llm = load_llm("judge", settings, settings.model, config.compute)
+    llm = load_llm("judge", config.connection(settings), settings.model, config.compute)
     return Judge(llm, rubric, settings, config.group, config.seed)
 
 
 def load_user(config: Config) -> Callable[[str], SimulatedUser]:
     """Makes an episode's simulated user from its seed."""
-    llm = load_llm("user", config.user, config.user.model or "", config.compute)
+    llm = load_llm("user", config.connection(config.user), config.user.model or "", config.compute)
     return functools.partial(LlmUser, llm, config.user)
 
 

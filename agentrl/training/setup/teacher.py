@@ -40,7 +40,7 @@ def check_teacher(config: Config) -> str:
 
     from agentrl.engines.scoring import ScoringServer
 
-    with contextlib.closing(ScoringServer(config.teacher)) as server:
+    with contextlib.closing(ScoringServer(config.connection(config.teacher))) as server:
         try:
             _check_server(config, name, server)
         except RunError as error:
@@ -65,7 +65,8 @@ def open_teacher(config: Config, tokenizer: Any, ranks: Ranks) -> Iterator["Teac
         if settings.url:
             from agentrl.engines.scoring import ScoringServer
 
-            score_rows = stack.enter_context(contextlib.closing(ScoringServer(settings))).score_rows
+            server = ScoringServer(config.connection(settings))
+            score_rows = stack.enter_context(contextlib.closing(server)).score_rows
         else:
             log.info("Loading %s as the teacher.", settings.model)
             with _naming_the_teacher():

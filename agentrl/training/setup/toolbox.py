@@ -2,15 +2,16 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from agentrl.config.applications import applications
-from agentrl.config.config import Config
+from agentrl.config.config import Config, all_settings
 from agentrl.environment import Tool
 from agentrl.errors import InputError
 from agentrl.system.files.given import given_object, is_given
+from agentrl.system.secrets import guarding
 from agentrl.tools.in_process import AnyTool, as_tools
 from agentrl.tools.plugins import open_tools
 from agentrl.tools.sandbox.box import Sandbox, open_sandbox
@@ -84,3 +85,11 @@ class Toolbox:
         if self._sandbox is None:
             self._sandbox = open_sandbox(self._config.sandbox)
         return self._sandbox
+
+
+@contextlib.contextmanager
+def open_toolbox(config: Config) -> Iterator[Toolbox]:
+    """For the block in which episodes are played. The run's keys reach none of its tools, agents and messages."""
+    keys = [setting.value for setting in all_settings(config) if setting.name.endswith(".key_env") and setting.value]
+    with guarding(keys), contextlib.closing(Toolbox(config)) as toolbox:
+        yield toolbox

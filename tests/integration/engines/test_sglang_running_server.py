@@ -7,7 +7,7 @@ import pytest
 import requests
 import torch
 
-from agentrl.config.settings import SglangSettings
+from agentrl.config.settings import ServerSettings
 from agentrl.engines.remote.identity import ModelIdentity
 from agentrl.engines.remote.pool import ServerPool
 from agentrl.engines.remote.retries import ServerUnreachable
@@ -40,7 +40,7 @@ def key_in_environment(monkeypatch):
 
 @pytest.fixture
 def client(url, key_in_environment):
-    with contextlib.closing(SglangBackend(SglangSettings()).new_client(url)) as opened:
+    with contextlib.closing(SglangBackend(ServerSettings()).new_client(url)) as opened:
         yield opened
 
 

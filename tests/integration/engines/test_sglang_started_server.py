@@ -8,7 +8,7 @@ import subprocess
 import psutil
 import pytest
 
-from agentrl.config.settings import SglangSettings
+from agentrl.config.settings import ServerSettings
 from agentrl.engines.remote.backend import GIB, GpuPlace
 from agentrl.engines.sglang.backend import SglangBackend
 from agentrl.engines.sglang.flags import server_flags
@@ -119,7 +119,7 @@ print(args.enable_fp32_lm_head, args.mem_fraction_static, args.base_gpu_id, args
 
 
 def test_sglangs_own_parser_takes_the_flags_for_a_gpu(sglang_python, tiny, tmp_path):
-    settings = SglangSettings(weights="adapter", take_turns=True)
+    settings = ServerSettings(weights="adapter", take_turns=True)
     flags = server_flags(settings, make_policy(tiny()), tmp_path, GpuPlace(2, 64 * GIB, 80 * GIB), 99)
     script = f"import runpy; runpy.run_path({str(SglangBackend.launcher)!r})['adapt_to_cpu']()" + PARSE_FLAGS
     process = subprocess.run([sglang_python, "-P", "-c", script, *flags], capture_output=True, text=True)

@@ -12,7 +12,7 @@ import pytest
 import requests
 import torch
 
-from agentrl.config.settings import VllmSettings
+from agentrl.config.settings import ServerSettings
 from agentrl.engines.engine import SamplingParams
 from agentrl.engines.remote.backend import GIB, GpuPlace
 from agentrl.engines.remote.protocol import GenerationRequest
@@ -129,7 +129,7 @@ def running_requests(url):
 
 
 def test_an_aborted_reply_is_never_taken_for_a_whole_one(url):
-    backend = VllmBackend(VllmSettings())
+    backend = VllmBackend(ServerSettings())
     request = GenerationRequest("ours", (5, 6), SamplingParams(1.0, 1000, frozenset()), adapter=None)
 
     async def abort_in_mid_reply(api):
@@ -218,7 +218,7 @@ print(json.dumps({
 def test_vllms_own_code_reads_our_gpu_flags_and_broadcast_requests(vllm_python, tiny, tmp_path, monkeypatch):
     monkeypatch.delenv("VLLM_API_KEY")
     monkeypatch.setattr(broadcast, "Communicator", RecordingCommunicator)
-    backend = VllmBackend(VllmSettings(weights="broadcast", take_turns=True, args=["-tp", "2"]))
+    backend = VllmBackend(ServerSettings(weights="broadcast", take_turns=True, args=["-tp", "2"]))
     policy = make_policy(tiny("tied"))
     with broadcast_stand_in(policy) as server, contextlib.closing(backend.new_client(server.url)) as client:
         transfer = backend.transfer(tmp_path, torch.device("cpu"))

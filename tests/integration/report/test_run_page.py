@@ -5,12 +5,12 @@ import json
 import re
 import shutil
 
+import filelock
 import pytest
 import requests
 from playwright.sync_api import expect
 
 from agentrl.report.trees import MAX_DETAILED_EPISODES
-from agentrl.system.locks import lock_exclusively
 from tests.helpers.browser import open_page, watching
 from tests.helpers.files import read_lines, write_rows
 from tests.helpers.replays import HOSTILE_AS_SHOWN, write_scripted_run
@@ -300,8 +300,7 @@ def test_the_report_on_100_000_episodes_stays_small_and_says_what_it_leaves_out(
 
 def test_watch_follows_a_run_and_lists_all_of_a_step_of_a_large_one(run, browser, monkeypatch):
     monkeypatch.setattr("agentrl.report.index.MAX_ROWS", 10)
-    with (run / ".lock").open() as lock, watching(run) as url, open_page(browser, url) as page:
-        lock_exclusively(lock)
+    with filelock.FileLock(run / ".lock"), watching(run) as url, open_page(browser, url) as page:
         expect(page.locator("#status")).to_contain_text("still running")
         open_episode(page, "train-1-0-1")
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from agentrl import Call, run_calls
-from agentrl.errors import InputError
+from agentrl.errors import InputError, RunError
 from tests.helpers.processes import alive, wait_until
 from tests.helpers.tooling import call_tool, open_plugin
 
@@ -291,3 +291,19 @@ def test_calls_go_on_after_a_server_restarts_and_none_runs_twice(tmp_path, kind)
     assert notes.read_text().split() == ["first", "idle", "restarted", "starting", "crash"]
     if kind == "sessions":
         assert output.read_text().count('"POST /mcp HTTP/1.1" 404') >= 2
+
+
+def test_a_call_that_reaches_no_server_is_not_the_models_mistake(tmp_path):
+    (tmp_path / "server.py").write_text(RESTARTING_SERVER)
+    port = free_port()
+    command = [sys.executable, tmp_path / "server.py", str(port), "newest", tmp_path / "notes"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
+        try:
+            wait_until(lambda: is_listening(port))
+            with open_plugin(f"http://127.0.0.1:{port}/mcp", timeout=5, workers=1) as tools:
+                server.kill()
+                server.wait()
+                with pytest.raises(RunError, match="note: could not reach the tool's server"):
+                    call_tool(tools, "note", word="lost")
+        finally:
+            server.kill()

@@ -30,7 +30,7 @@ VARIANTS = {
     "full_bf16": (
         "mixed_windows",
         "--compute.precision=bf16 --lora.rank=0 --optim.lr=1e-3 --loss.name=gspo --compute.micro_batch_tokens=40 "
-        "--parallel.offload_optimizer=true --parallel.offload_reference=true --reward.offload=true",
+        "--compute.offload=optimizer --compute.offload=reference --compute.offload=reward_model",
     ),
     "ppo_off_the_tree": ("softcap", "--compute.precision=bf16 --loss.name=ppo"),
 }

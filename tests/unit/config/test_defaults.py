@@ -81,3 +81,16 @@ def test_a_stored_mix_keeps_the_reward_of_each_environment(tmp_path):
     (tmp_path / "run.json").touch()
     config = parse_config([], base=tmp_path / "config.yaml")
     assert ([source.terms for source in config.mix], config.reward.terms) == ([MINIMIND_TERMS, None], None)
+
+
+def test_a_stored_run_keeps_the_values_of_settings_that_were_merged(tmp_path):
+    recipe = yaml.safe_load((STORED / "v3-auto/config.yaml").read_text())
+    recipe["parallel"]["offload_optimizer"] = recipe["reward"]["offload"] = True
+    recipe["judge"] |= {"url": "http://127.0.0.1/v1", "model": "judge", "retries": 9, "timeout": 7.0}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(recipe))
+    (tmp_path / "run.json").touch()
+    config = parse_config([], base=tmp_path / "config.yaml")
+    assert (config.compute.offload, config.api.retries, config.api.timeout) == (["optimizer", "reward_model"], 9, 7)
+
+    with pytest.raises(InputError, match=r"judge.retries is no longer a setting. Use --api.retries"):
+        parse_config(["--judge.retries=1"])

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from agentrl.config.settings import VllmSettings
+from agentrl.config.settings import ServerSettings
 from agentrl.engines.engine import SamplingParams
 from agentrl.engines.remote.backend import GIB, GpuPlace
 from agentrl.engines.remote.protocol import GenerationRequest
@@ -25,7 +25,7 @@ RESET = "/reset_prefix_cache?reset_running_requests=true"
 @contextlib.contextmanager
 def staged(policy, folder, weights, failures=None):
     """A transfer with staged weights, a server and its client."""
-    backend = VllmBackend(VllmSettings(weights=weights))
+    backend = VllmBackend(ServerSettings(weights=weights))
     transfer = backend.transfer(folder / "weights", torch.device("cpu"))
     transfer.stage(policy, "new")
     with broadcast_stand_in(policy, failures) as server, contextlib.closing(backend.new_client(server.url)) as client:
@@ -141,10 +141,10 @@ def test_settings_that_cannot_work_are_named_before_the_model_loads(cli, tiny, t
 
 @pytest.mark.parametrize(("rank", "limit"), [(4, "8"), (32, "32"), (33, "64")])
 def test_the_limit_of_ranks_is_one_that_vllm_accepts(tiny, tmp_path, rank, limit):
-    flags = VllmBackend(VllmSettings(weights="adapter")).server_flags(make_policy(tiny(), rank), tmp_path, None, 99)
+    flags = VllmBackend(ServerSettings(weights="adapter")).server_flags(make_policy(tiny(), rank), tmp_path, None, 99)
     assert flags[flags.index("--max-lora-rank") + 1] == limit
 
 
 def test_a_share_of_the_gpu_that_is_not_free_is_refused(tiny, tmp_path):
     with pytest.raises(InputError, match=r"vllm\.memory: the server would take 32\.0 GiB"):
-        VllmBackend(VllmSettings()).server_flags(make_policy(tiny()), tmp_path, GpuPlace(0, 20 * GIB, 80 * GIB), 99)
+        VllmBackend(ServerSettings()).server_flags(make_policy(tiny()), tmp_path, GpuPlace(0, 20 * GIB, 80 * GIB), 99)

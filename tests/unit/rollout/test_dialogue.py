@@ -20,7 +20,7 @@ OPENING = {"role": "user", "content": "What is 6 times my number?"}
 def play_dialogue(user_words, replies, task, turns=6):
     """The episode, and the requests that the user's API got."""
     with chat_api(user_words) as api:
-        config = parse_config(["--env=dialogue", f"--user.url={api.url}", "--user.model=u", "--user.retries=0"])
+        config = parse_config(["--env=dialogue", f"--user.url={api.url}", "--user.model=u", "--api.retries=0"])
         with open_env_specs(config) as env_specs:
             runner = make_runner(turns=turns, max_tokens=9000)
             runner.env_specs.update(env_specs)
@@ -80,7 +80,7 @@ def test_a_user_that_fails_costs_its_episodes_and_a_replay_asks_no_user(cli, ter
         return fault if body["messages"][0]["content"].endswith("No. 0") else f"Say {len(api.bodies)}, {KEY}"
 
     with chat_api(answer) as api:
-        user = [f"--user.url={api.url}", "--user.model=u", "--user.key_env=USER_KEY", "--user.retries=0"]
+        user = [f"--user.url={api.url}", "--user.model=u", "--user.key_env=USER_KEY", "--api.retries=0"]
         status, _, err = cli(*dialogue_flags(tmp_path, terse, rows=3), *user)
 
     assert status == 0, err

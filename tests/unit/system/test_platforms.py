@@ -8,7 +8,7 @@ from importlib import metadata
 import pytest
 import torch
 
-from agentrl.config.settings import ParallelSettings, SandboxSettings, SglangSettings
+from agentrl.config.settings import ParallelSettings, SandboxSettings, ServerSettings
 from agentrl.engines.remote.installs import find_python
 from agentrl.engines.sglang.backend import SglangBackend
 from agentrl.errors import InputError
@@ -70,7 +70,7 @@ def test_what_needs_linux_says_so(monkeypatch, platform):
     with pytest.raises(InputError, match="model's code needs Linux"):
         open_sandbox(SandboxSettings())
     with pytest.raises(InputError, match="SGLang server needs Linux"):
-        find_python(SglangBackend(SglangSettings()))
+        find_python(SglangBackend(ServerSettings()))
     with pytest.raises(InputError, match="processes needs Linux"), open_ranks(ParallelSettings(mode="fsdp"), "cpu"):
         pass
 

@@ -11,11 +11,15 @@ from urllib.parse import quote
 
 import pytest
 
-from agentrl import Environment, Observation, Step, Tool
+import agentrl
+from agentrl import Call, Environment, Observation, Step, Tool, run_calls
 from agentrl.errors import RunError
 from agentrl.system.secrets import OWN_KEYS, child_environment, copy_redacted, guarding, redacted
 from tests.helpers.agents import as_command, play_agent
+from tests.helpers.chat_api import chat_api
 from tests.helpers.episodes import make_runner, play
+from tests.helpers.files import contents
+from tests.helpers.library import toy_keywords
 from tests.helpers.tooling import call_tool, open_plugin, write_unruly_plugin
 
 JUDGE = "THE_JUDGES"  # a name that does not look secret
@@ -194,3 +198,37 @@ def test_a_stray_client_has_neither_the_users_key_nor_an_address(tmp_path, secre
     """
     [[episode]] = play_agent(tmp_path, body, itertools.repeat("Hi."))
     assert (episode.answer, episode.state["cause"]) == ("none", "UnsupportedProtocol")
+
+
+SHELL_TOOL = """
+import os, agentrl
+
+@agentrl.tool
+def variable(name: str) -> str:
+    return os.environ.get(name, "unset")
+"""
+
+
+def test_a_run_guards_the_key_that_its_settings_name(terse, tmp_path, monkeypatch):
+    monkeypatch.setenv(JUDGE, "a-key-of-the-judges")
+    (tmp_path / "shell.py").write_text(SHELL_TOOL)
+
+    def in_process(name: str) -> str:
+        return os.environ[name]
+
+    class Asking(Environment):
+        def reset(self, task):
+            return Observation(task.messages, [*self.tools, in_process])
+
+        async def step(self, reply):
+            calls = [Call(name, {"name": JUDGE}) for name in ("variable", "in_process")]
+            return Step(await run_calls(calls, [*self.tools, in_process]), done=True)
+
+    with chat_api(lambda body: '{"reason": "Fine.", "score": 0.5}') as api:
+        keywords = {"env": Asking, "tools": [tmp_path / "shell.py"], "tool": {"builtin": False}, "template": "chatml"}
+        keywords |= {"judge": {"model": "m", "url": api.url, "key_env": JUDGE}, "eval": {"every": 0}, "rollout": {}}
+        run = agentrl.train(**toy_keywords(terse, tmp_path / "run", steps=1, batch=1, **keywords))
+
+    results = {tuple(message["content"] for message in episode.messages[-2:]) for episode in run.episodes()}
+    assert results == {("unset", f"${JUDGE}")}
+    assert "a-key-of" not in str(contents(run.folder))

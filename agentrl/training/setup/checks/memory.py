@@ -56,12 +56,12 @@ def count_parameters(model_config: Any, trust_remote_code: bool) -> int:
 
 def bytes_per_parameter(config: Config, dtype: torch.dtype) -> float:
     """What stays on the device through an update. Adapters are too small to count."""
-    if config.parallel.offload_parameters:
+    if "parameters" in config.compute.offload:
         return 0
     if config.lora.rank:
         return NF4_BYTES if config.lora.quantize else dtype.itemsize
 
     copies = 4  # the weight, its gradient and Adam's two moments, which even offloading brings back for the step
-    if config.loss.beta and not config.parallel.offload_reference:
+    if config.loss.beta and "reference" not in config.compute.offload:
         copies += 1
     return copies * FP32_BYTES

@@ -23,7 +23,7 @@ from tests.helpers.processes import alive, wait_until
 from tests.helpers.runs import SLOW_ENV, record, toy_flags
 
 FSDP = "--parallel.mode=fsdp"
-OFFLOAD = [f"--parallel.offload_{part}=true" for part in ("optimizer", "reference")]
+OFFLOAD = [f"--compute.offload={part}" for part in ("optimizer", "reference")]
 # With these, Adam's first moment is the gradient of the last update, and steps are proportional to gradients.
 CASES = {
     "uneven": "--batch=3 --warm_start.steps=1 --loss.beta=0.1 --compute.micro_batch_tokens=90",
@@ -70,7 +70,7 @@ def runs(tiny, terse, tmp_path_factory):
             [*flags, *OFFLOAD, f"--out={folder}/{name}-ddp"],
             [*flags, *OFFLOAD, FSDP, f"--out={folder}/{name}-fsdp"],
         ]
-    half = [*base, "--compute.precision=bf16", "--parallel.offload_parameters=true", FSDP, f"--out={folder}/half"]
+    half = [*base, "--compute.precision=bf16", "--compute.offload=parameters", FSDP, f"--out={folder}/half"]
     idle = [*base, "--compute.precision=fp16", "--batch=1"]
     run_here([*idle, f"--out={folder}/idle-one"])
     (folder / "agent").mkdir()
@@ -127,7 +127,7 @@ def test_a_rank_with_nothing_to_train_keeps_the_loss_scale_of_the_others(runs):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("flags", [OFFLOAD, [FSDP], [FSDP, *OFFLOAD, "--parallel.offload_parameters=true"]], ids=str)
+@pytest.mark.parametrize("flags", [OFFLOAD, [FSDP], [FSDP, *OFFLOAD, "--compute.offload=parameters"]], ids=str)
 def test_cuda_fsdp_and_offloading_change_no_gradient(tiny, tmp_path, flags):
     base = [*base_flags(tmp_path, tiny()), "--compute.device=cuda", "--compute.precision=fp32", "--loss.beta=0.1"]
     run_here([*base, f"--out={tmp_path}/one"])
@@ -146,11 +146,7 @@ def test_checkpoints_resume_on_another_number_of_ranks(runs, tmp_path):
             run_here(command)
     run_on(
         3,
-        [
-            c
-            for n in names
-            for c in (again(n, "one", FSDP), again(n, "fsdp"), again(n, "one", "--debug", "--debug_every=9"))
-        ],
+        [c for n in names for c in (again(n, "one", FSDP), again(n, "fsdp"), again(n, "one", "--debug"))],
     )
     for name in names:
         for other in ("ddp0", "fsdp1", "one1", "fsdp0", "one2"):

@@ -51,12 +51,11 @@ def python_tool(**settings):
         ("print('first')\nwhile True: pass", {"error": "it ran for over 2 seconds", "output": "first"}),
         ("import time; time.sleep(99)", {"error": "it ran for over 2 seconds"}),
         ("x = bytearray(600 * 2**20)", {"error": "MemoryError"}),
-        ("while True: print('x' * 999)", {"error": "it wrote over 50 bytes", "output": "x" * 50}),
+        ("while True: print('x' * 99999)", {"error": "it wrote over 65,536 bytes", "output": "x" * 65536}),
     ],
 )
 def test_a_call_returns_its_output_or_error_and_the_next_call_works(code, result):
-    floods_output = "999" in code
-    with python_tool(timeout=2, output_bytes=50 if floods_output else 9999) as run:
+    with python_tool(timeout=2) as run:
         assert run(code) == result
         assert run("1 + 1") == {"output": "2"}
 

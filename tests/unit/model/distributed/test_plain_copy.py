@@ -17,7 +17,7 @@ def test_a_rank_that_neither_samples_nor_saves_holds_only_its_shards(tiny, rank)
 
     parallel = ParallelSettings(mode="fsdp")
     with open_ranks(parallel, "cpu") as ranks:
-        sharded = ShardedPolicy(plain, plain.compute, parallel, ranks, keep_plain=False)
+        sharded = ShardedPolicy(plain, plain.compute, ranks, keep_plain=False)
         sharded.mark_updated()
         assert sum(weight.numel() for weight in sharded.gather_full().model.parameters()) == 0
         torch.testing.assert_close(sharded.score(ROWS).logprobs, expected)

@@ -104,11 +104,11 @@ def test_stepping_through_turns_goes_on_at_enter_and_ends_at_q(cli, run, monkeyp
 
 
 def test_debug_shows_a_group_at_its_interval_as_replay_does(cli, tiny, tmp_path):
-    status, out, err = cli(*toy_flags(tmp_path, tiny(), 5), "--debug", "--debug_every=4")
+    status, out, err = cli(*toy_flags(tmp_path, tiny(), 5), "--debug")
     assert status == 0
     assert shown_ids(out) == []
     steps = [episode_id.split("-")[1] for episode_id in shown_ids(err)]
-    assert steps == ["1"] * 4 + ["4"] * 4
+    assert steps == ["1"] * 4 + ["5"] * 4
 
     first_group = shown_ids(err)[0].removesuffix("-0")
     _, replayed, _ = cli("replay", tmp_path / "run", "--episode", first_group)

@@ -5,7 +5,7 @@ import pytest
 
 from agentrl import Episode, Reply, StopReason, Task, Turn
 from agentrl.config.config import Config
-from agentrl.config.llms import JudgeSettings
+from agentrl.config.llms import ApiSettings, JudgeSettings
 from agentrl.config.settings import RewardSettings, ToolSettings
 from agentrl.errors import Failure, InputError
 from agentrl.rollout.rewards.scorer import Scorer
@@ -28,7 +28,10 @@ def episode(answer, question="Pick a number"):
 
 def scored(api, episodes, mode="score", rubric=None, group=8, **settings):
     config = Config(
-        judge=JudgeSettings(api.url, retries=0, model="m", mode=mode, rubric=rubric), group=group, **settings
+        api=ApiSettings(retries=0),
+        judge=JudgeSettings(api.url, model="m", mode=mode, rubric=rubric),
+        group=group,
+        **settings,
     )
     return asyncio.run(Scorer([load_judge(config)], config.reward)(episodes))
 
