@@ -43,7 +43,7 @@ class PassResult(NamedTuple):
 
 
 class Learner:
-    """A policy with its optimizer and, for PPO, its critic. The trainer and the Python API are both built on it.
+    """A policy with its optimizer and, for PPO, its critic. The trainer and the token-level API are both built on it.
 
     With several processes, each has a learner of its own. All that passes between them goes through `parallel`.
     """

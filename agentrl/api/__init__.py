@@ -1,1 +1,1 @@
-"""The Python API: sampling, gradients and optimizer steps, for a training loop of your own. Start with `Model`."""
+"""The token-level API: sampling, gradients and optimizer steps, for a loop of your own. Start with `Model`."""

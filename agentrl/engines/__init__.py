@@ -1,1 +1,1 @@
-"""Engines sample tokens. They never see messages."""
+"""Whatever gives replies. An engine samples from the policy, and `clients` ask the models that are not trained."""

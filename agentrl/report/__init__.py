@@ -1,1 +1,1 @@
-"""What a person looks at after or during runs: the report page, the comparison of runs, and their server."""
+"""What is done with a stored run: its report, the comparison of runs, their server, replay and export."""

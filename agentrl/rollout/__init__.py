@@ -1,1 +1,1 @@
-"""Environment x chat template x engine -> episodes."""
+"""Plays and scores episodes. `session` has the loop, `sources` gives it replies, and `runner` plays a batch."""

@@ -1,1 +1,1 @@
-"""The run folder: its records, episodes and checkpoints."""
+"""The run folder, with its records, episodes and checkpoints, and what a run shows as it goes."""

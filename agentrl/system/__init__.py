@@ -1,1 +1,1 @@
-"""What differs between operating systems and between installs: processes, locks and package versions."""
+"""Files, processes, time limits, secrets and serving HTTP. Nothing here knows of models or training."""

@@ -66,7 +66,7 @@ class WireDatum(WireMessage):
     loss_fn_inputs: dict[ShortText, WireTensor]
 
     def to_datum(self) -> Datum:
-        """The same in the Python API's terms."""
+        """The same in the token-level API's terms."""
         for name in self.loss_fn_inputs:
             if name not in _LOSS_INPUTS:
                 raise InputError(f"loss_fn_inputs: {name} is not supported. The inputs: {', '.join(_LOSS_INPUTS)}.")

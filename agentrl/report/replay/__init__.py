@@ -1,1 +1,1 @@
-"""Stored episodes: choosing, checking, sampling again, and the HTML report."""
+"""Stored episodes: choosing, showing, checking, sampling again and exporting them."""

@@ -71,5 +71,5 @@ def _turn_end_ids(source: Path, trust_remote_code: bool) -> frozenset[int]:
         return frozenset()
     try:
         return Chat(tokenizer).turn_end_ids
-    except InputError:  # an adapter from the Python API may have been trained without it
+    except InputError:  # an adapter from the token-level API may have been trained without it
         return frozenset()

@@ -1,1 +1,1 @@
-"""Trains an agent that the user already has: it runs in a process of its own, and calls the policy over HTTP."""
+"""Trains an agent that the user already has, which calls the policy over HTTP."""

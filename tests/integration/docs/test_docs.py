@@ -74,6 +74,16 @@ def test_the_api_example(tmp_path, monkeypatch, capsys):
     assert [float(line.split()[1]) > 0 for line in capsys.readouterr().out.splitlines()] == [True, True]
 
 
+def test_the_python_example_trains_evaluates_and_resumes(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    small = f"model={tiny()!r}, template='chatml', rollout={{'max_new_tokens': 2}}, curriculum={{'search': 0}}, steps=2"
+    first, resuming = blocks("docs/how-to/python.md", "python")
+    first = first.replace("steps=2", small).replace("run.model", "run.model, rollout={'max_new_tokens': 2}")
+    exec(first + resuming, names := {})
+    assert [line["step"] for line in names["run"].metrics if line["phase"] == "train"] == [1, 2, 3]
+    assert names["scores"]["rows"] == 1
+
+
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md")]:
         for link, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):

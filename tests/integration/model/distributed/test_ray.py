@@ -22,7 +22,7 @@ from tests.integration.engines.conftest import sglang_python  # noqa: F401
 USERS_REWARD = """
 import os, pathlib, signal, time
 
-def keyed(episodes):
+async def keyed(episodes):
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     while os.path.exists("pause"):
         time.sleep(0.05)
@@ -183,6 +183,30 @@ def test_bad_input_in_the_ranks_is_said_once_and_as_without_ray(cluster, project
     assert err.endswith(plain_err)
     assert err.count("error:") == 1
     assert not (folder / "bad").exists()
+
+
+FROM_PYTHON = """
+import sys, threading, agentrl
+config, address = sys.argv[1:]
+on_ray = {"config": config, "parallel": {"launcher": "ray", "workers": 2, "address": address}}
+try:
+    agentrl.train(**on_ray, data="weight.txt", out="bad")
+except agentrl.InputError as error:
+    print("refused:", error)
+print(agentrl.train(**on_ray, out="python").folder, threading.active_count(), "ray" in sys.modules)
+"""
+
+
+def test_from_python_a_run_on_ray_raises_its_errors_and_leaves_nothing_behind(cluster, project, by_torchrun):
+    folder, _ = project
+    command = [*cluster.prefix, sys.executable, "-c", FROM_PYTHON, by_torchrun / "config.yaml", cluster.address]
+    variables = cluster.variables | {"USERS_KEY": KEY}
+    done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=400)
+
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith(f"refused: {folder / 'weight.txt'}")
+    assert done.stdout.endswith(f"{folder / 'python'} 1 False\n")
+    assert record(folder / "python") == record(by_torchrun)
 
 
 def test_a_run_folder_that_the_nodes_do_not_share_is_refused(cluster, project, tmp_path):
