@@ -80,7 +80,8 @@ def _require_same_objects(config: Config, ranks: Ranks) -> None:
     names = [set(names) for names in ranks.all_gather([given.name for given in config.objects()])]
     differing = set.union(*names) - set.intersection(*names)
     if differing:
-        raise InputError(f"every rank must pass the same objects and rows, but not all have {min(differing)}")
+        ranks.shared_error = InputError(f"every rank must pass the same objects and rows. Some lack {min(differing)}.")
+        raise ranks.shared_error
 
 
 async def _load_and_train(run: RunInput, place: RunPlace) -> None:

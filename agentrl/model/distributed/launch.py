@@ -1,6 +1,7 @@
 """Joins the process group that torchrun or Ray has set up, and leaves it."""
 
 import contextlib
+import itertools
 import logging
 import os
 import sys
@@ -14,6 +15,8 @@ from agentrl.system.processes import require_linux
 
 # Ranks wait in an exchange for as long as the lead samples. The heartbeat, not this limit, finds those that are lost.
 EXCHANGE_TIMEOUT = timedelta(days=7)
+
+_joins = itertools.count()
 
 
 @contextlib.contextmanager
@@ -64,7 +67,10 @@ def _join(device: str) -> Ranks:
 
     if not dist.is_initialized():
         if "WORLD_SIZE" in os.environ:
-            dist.init_process_group(backend, timeout=EXCHANGE_TIMEOUT)
+            # torchrun's store outlives a run, and a script's next run must not read the addresses of the last.
+            store, rank, world_size = next(dist.rendezvous("env://", timeout=EXCHANGE_TIMEOUT))
+            store = dist.PrefixStore(f"agentrl-{next(_joins)}", store)
+            dist.init_process_group(backend, timeout=EXCHANGE_TIMEOUT, store=store, rank=rank, world_size=world_size)
         elif sys.platform == "linux":  # FSDP in a single process
             dist.init_process_group(backend, timeout=EXCHANGE_TIMEOUT, store=dist.HashStore(), rank=0, world_size=1)
     return Ranks(dist.get_rank(), dist.get_world_size())
