@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from agentrl.data import bfcl
 from agentrl.episode import Call, Json, Task
-from agentrl.system.files.strict_json import frozen
+from agentrl.system.files.strict_json import MAX_DEPTH, frozen
 from agentrl.tools.schemas import call_error
 
 
@@ -22,10 +23,11 @@ class ExpectedCall:
         return call.name == self.name and not call.error and self.fault(call.arguments) is None
 
 
-def expected_calls(task: Task, fold: bfcl.Fold = bfcl.fold_loosely) -> list[ExpectedCall]:
+def expected_calls(task: Task, offered: Sequence[Json] = (), fold: bfcl.Fold = bfcl.fold_loosely) -> list[ExpectedCall]:
     """The task's right calls.
 
-    Arguments must be equal, unless the row has BFCL's allowed values. Then strings are compared after `fold`.
+    Arguments must be equal, and one that is left out has its default, by the `offered` schemas or else the task's own.
+    A row with BFCL's allowed values is judged by BFCL's rules instead, and its strings are compared after `fold`.
     """
     expected = []
     if "possible_answer" in task.extra:
@@ -36,7 +38,8 @@ def expected_calls(task: Task, fold: bfcl.Fold = bfcl.fold_loosely) -> list[Expe
             expected.append(ExpectedCall(gold.name, fault))
     else:
         for call in task.calls or ():
-            fault = functools.partial(_find_difference, gold=call.arguments)
+            parameters = parameters_of(task, call.name, offered)
+            fault = functools.partial(_find_difference, gold=call.arguments, schema=parameters, root=parameters)
             expected.append(ExpectedCall(call.name, fault))
     return expected
 
@@ -90,21 +93,59 @@ def why_unsatisfiable(task: Task) -> str | None:
     return None
 
 
-def parameters_of(task: Task, name: str) -> Json:
-    """The schema of the named tool's parameters. Empty if the task has none for it."""
-    for tool in task.tools or ():
+def parameters_of(task: Task, name: str, offered: Sequence[Json] = ()) -> Json:
+    """The schema of the named tool's parameters. Empty if none is offered, and the task has none."""
+    for tool in [*offered, *(task.tools or ())]:
         if isinstance(tool, dict) and tool["function"]["name"] == name:
             return tool["function"].get("parameters", {})
     return {}
 
 
-def _find_difference(arguments: Json, gold: Json) -> str | None:
-    for key, value in gold.items():
-        if key not in arguments:
-            return f"{key} is missing"
-        if frozen(arguments[key]) != frozen(value):
+def _find_difference(arguments: Json, gold: Json, schema: Any, root: Json, depth: int = 0) -> str | None:
+    """`schema` is that of the two objects, and `root` that of all parameters, into which its references lead."""
+    parts = _parts(schema, root)
+    properties = {key: value for part in parts for key, value in part.get("properties", {}).items()}
+    required = [key for part in parts for key in part.get("required", ())]
+
+    for key in gold | arguments:
+        defaults = [part["default"] for part in _parts(properties.get(key), root) if "default" in part]
+        if (key in required or not defaults) and not (key in arguments and key in gold):
+            return f"{key} is missing" if key in gold else f"{key} is not expected"
+        default = defaults[0] if defaults else None
+        if not _is_same(arguments.get(key, default), gold.get(key, default), properties.get(key), root, depth + 1):
             return f"{key} is wrong"
-    for key in arguments:
-        if key not in gold:
-            return f"{key} is not expected"
     return None
+
+
+def _is_same(value: Any, gold: Any, schema: Any, root: Json, depth: int) -> bool:
+    if frozen(value) == frozen(gold):
+        return True
+    if depth > MAX_DEPTH:  # a default can hold itself
+        return False
+    if isinstance(value, dict) and isinstance(gold, dict):
+        return _find_difference(value, gold, schema, root, depth) is None
+    if isinstance(value, list) and isinstance(gold, list) and len(value) == len(gold):
+        items = next((part["items"] for part in _parts(schema, root) if "items" in part), None)
+        return all(_is_same(first, second, items, root, depth + 1) for first, second in zip(value, gold, strict=True))
+    return False
+
+
+def _parts(schema: Any, root: Json) -> list[Json]:
+    """The schema, and those that surely apply with it: what it refers to, and its one choice other than null."""
+    parts: list[Json] = []
+    waiting = [schema]
+    while waiting:
+        part = waiting.pop()
+        if not isinstance(part, dict) or any(part is seen for seen in parts):
+            continue
+        parts.append(part)
+        waiting += part.get("allOf", ())
+        choices = [choice for choice in part.get("anyOf", part.get("oneOf", ())) if choice != {"type": "null"}]
+        if len(choices) == 1:
+            waiting += choices
+        if part.get("$ref", "").startswith("#"):
+            target: Any = root
+            for name in part["$ref"].split("/")[1:]:
+                target = target.get(name) if isinstance(target, dict) else None
+            waiting.append(target)
+    return parts

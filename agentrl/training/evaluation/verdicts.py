@@ -72,7 +72,7 @@ def verdict(episode: Episode, scored: bool = True, has_text: bool = True) -> Ver
     calls_correct = None
     names_correct = None
     if task.calls is not None:
-        expected = expected_calls(task)
+        expected = expected_calls(task, episode.tools)
         mistakes = _call_mistakes(expected, calls)
         calls_correct = not mistakes
         names_correct = Counter(call.name for call in calls) == Counter(call.name for call in expected)
