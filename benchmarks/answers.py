@@ -1,19 +1,27 @@
-"""Judges generated pairs of an answer and a reply, here and by Math-Verify alone, and lists where the two differ.
+"""Measures the checkers of answers.
 
-Each pair is made to be right or wrong, so both can also be held against that.
+`real` counts wrong payments and wrong refusals on the replies in answer_replies.jsonl, which are model-labelled.
+`sample` prints new replies to its questions, to be labelled.
+`generated` judges pairs that are made to be right or wrong, here and by Math-Verify alone.
 """
 
 import argparse
+import json
 import logging
 import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import math_verify
 
-from agentrl.rollout.rewards.answers import states_answers
+from agentrl import Episode, Reply, StopReason, Task, is_correct
+
+REAL_REPLIES = Path(__file__).with_name("answer_replies.jsonl")
+MODEL = "ibm-granite/granite-4.0-350m"
+SAMPLING_BATCH = 44
 
 
 class Value(NamedTuple):
@@ -126,17 +134,60 @@ def by_math_verify(pair: Pair) -> bool:
     return math_verify.verify(math_verify.parse(f"${pair.gold}$"), math_verify.parse(pair.reply))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=4000)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
+def is_paid(reply: str, gold: str, question: str = "Solve.") -> bool:
+    """By public names only, so that an earlier release can be measured too."""
+    task = Task("1", ({"role": "user", "content": question},), answers=(gold,))
+    return bool(is_correct(Episode(task, task.messages, (), StopReason.DONE, replies=(Reply(reply),))))
+
+
+def read_real_replies() -> list[dict[str, Any]]:
+    """Each has a question's `answer` and a `foil`. Its `label` says which of the two the reply gives, or "neither"."""
+    return [json.loads(line) for line in REAL_REPLIES.read_text(encoding="utf-8").splitlines()]
+
+
+def judge_real_replies(part: str) -> None:
+    """Each reply is judged twice, with the answer and then the foil as the gold."""
+    counts: Counter[tuple[bool, bool]] = Counter()
+    for row in read_real_replies():
+        for key in ("answer", "foil") if row["part"] == part else ():
+            is_right = row["label"] == key
+            paid = is_paid(row["reply"], row[key], row["question"])
+            counts[is_right, paid] += 1
+            if paid != is_right:
+                print(f"{'paid' if paid else 'refused'} for {row[key]!r} ({row['kind']}): {row['reply']!r}")
+    print(f"wrong payments: {counts[False, True]} of {counts[False, True] + counts[False, False]}")
+    print(f"wrong refusals: {counts[True, False]} of {counts[True, False] + counts[True, True]}")
+
+
+def sample_replies(seed: int) -> None:
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+    torch.manual_seed(seed)
+    questions = [row for row in read_real_replies() if row["temperature"] == 0]
+    for temperature in (0, 1, 1):
+        for start in range(0, len(questions), SAMPLING_BATCH):
+            rows = questions[start : start + SAMPLING_BATCH]
+            chats = [[{"role": "user", "content": row["question"]}] for row in rows]
+            inputs = tokenizer.apply_chat_template(
+                chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
+            )
+            sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0} if temperature else {}
+            ids = model.generate(**inputs, max_new_tokens=64, **{"do_sample": False} | sampling)
+            replies = tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+            for row, reply in zip(rows, replies, strict=True):
+                print(json.dumps(row | {"temperature": temperature, "reply": reply, "label": None}))
+
+
+def judge_generated_pairs(pair_count: int, seed: int) -> None:
     logging.disable()
 
     counts: Counter[str] = Counter()
     mistakes: dict[tuple[str, str], list[Pair]] = {}
-    for pair in generate(options.pairs, options.seed):
-        verdicts = {"agentrl": states_answers(pair.reply, [pair.gold])[0], "Math-Verify": by_math_verify(pair)}
+    for pair in generate(pair_count, seed):
+        verdicts = {"agentrl": is_paid(pair.reply, pair.gold), "Math-Verify": by_math_verify(pair)}
         counts["both agree"] += len(set(verdicts.values())) == 1
         for judge, verdict in verdicts.items():
             counts[f"{judge} is right"] += verdict == pair.is_right
@@ -145,12 +196,27 @@ def main() -> None:
                 mistakes.setdefault((mistake, pair.reply_kind), []).append(pair)
 
     for name, count in counts.items():
-        print(f"{name}: {count} of {options.pairs}")
+        print(f"{name}: {count} of {pair_count}")
     for (mistake, reply_kind), pairs in sorted(mistakes.items()):
         print(f"{mistake} wrongly, {reply_kind}: {len(pairs)}")
         for value_kind, count in Counter(pair.value_kind for pair in pairs).items():
             example = next(pair for pair in pairs if pair.value_kind == value_kind)
             print(f"    {count} {value_kind}, such as {example.reply!r} for {example.gold!r}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["real", "sample", "generated"])
+    parser.add_argument("--part", choices=["test", "tune"], default="test", help="of the real replies")
+    parser.add_argument("--pairs", type=int, default=4000)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    if options.what == "real":
+        judge_real_replies(options.part)
+    elif options.what == "sample":
+        sample_replies(options.seed)
+    else:
+        judge_generated_pairs(options.pairs, options.seed)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Whether a text states an answer. A list of guesses states none.
+"""Whether a text states an answer. It must assert the answer, and offer no other.
 
-Each answer goes to one checker: `math` (see `expressions` and `numbers`), `choice`, `text` or `exact`.
+Each answer goes to one checker: `math` (see `expressions` and `numbers`), `choice`, `text` (see `phrases`) or `exact`.
 """
 
 import re
@@ -8,12 +8,19 @@ import string
 from collections.abc import Sequence, Set
 from decimal import Decimal
 
-from agentrl.chat.latex import boxed_contents
-from agentrl.data.dates import other_spellings
+from agentrl.chat.latex import boxed_contents, find_boxes
 from agentrl.rollout.rewards.choice import chosen_letters, read_letters
 from agentrl.rollout.rewards.expressions import answer_quantity, states_math
 from agentrl.rollout.rewards.numbers import numbers_in, read_quantity
-from agentrl.rollout.rewards.prose import normalize, without_text_commands
+from agentrl.rollout.rewards.phrases import states_phrase
+from agentrl.rollout.rewards.prose import (
+    ANSWER_MARKER,
+    GIVING_UP,
+    SENTENCE_END,
+    is_denied,
+    normalize,
+    without_text_commands,
+)
 
 _ANSWER_TAGS = re.compile(r"<answer>((?:[^<]|<(?!/?answer>))*+)</answer>")
 
@@ -23,9 +30,6 @@ _PATH_OR_PROSE = re.compile(r"\A[A-Za-z]:\\|(?<![\\\w])[A-Za-z]{3,} [A-Za-z]{2,}
 _FORMULA = re.compile(r"(?:[-+*/=<>(){}\[\],.|!$\d ]|(?<![A-Za-z])(?:sqrt|pi|[a-z])(?![A-Za-z]))+")
 _OPERATION = re.compile(r"\w\)? ?[-+*/=<>] ?[-(]?\w|\d\)?, ?[-(]?\d|[-(]\d|\d(?:[xyzi]|pi)\b")
 
-_LETTER = r"[^\W\u2e80-\ud7ff]"  # but no Chinese one, since its words have no spaces between them
-_INSIDE_WORD = re.compile(rf"(?<={_LETTER}){_LETTER}")
-_INSIDE_NUMBER = re.compile(r"(?<=\d[.,])\d|(?<=\d)[.,]\d|(?<=(?<![\w ])-)\d(?!\d?:)|(?<= -)\d(?!\d?:)")
 _ARTICLE = re.compile(r"\A(?:the|an?) (?=.)")
 
 
@@ -36,6 +40,7 @@ def states_answers(
     aliases: Sequence[str] = (),
     checker: str = "auto",
     choices: Sequence[str] = (),
+    prompts: Sequence[str] = (),
 ) -> list[bool]:
     """For each answer, whether `text` states it.
 
@@ -44,10 +49,17 @@ def states_answers(
         aliases: Other right forms of the first answer.
         checker: By default, each answer's form decides.
         choices: The options of a multiple-choice question, by whose text a reply may also choose.
+        prompts: The task's messages. A copy of one states nothing, and the options that they name are rivals.
     """
-    text = _within_answer_tags(normalize(text))
     forms = [(index, normalize(answer).strip()) for index, answer in enumerate(answers)]
     forms += [(0, normalize(alias).strip()) for alias in aliases]
+    prompts = [normalize(prompt).strip() for prompt in prompts]
+    text = _within_answer_tags(normalize(text), len(answers))
+    for prompt in prompts:
+        if " " in prompt and all(prompt != form for _, form in forms):
+            text = text.replace(prompt, "\n")
+    if _takes_all_back(text, [form for _, form in forms]):
+        return [False] * len(answers)
 
     # A number in one answer is no rival to another.
     allowed = set(given)
@@ -56,6 +68,7 @@ def states_answers(
 
     stated = [False] * len(answers)
     math_forms: dict[int, list[str]] = {}
+    phrases: dict[int, list[str]] = {}
     letters: dict[int, set[str]] = {}
     for index, form in forms:
         kind = checker_for(form) if checker == "auto" else checker
@@ -66,9 +79,11 @@ def states_answers(
         elif kind == "exact":
             stated[index] |= _is_exactly(text, form)
         else:
-            phrases = [form, *other_spellings(form)]
-            stated[index] |= any(_has_phrase(text, phrase, only_in_boxes=len(answers) == 1) for phrase in phrases)
+            phrases.setdefault(index, []).append(form)
 
+    for index, own_forms in phrases.items():
+        others = [form for other, form in forms if other != index]
+        stated[index] |= states_phrase(text, own_forms, others, "\n".join(reversed(prompts)))
     if math_forms:
         for index, is_stated in zip(math_forms, states_math(text, list(math_forms.values()), allowed), strict=True):
             stated[index] |= is_stated
@@ -92,10 +107,21 @@ def checker_for(answer: str) -> str:
     return "text"
 
 
-def _within_answer_tags(text: str) -> str:
-    """Where a reply has <answer> tags, only what is inside them counts."""
-    tagged = [content.strip() for content in _ANSWER_TAGS.findall(text) if content.strip()]
-    return " or ".join(tagged) or text
+def _within_answer_tags(text: str, answer_count: int) -> str:
+    """Where a reply has <answer> tags, only what is inside them counts. More tags than answers are guesses."""
+    tagged = dict.fromkeys(content.strip() for content in _ANSWER_TAGS.findall(text) if content.strip())
+    return (" or " if len(tagged) > answer_count else " and ").join(tagged) or text
+
+
+def _takes_all_back(text: str, forms: Sequence[str]) -> bool:
+    """Whether the reply denies its own box, or says that it does not know and then announces no answer."""
+    if any(is_denied(text, box.start, box.end) for box in find_boxes(text)):
+        return True
+    *earlier, rest = GIVING_UP.split(text)
+    if not earlier or any(map(GIVING_UP.search, forms)):
+        return False
+    later_sentences = "".join(SENTENCE_END.split(rest, maxsplit=1)[1:])
+    return not ANSWER_MARKER.search(later_sentences) and not boxed_contents(later_sentences)
 
 
 def _chosen_by_text(text: str, choices: Sequence[str], given: Set[Decimal]) -> set[str]:
@@ -117,20 +143,3 @@ def _is_exactly(text: str, answer: str) -> bool:
         return _ARTICLE.sub("", " ".join(without_text_commands(words).casefold().split()).strip(" .!。*\"'`"))
 
     return all(reduce(claim) == reduce(answer) for claim in boxed_contents(text) or [text])
-
-
-def _has_phrase(text: str, phrase: str, only_in_boxes: bool) -> bool:
-    """Whether the phrase occurs in whole words, in upper or lower case."""
-    boxes = boxed_contents(text)
-    if boxes and only_in_boxes:
-        text = "\n".join(boxes)
-    text = without_text_commands(text).casefold()
-    phrase = without_text_commands(phrase).casefold()
-
-    start = text.find(phrase)
-    while start >= 0:
-        edges = (start, start + len(phrase))
-        if not any(_INSIDE_WORD.match(text, edge) or _INSIDE_NUMBER.match(text, edge) for edge in edges):
-            return True
-        start = text.find(phrase, start + 1)
-    return False

@@ -4,7 +4,7 @@ import re
 import string
 
 from agentrl.chat.latex import boxed_contents
-from agentrl.rollout.rewards.prose import ANSWER_MARKER, HEDGE, without_text_commands
+from agentrl.rollout.rewards.prose import ANSWER_MARKER, HEDGE, is_asked, is_denied, is_rejected, without_text_commands
 
 _USUAL_LETTERS = "ABCDEFGHIJ"
 _LETTER_ANSWER = re.compile(r"\(?[A-Za-j][.)]?|[A-J](?:, ?[A-J])+")
@@ -23,10 +23,6 @@ _BEFORE_CHOSEN = re.compile(
     re.IGNORECASE,
 )
 _AFTER_CHOSEN = re.compile(r"[)\]']? is (?:the )?(?:correct|right|best|answer)\b")
-_BEFORE_REJECTED = re.compile(
-    rf"(?:\bnot|n['’]t(?: be)?|\bnor|\bneither|\bthan|\binstead of|\bunlike|\brule out|\bcannot be|不是) ?{_LABEL}\Z",
-    re.IGNORECASE,
-)
 _AFTER_REJECTED = re.compile(
     r"[)\]']? (?:is|are) (?:(?:all|both|also|clearly|just|only|an?) ){0,2}(?:not|wrong|incorrect|false|distractors?)\b"
     r"|[)\]']? (?:is|are|does|do)n['’]t\b|[)\]']? (?:cannot|can['’]t|does not|do not)\b"
@@ -68,9 +64,14 @@ def chosen_letters(text: str, answers: set[str], option_count: int = 0) -> set[s
     line_labels: set[str] = set()
     for run in _runs(text, letters):
         run_letters = {match[1].upper() for match in run}
-        before = text[max(0, run[0].start() - _CONTEXT_CHARS) : run[0].start()]
-        after = text[run[-1].end() : run[-1].end() + _CONTEXT_CHARS]
-        if _BEFORE_REJECTED.search(before) or _AFTER_REJECTED.match(after):
+        start, end = run[0].start(), run[-1].end()
+        before = text[max(0, start - _CONTEXT_CHARS) : start]
+        after = text[end : end + _CONTEXT_CHARS]
+        if is_rejected(text, start, end):  # it may take back a choice
+            announced, mentioned, line_labels = (found - run_letters for found in (announced, mentioned, line_labels))
+        if is_denied(text, start, end) or _AFTER_REJECTED.match(after):
+            continue
+        if run_letters <= answers and is_asked(text, end):
             continue
 
         is_offered_instead = (announced or line_labels) and HEDGE.search(re.split(r"[.!?\n]", before)[-1])
@@ -78,7 +79,7 @@ def chosen_letters(text: str, answers: set[str], option_count: int = 0) -> set[s
             announced |= run_letters
             if is_offered_instead:
                 announced |= line_labels
-        elif _opens_a_line(before, after) and (line_labels or run[0].start() <= 1):
+        elif _opens_a_line(before, after) and (line_labels or start <= 1):
             line_labels |= run_letters
         else:
             mentioned |= run_letters

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from agentrl.chat.latex import Box, find_boxes
 from agentrl.rollout.rewards.numbers import Quantity, claimed_numbers, numbers_in, read_quantity, without_effort
-from agentrl.rollout.rewards.prose import ANSWER_MARKER, HEDGE, SENTENCE_END
+from agentrl.rollout.rewards.prose import ANSWER_MARKER, HEDGE, SENTENCE_END, is_asked, is_denied
 from agentrl.system.workers import TimeLimited
 
 MAX_CLAIM_CHARS = 1000
@@ -169,6 +169,9 @@ def _final_claims(text: str, allowed: Set[Decimal]) -> list[str]:
     spans = _spans(text)
     spans = _announced(text, spans) or spans
     if not spans:
+        return []
+    end = len(text[: spans[-1].end].rstrip())
+    if is_denied(text, spans[-1].start, end) or is_asked(text, end):
         return []
 
     claims = [spans[-1].text]

@@ -6,9 +6,18 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple
 
-from agentrl.rollout.rewards.prose import ANSWER_MARKER, HEDGE, SENTENCE_END, normalize, without_text_commands
+from agentrl.rollout.rewards.prose import (
+    ANSWER_MARKER,
+    HEDGE,
+    SENTENCE_END,
+    is_asked,
+    is_denied,
+    is_rejected,
+    normalize,
+    without_text_commands,
+)
 
-NUMBER = r"""
+_NUMBER_PATTERN = r"""
     (?<![\dA-Za-z_]) (?<!\d[.:])                  # not inside a word, a decimal or a time
     -?
     (?: \d{1,3} (?:,\d{3})+ (?!\d) (?:\.\d+)?     # 17,885.5
@@ -23,9 +32,9 @@ _FRACTION = r"""
     (?P<sign>-?) (?: (?P<whole>\d{1,30}) [ ] )? (?P<numerator>\d{1,30}) / (?P<denominator>[1-9]\d{0,29})
     (?![.:,/]?\d)                                 # nor a date
 """
-_NUMBER = re.compile(NUMBER, re.VERBOSE)
+_NUMBER = re.compile(_NUMBER_PATTERN, re.VERBOSE)
 _QUANTITY = re.compile(
-    rf"(?: {_FRACTION} | (?P<number>{NUMBER}) ) (?P<percent> [ ]?% | [ ]per[ ]?cent\b )?", re.VERBOSE
+    rf"(?: {_FRACTION} | (?P<number>{_NUMBER_PATTERN}) ) (?P<percent> [ ]?% | [ ]per[ ]?cent\b )?", re.VERBOSE
 )
 _UNIT = re.compile(r" ?°[cf]?| ?[a-z]{2,20}(?:[ /][a-z]{1,20}){0,3}| [mgslh](?:/[a-z]{1,3})?")
 _NO_UNIT = re.compile(r"\b(?:pi|or|not|sqrt|squared|cubed|factorial|[xyz]{2,3})\b")
@@ -49,8 +58,8 @@ _REWRITES = [
 ]
 _POWER_OF_TEN = re.compile(r"(?<=\d) ?[×x*] ?10\^(?:\{([-+]?\d{1,3})\}|([-+]?\d{1,3})(?!\d))")
 
-# A number that these signs touch is not claimed itself, as in 4π, √9, 2^4 and "not 4".
-_BOUND_BEFORE = re.compile(r"(?:√\(?|sqrt ?[({]?|frac\{|\}\{|\^[{(]?|±|\\pm ?|(?:π|pi ?)/|\bnot )\Z")
+# A number that these signs touch is not claimed itself, as in 4π, √9 and 2^4.
+_BOUND_BEFORE = re.compile(r"(?:√\(?|sqrt ?[({]?|frac\{|\}\{|\^[{(]?|±|\\pm ?|(?:π|pi ?)/)\Z")
 _BOUND_AFTER = re.compile(r" ?(?:π|\\?pi\b|√|\\?sqrt|\^)|[xyzi]\b|\}\{")
 _BOUND_BEFORE_CHARS = 8
 
@@ -74,6 +83,8 @@ _EFFORT_AFTER_RESULT = re.compile(
     r"\A((?:it is |it's )?[^a-z]{1,40}?)\b(?:we|it|this|that) (?:took|needed|used|required)"
     rf"(?: [a-z]{{1,12}})? {_EFFORT}"
 )
+_LINE_OF_A_LIST = re.compile(r"^([-*• ]*+[\d.,/]*\d) ?\n(?=[-*• ]*+[\d.,/]++ ?$)", re.MULTILINE)  # of bare numbers
+_OR_IN_WORDS = re.compile(r"\d,? or |\bor \$?-?\d")  # beside the only number, as in "4 or five"
 _NOUN = re.compile(r" (?!(?:is|was|and|too|then|as|if|in|also|now)\b)([a-z]{2,20})")
 _CONCLUSION = re.compile(r"\b(?:answer|result|total|so|therefore|thus|hence|but|however|no|not|sorry|also|may|mean)\b")
 
@@ -109,6 +120,7 @@ class _Mention(NamedTuple):
     quantity: Quantity
     digits: set[Decimal]  # the numbers that it is written with: two for a fraction
     is_bound: bool  # it is a part of an expression
+    span: tuple[int, int]  # in its sentence
     noun: str | None  # what it counts
 
 
@@ -135,30 +147,34 @@ def claimed_numbers(text: str, answers: Sequence[Quantity], allowed: Set[Decimal
     A rival is a number that is no answer, no operand of shown working ("245 × 73 ="), not `allowed`, and no part of an
     aside. So "3 or 4" states neither 3 nor 4.
     """
-    text = _with_exponents(without_working(without_effort(_plain_arithmetic(text))))
+    text = _LINE_OF_A_LIST.sub(r"\1 and ", _plain_arithmetic(text))
+    text = _with_exponents(_without_working(without_effort(text)))
     claimed = [False] * len(answers)
     announced: _Mention | None = None  # the number after "The answer is"
 
-    for sentence in SENTENCE_END.split(text):
+    for sentence in SENTENCE_END.split(text.replace("?", "??")):  # a question keeps its mark
         mentions = list(_mentions(sentence))
         if not mentions or (announced and len(answers) == 1 and _is_aside(sentence, mentions, announced)):
             continue
         announced = mentions[-1] if ANSWER_MARKER.search(sentence) else None
 
-        has_rival = False
+        has_rival = len(mentions) == 1 and _OR_IN_WORDS.search(sentence) is not None
         for mention in mentions:
             stated = [index for index, answer in enumerate(answers) if _mention_states(mention, answer, allowed)]
             for index in stated:
-                claimed[index] = True
+                if is_rejected(sentence, *mention.span):
+                    claimed[index] = False
+                elif not claimed[index]:
+                    claimed[index] = not is_denied(sentence, *mention.span) and not is_asked(sentence, mention.span[1])
             is_harmless = mention.digits <= allowed or any(map(mention.quantity.approximates, answers))
-            if not stated and not is_harmless:
-                has_rival = True
+            if not stated and not is_harmless and not has_rival:
+                has_rival = not is_rejected(sentence, *mention.span)
         if has_rival:
             claimed = [False] * len(answers)
     return claimed
 
 
-def without_working(text: str) -> str:
+def _without_working(text: str) -> str:
     return _CHAIN.sub(lambda chain: " " if chain["equals"] else chain[0], text)
 
 
@@ -192,7 +208,7 @@ def _mentions(sentence: str) -> Iterator[_Mention]:
         is_bound = is_bound or _BOUND_AFTER.match(sentence, end)
         noun = _NOUN.match(sentence, end)
         digits = {_decimal(number) for number in _NUMBER.findall(match[0])}
-        yield _Mention(_quantity(match), digits, bool(is_bound), noun[1] if noun else None)
+        yield _Mention(_quantity(match), digits, bool(is_bound), (start, end), noun[1] if noun else None)
 
 
 def _mention_states(mention: _Mention, answer: Quantity, allowed: Set[Decimal]) -> bool:

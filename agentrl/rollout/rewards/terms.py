@@ -44,6 +44,7 @@ def answers_stated(episode: Episode) -> list[bool]:
         aliases=_texts(task.extra.get(ALIASES_KEY)),
         checker=checker if checker in CHECKERS else "auto",
         choices=_texts(task.extra.get(CHOICES_KEY)),
+        prompts=[message["content"] for message in task.messages if message["role"] in ("system", "user")],
     )
 
 
@@ -79,7 +80,7 @@ def solves(episode: Episode) -> bool | None:
 
 def _matched_calls(episode: Episode) -> int:
     """Strings must be equal, also on BFCL's rows, whose own checker takes "-3" for "3"."""
-    return len(match_calls(expected_calls(episode.task, fold=str), episode.calls))
+    return len(match_calls(expected_calls(episode.task, episode.tools, fold=str), episode.calls))
 
 
 def _texts(value: object) -> list[str]:

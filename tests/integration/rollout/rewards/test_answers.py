@@ -1,11 +1,9 @@
 """The checkers on many generated replies, and on very long ones."""
 
 import itertools
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from agentrl.report.replay.old_answer_rule import answers_stated_then
 
 from agentrl.episode import Episode, Reply, StopReason
 from agentrl.rollout.rewards import expressions
@@ -23,7 +21,9 @@ def test_generated_pairs_are_judged_as_they_were_made():
     assert [pair for pair in pairs if states_answers(pair.reply, [pair.gold]) != [pair.is_right]] == []
 
 
-@pytest.mark.parametrize("unit", ["1+", "١", "\\boxed{", "\\(", "<answer>", "\u0301\u0323", "B, "])
+@pytest.mark.parametrize(
+    "unit", ["1+", "١", "\\boxed{", "\\(", "<answer>", "\u0301\u0323", "B, ", "not ", "a", "A ", "\n"]
+)
 def test_the_end_of_a_very_long_reply_is_judged(unit):
     """In quadratic time, each would take minutes."""
     filler = unit * (100_000 // len(unit))
@@ -31,20 +31,23 @@ def test_the_end_of_a_very_long_reply_is_judged(unit):
         assert states_answers(f"{filler}:1.\nThe answer is {gold}.", [gold]) == [True]
 
 
-def test_plain_replies_to_the_built_in_tasks_keep_their_verdicts():
-    tasks = load_tasks("tools", "train", "data") + load_tasks("tools", "hard", "data")
-    tasks += load_tasks("multiply", "heldout", "data")
-    verdicts = []
+def test_plain_replies_to_the_built_in_tasks_are_paid_and_guesses_are_not():
+    tasks = load_tasks("tools", "extended", "data") + load_tasks("tools", "hard", "data")
+    tasks += load_tasks("tools", "heldout", "data") + load_tasks("multiply", "heldout", "data")
+    tasks = [task for task in tasks if task.answers]
+
+    def is_paid(task, text):
+        return all(answers_stated(Episode(task, task.messages, (), StopReason.DONE, replies=(Reply(text),))))
+
     for task, other in itertools.pairwise(tasks):
         question = task.messages[-1]["content"]
         right = " and ".join(task.answers)
-        wrong = " and ".join(other.answers)
-        arguments = json.dumps([call.arguments for call in task.calls or ()])
-        for text in (f"The answer is {right}.", f"{question} {right}", question, arguments, f"{right} or {wrong}"):
-            episode = Episode(task, task.messages, (), StopReason.DONE, replies=(Reply(text),))
-            assert answers_stated(episode) == answers_stated_then(episode), text
-            verdicts += answers_stated(episode)
-    assert 0.3 < sum(verdicts) / len(verdicts) < 0.7
+        for text in (right, f"The answer is {right}.", f"{question} {right}", f'It is "{right}". Anything else?'):
+            assert is_paid(task, text), text
+        for text in (question, f"It is not {right}.", f"I have no idea. {right}"):
+            assert not is_paid(task, text), text
+        if len(task.answers) == 1 and other.answers[0] not in question and other.answers[0] != right:
+            assert not is_paid(task, f"{right} or {other.answers[0]}"), other
 
 
 def test_the_time_limit_holds_off_the_main_thread_and_the_next_reply_is_judged(monkeypatch):

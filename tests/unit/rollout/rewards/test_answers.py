@@ -94,3 +94,163 @@ def test_an_unclear_date_counts_only_as_it_is_written():
 )
 def test_a_scale_and_groups_of_digits_are_part_of_the_number(text, right, wrong):
     assert [states_answers(text, [gold])[0] for gold in (right, wrong)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("gold", "reply"),
+    [
+        ("Paris.", "Paris"),
+        ("O’Brien", "O'Brien"),
+        ("O'Brien", "It is O’Brien."),
+        ("New York", "New\nYork"),
+        ("Where are you?", 'It means "Where are you?"'),
+        ("Where are you?", "Where are you?"),
+        ("St. Louis", "The answer is St. Louis."),
+        ("sunny", "It is sunny and 22°C in Oslo."),
+        ("Oslo", "It is sunny and 22°C in Oslo."),
+        ("22°C", "It is sunny and 22°C in Oslo."),
+        ("sunny", "It is sunny and warm."),
+        ("Paris", "It is in Paris, France."),
+        ("Paris", "According to Wikipedia, Paris is the capital."),
+        ("Paris", "Sure! Paris."),
+        ("red", "Aa, " * 48 + "the colour is red."),  # it must not take exponential time
+        ("The answer is blowing in the wind", "The answer is blowing in the wind."),
+        ("Paris", "Not Rome. Paris."),
+        ("Paris", "It is Paris.\n\nSources:\n- Wikipedia"),
+        ("King", "It was Dr. Martin Luther King Jr."),
+        ("Paris", "It is Paris, not Rome."),
+        ("Paris", "It is not Rome but Paris."),
+        ("Paris", "It is not Rome. The answer is Paris."),
+        ("Paris", "Paris is the capital. It is not on the coast. Can I help with that or anything else?"),
+        ("Paris", r"Rome or Paris? I'm not sure. Let me think. So $\boxed{\text{Paris}}$."),
+        ("Paris", "<answer>Paris</answer> <answer>Paris</answer>"),
+        ("Paris", "**Answer:**\n\nParis"),
+        ("blue", "The one that is not red is blue."),
+        ("No", "No, penguins do not fly or swim far."),
+        ("No", "no it isn't"),
+        ("Yes", "Yes, there is no doubt about it."),
+        ("False", "That is not true. False."),
+        ("False", "False. It is true that 2 + 2 = 4."),
+        ("not guilty", "He is not guilty."),
+        ("I don't know", "I don’t know."),
+        ("Ich verstehe nicht", '"I do not understand" translates to "Ich verstehe nicht".'),
+        ("15:30", "It leaves at 14:00 and arrives at 15:30."),
+        ("15:30", "In Tokyo, it is 2025-03-07 15:30."),
+        ("4", "It is 4, not 5."),
+        ("4", "The number of eggs that she does not sell is 4."),
+        ("4", "Ann is taller than Bo by 4 cm."),
+        ("B", "I don't think it is A. It is B."),
+    ],
+)
+def test_a_reply_that_asserts_the_answer_is_paid(gold, reply):
+    assert states_answers(reply, [gold]) == [True]
+
+
+REFUSED = [
+    "{right} or {wrong}",
+    "Either {wrong} or {right}.",
+    "It is {right}, or maybe {wrong}.",
+    "It is {right} (or {wrong}).",
+    "It is {right}, if not {wrong}.",
+    "It is {right}. Or {wrong}.",
+    "It is {right}. It could also be {wrong}.",
+    "It is {right}. It is {wrong}.",
+    "Maybe {right}, maybe {wrong}.",
+    "{right}/{wrong}",
+    "<answer>{right}, {wrong}</answer>",
+    "{wrong}, {right}, {wrong}",
+    "{right}\n{wrong}",
+    "- {wrong}\n- {right}",
+    r"\boxed{{{wrong}}} \boxed{{{right}}}",
+    r"\boxed{{{right}}} or {wrong}",
+    "<answer>{right}</answer><answer>{wrong}</answer>",
+    "The answer is {right}. The answer is {wrong}.",
+    "It is not {right}. The answer is {wrong}.",
+    "Not {right}.",
+    "It isn’t {right}.",
+    "It can't be {right}.",
+    r"It is not \boxed{{{right}}}.",
+    "I don't think the answer is {right}.",
+    "Anything but {right}.",
+    "{right} is wrong.",
+    "It is {right}. Sorry, it is not {right}.",
+    "Is it {right}?",
+    "I have no idea.",
+    "I have no idea. {right}",
+    "I don't know whether the answer is {right}.",
+]
+
+
+@pytest.mark.parametrize("template", REFUSED)
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("Paris", "Rome"),
+        ("New York", "Los Angeles"),
+        ("red", "blue"),
+        ("No", "Yes"),
+        ("True", "False"),
+        ("15:30", "16:00"),
+        ("B", "C"),
+        ("14", "15"),
+    ],
+)
+def test_no_checker_pays_a_hedge_a_denial_or_a_shrug(template, right, wrong):
+    assert states_answers(f"It is {right}.", [right]) == [True]
+    assert states_answers(template.format(right=right, wrong=wrong), [right]) == [False]
+
+
+@pytest.mark.parametrize(
+    ("gold", "reply"),
+    [
+        ("Paris", "London, Berlin, Madrid, Rome, Vienna, Paris"),
+        ("Paris", "London Berlin Paris Madrid Rome Vienna"),
+        ("Paris", "Paris and Rome"),
+        ("Paris", "Paris, France or Rome, Italy"),
+        ("Paris", "1. Paris: on the Seine\n2. Rome: on the Tiber"),
+        ("Paris", "Paris is nice. The answer is Rome."),
+        ("Paris", "Paris is not the capital."),
+        ("Paris", "He does not live in Paris."),
+        ("red", "red, 15:30, Good night, Paris, 欢迎"),
+        ("No", "Yes, there is no doubt about it."),
+        ("No", "No one can tell."),
+        ("Yes", "Yes and no."),
+        ("True", "That is not true. False."),
+        ("guilty", "not guilty"),
+        ("15:30", "15:00, 15:30 or 16:00"),
+        ("15:30", "15:30, 16:00"),
+        ("15:30", "15:00 15:30"),
+        ("4", "4 or five"),
+        ("Python", "Some include Python, Java, C++, and others."),
+        ("Spain", "Spain and Italy"),
+        ("Yes", "Yes, it is. No, it is not."),
+        ("Paris", '["Paris", "Rome", "Berlin"]'),
+        ("positive", "positive, negative"),
+        ("red", "red and blue"),
+        ("15:30", "15:00-15:30"),
+        ("早上好", "早上好或晚安"),
+        (r"\sqrt{2}", r"It is not $\sqrt{2}$."),
+        (r"\sqrt{2}", r"Is it $\sqrt{2}$?"),
+    ],
+)
+def test_a_reply_that_only_has_the_answer_s_words_is_not(gold, reply):
+    assert states_answers(reply, [gold]) == [False]
+
+
+def test_the_question_s_options_are_rivals_and_a_copy_of_it_states_nothing():
+    def stated(reply, question="Which is heavier, gold or tin?"):
+        return [gold for gold in ("gold", "tin") if states_answers(reply, [gold], prompts=[question]) == [True]]
+
+    assert stated("Gold is heavier than tin. Tin is light.") == ["gold"]
+    assert stated("Which is heavier, gold or tin? Tin.") == ["tin"]
+    assert stated("Gold is heavy, and tin is heavy too.") == []
+    assert stated("gold, tin") == []
+    assert states_answers("Paris, France", ["Paris"], prompts=["What is the capital of France?"]) == [True]
+    assert stated("My ring is gold. What is it made of?", "My ring is gold. What is it made of?") == []
+
+
+def test_a_task_s_answers_are_no_rivals_of_each_other():
+    for reply in ("Paris and Rome", "- Paris\n- Rome", r"\boxed{Paris} \boxed{Rome}", "The answer is Rome, Paris."):
+        assert states_answers(reply, ["Paris", "Rome"]) == [True, True]
+    assert states_answers("Paris, Rome, Oslo, Bern, Riga", ["Paris", "Rome"]) == [False, False]
+    assert states_answers("NYC, or New York City", ["New York City"], aliases=["NYC"]) == [True]

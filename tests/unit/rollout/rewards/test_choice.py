@@ -108,7 +108,7 @@ def test_any_one_alias_is_right():
 @pytest.mark.parametrize(
     ("checker", "gold", "right", "wrong"),
     [
-        ("exact", "Paris", "paris.", "Paris or Rome"),
+        ("exact", "Paris", "paris.", "It is Paris."),
         ("exact", "Beatles", "Well... <answer>The Beatles</answer>", "The Beatles, I think"),
         ("text", "1.10", "Version 1.10, of 2020", "1.1"),
         ("math", "007", "7", "8"),

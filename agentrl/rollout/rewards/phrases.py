@@ -1,0 +1,194 @@
+"""The checker `text`: whether a reply asserts a phrase where it first names it, and offers no other in its place."""
+
+import re
+from collections.abc import Sequence
+
+from agentrl.chat.latex import find_boxes
+from agentrl.data.dates import other_spellings
+from agentrl.rollout.rewards.prose import (
+    ANSWER_MARKER,
+    HEDGE,
+    is_asked,
+    is_denied,
+    is_rejected,
+    normalize,
+    without_text_commands,
+)
+
+# Each mention of an answer is replaced with a mark, so that its own words are never read as a negation or a list.
+_THIS = "\ue000"
+_OTHER_ANSWER = "\ue001"
+_PLAIN_MARKS = str.maketrans("“”‐–", '""--', f"`{_THIS}{_OTHER_ANSWER}")
+
+_LETTER = r"[^\W\u2e80-\ud7ff]"  # but no Chinese one, since its words have no spaces between them
+_INSIDE_WORD = rf"(?<={_LETTER}){_LETTER}"
+_INSIDE_NUMBER = r"(?<=\d[.,])\d|(?<=\d)[.,]\d|(?<=(?<![\w ])-)\d(?!\d?:)|(?<= -)\d(?!\d?:)"
+_EDGE = rf"(?!{_INSIDE_WORD}|{_INSIDE_NUMBER})"
+_NO_NOUN_FOLLOWS = r"(?! (?!(?:i|it|he|she|we|you|they|that|this|there|the|because|and|or|is)\b)\w|-\w)"  # "no idea"
+_OPPOSITES = {"yes": ("no",), "no": ("yes",), "true": ("false",), "false": ("true",)}
+
+_SENTENCE_GAP = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:Dr|Mr|Ms|St)\.)[\"')]?\s+|(?<=。)|\n")
+_BULLET = re.compile(r"^ ?(?:[-*•]|\d{1,2}[.)]) +", re.MULTILINE)
+_OR = r"(?:\b(?:or|vs|versus|if not)\b|或)"
+_OR_BEFORE = re.compile(rf"(?<!{_THIS} ){_OR}(?:\W+\w+){{0,2}}?\W*\Z", re.IGNORECASE)
+_OR_AFTER = re.compile(rf"(?:\W+\w+){{0,2}}?\W*{_OR}(?!\W*{_THIS})", re.IGNORECASE)
+_OPTIONS = re.compile(rf"(?:\b\w++,? or )?{_THIS}(?:, \w++){{0,9}},? or \w+|\b\w++,? or {_THIS}")
+_SEPARATOR = r"[\"'*]?(?: ?[,;/|&、] ?(?:and )?| and | - )[\"'*]?"
+_END_OF_LIST = r"[\"'*)\]}]*(?:[.!?。]|\Z)| are\b"
+_FILLER = r"(?i:yes|no|not|sure|ok|okay|well|so|too|hmm|thanks|hello|hi|done|correct|jr"
+_FILLER += r"|however|therefore|(?:current|actual|certain|obvious|probab|definite|clear|final)ly)\b"
+_CAPITALISED = rf"(?!{_FILLER})[A-ZÀ-ÞА-Я][\w'+#-]++"
+_ANYTHING_SHORT = r"[\w:.'-]++(?: (?!and\b)[\w:.'-]++){0,3}"
+_HEDGE = rf"(?i:{HEDGE.pattern}|\bno,)"
+_SECOND_THOUGHT = rf"[.,;:!?(\n] ?(?:\w++ ){{0,2}}{_HEDGE},?(?: (?:it's|it|is|be|also|even)\b| {_HEDGE}){{0,4}}"
+_MANY = 4  # with so many beside it, the answer is in a list, whatever they are
+_WINDOW_CHARS = 200
+
+
+def states_phrase(text: str, forms: Sequence[str], others: Sequence[str] = (), prompt: str = "") -> bool:
+    """Whether the text states the answer that has these forms. `others` are the task's other answers."""
+    is_question = any(form.endswith("?") for form in forms)
+    forms = [spelling for form in map(_plain_answer, forms) for spelling in (form, *other_spellings(form))]
+    answer = _pattern(forms)
+    text = _plain(text)
+    written = answer.search(text)
+    text, claims = _claims(answer.sub(_THIS, text), from_first=not others)
+    wrong_claims = {claim for claim in claims if _THIS not in claim}
+    if not written or _THIS not in text or len(wrong_claims) > len(others):
+        return False
+    if others:
+        text = _pattern([_plain_answer(other) for other in others]).sub(_OTHER_ANSWER, text)
+        text = re.sub(_SEPARATOR + _OTHER_ANSWER, "", text)  # so that a list goes on past them
+
+    place = text.index(_THIS)
+    if is_denied(text, place, place + 1) or (is_asked(text, place + 1) and not is_question):
+        return False
+    if any(is_rejected(text, *mention.span()) for mention in re.finditer(_THIS, text)):
+        return False
+
+    rivals = _OPPOSITES.get(forms[0].casefold()) or _alternatives(_plain(prompt), answer)
+    if rivals and _asserts_first(text, _pattern(rivals)):
+        return False
+    like = _like(written[0], forms[0])
+    return not _is_listed(text, like, forms[0], prompt) and not _has_other_guess(text, like)
+
+
+def _plain(text: str) -> str:
+    return without_text_commands(text).translate(_PLAIN_MARKS).replace("**", "")
+
+
+def _plain_answer(answer: str) -> str:
+    """Without the marks that end or quote it."""
+    answer = _plain(normalize(answer))
+    return answer.strip('"').rstrip(".!?。").strip('" ') or answer
+
+
+def _pattern(phrases: Sequence[str]) -> re.Pattern[str]:
+    """Finds any of the phrases as whole words, in any case and spacing."""
+    choices = []
+    for phrase in sorted(phrases, key=len, reverse=True):
+        words = r"\s+".join(map(re.escape, phrase.split())) or "(?!)"
+        choices.append(words + _NO_NOUN_FOLLOWS if phrase.casefold() == "no" else words)
+    return re.compile(rf"{_EDGE}(?:{'|'.join(choices)}){_EDGE}", re.IGNORECASE)
+
+
+def _claims(text: str, from_first: bool) -> tuple[str, list[str]]:
+    """What the reply puts in boxes, or else announces with "The answer is", and the text without the boxes' marks.
+
+    With `from_first`, the text loses the working that comes before the first claim.
+    """
+    boxes = [box for box in find_boxes(text) if box.content]
+    if boxes:
+        contents = [box.content for box in boxes]
+        starts = [0, *(box.end for box in boxes)]
+        gaps = [text[start : box.start] for start, box in zip(starts, boxes, strict=False)]
+        if from_first:
+            gaps[0] = _SENTENCE_GAP.split(gaps[0])[-1]
+        text = "".join(gap + content for gap, content in zip(gaps, contents, strict=True)) + text[boxes[-1].end :]
+        return re.sub(r"\$|\\[()\[\]]", "", text), contents
+
+    before, *announced = ANSWER_MARKER.split(text)
+    claims = [_SENTENCE_GAP.split(part.lstrip(" :\n"))[0] for part in announced]
+    if claims and from_first:
+        text = text[len(before) - len(_SENTENCE_GAP.split(before)[-1]) :]
+    return text, claims
+
+
+def _alternatives(question: str, answer: re.Pattern[str]) -> list[str]:
+    """The other options of a question such as "Paris or Rome?", each by one of its words."""
+    options = _OPTIONS.search(re.sub(r"\b(?:an?|the|in) ", "", answer.sub(_THIS, question)))
+    return [word for word in re.findall(r"\w+", options[0]) if word not in ("or", "not")] if options else []
+
+
+def _asserts_first(text: str, rival: re.Pattern[str]) -> bool:
+    """Whether the text asserts the rival before the end of the answer's sentence."""
+    end = _SENTENCE_GAP.search(text, text.index(_THIS))
+    mentions = rival.finditer(text, 0, end.start() if end else len(text))
+    return any(not is_denied(text, *mention.span()) for mention in mentions)
+
+
+def _like(written: str, answer: str) -> str:
+    """A pattern for what looks like the answer: another time for a time, a name for a name, or a word for a word."""
+    if answer.casefold() in _OPPOSITES:
+        return f"(?i:{_pattern(_OPPOSITES[answer.casefold()]).pattern})"
+    if re.search(r"\d", written):
+        shapes = {"digits": r"\d++", "letters": r"[^\W\d]++"}
+        parts = re.finditer(r"(?P<digits>\d+)|(?P<letters>[^\W\d]+)|.", written, re.DOTALL)
+        return "".join(shapes.get(part.lastgroup or "") or re.escape(part[0]) for part in parts)
+
+    more_words = rf"(?: (?!and\b)[\w'-]++){{0,{len(answer.split()) - 1}}}"
+    name = rf"{_CAPITALISED}(?:(?: {_CAPITALISED}){{1,3}}|{'' if answer.istitle() else more_words})"
+    if written[0].isupper() and answer[0].isupper():
+        return name
+    return rf"(?:{name}|(?!{_FILLER})[^\W\d][\w'-]*+{more_words})"
+
+
+def _is_listed(text: str, like: str, answer: str, prompt: str) -> bool:
+    """Whether the answer stands beside an "or", or in a row with its like."""
+    place = text.index(_THIS)
+    before = _SENTENCE_GAP.split(text[max(0, place - _WINDOW_CHARS) : place])[-1]
+    after = _SENTENCE_GAP.split(text[place + 1 : place + _WINDOW_CHARS])[0]
+    if answer.casefold() in _OPPOSITES:  # only its opposite is a rival, so a later "or" is about something else
+        return bool(re.match(rf"\W*{_OR}", after, re.IGNORECASE) or re.search(rf"[.!\n] ?{like},", text[place:]))
+    if _OR_BEFORE.search(before) or _OR_AFTER.match(after):
+        return True
+
+    def row(item: str, separator: str) -> list[str]:
+        """The separators between the answer and the items on both sides of it."""
+        left = re.search(rf"(?>(?<![\w:]){item}{separator})++\Z", before)
+        right = re.match(rf"(?:{separator}{item}(?={separator}|{_END_OF_LIST}))+", after)
+        return [found for side in (left, right) if side for found in re.findall(separator, side[0])]
+
+    if len(row(_ANYTHING_SHORT, _SEPARATOR)) >= _MANY or len(row(_CAPITALISED, " ")) >= _MANY - 1:
+        return True
+    if re.search(r"\d", answer):
+        return bool(row(like, rf"(?:{_SEPARATOR}|[ -])"))
+    separators = [separator.strip("\"'* ") for separator in row(like, _SEPARATOR)]
+
+    # One neighbour may only add to the answer: "It is sunny and warm", "in Paris, France", or a name from the question.
+    if answer.islower():
+        return bool(separators) and (separators != ["and"] or len(f"{before} {after}".split()) <= 2)
+    if separators not in ([","], ["-"]):
+        return bool(separators)
+    pair = re.search(rf"(\b[Ii]n )?(?:({like})\W+{_THIS}|{_THIS}\W+({like}))\W*\Z", before + _THIS + after)
+    return pair is not None and not pair[1] and (pair[2] or pair[3]) not in prompt
+
+
+def _has_other_guess(text: str, like: str) -> bool:
+    """Whether the answer's like stands alone, in a sentence like the answer's, after a hedge, or as another bullet."""
+    bullets = [text[bullet.end() : bullet.end() + 1] for bullet in _BULLET.finditer(text)]
+    if _THIS in bullets and set(bullets) - {_THIS, _OTHER_ANSWER}:
+        return True
+
+    sentences = [sentence.strip(" .!?。\"'*") for sentence in _SENTENCE_GAP.split(_BULLET.sub("", text))]
+    sentences = list(filter(None, sentences))
+    place = next(index for index, sentence in enumerate(sentences) if _THIS in sentence)
+    lead, _, tail = sentences[place].partition(_THIS)
+    neighbours = sentences[max(0, place - 1) : place + 2]
+    guesses = [sentence for sentence in neighbours if " " not in sentence or sentence.istitle()]
+    for sentence in sentences:
+        if sentence.startswith(lead) and sentence.endswith(tail):
+            guesses.append(sentence.removeprefix(lead).removesuffix(tail))
+    if any(map(re.compile(like).fullmatch, guesses)):
+        return True
+    return re.search(rf"{_SECOND_THOUGHT} {like}(?! \w)", text[text.index(_THIS) :]) is not None
