@@ -105,7 +105,7 @@ def _find_difference(arguments: Json, gold: Json, schema: Any, root: Json, depth
     """`schema` is that of the two objects, and `root` that of all parameters, into which its references lead."""
     parts = _parts(schema, root)
     properties = {key: value for part in parts for key, value in part.get("properties", {}).items()}
-    required = [key for part in parts for key in part.get("required", ())]
+    required = [key for part in parts if isinstance(part.get("required"), list) for key in part["required"]]
 
     for key in gold | arguments:
         defaults = [part["default"] for part in _parts(properties.get(key), root) if "default" in part]
@@ -140,7 +140,7 @@ def _parts(schema: Any, root: Json) -> list[Json]:
             continue
         parts.append(part)
         waiting += part.get("allOf", ())
-        choices = [choice for choice in part.get("anyOf", part.get("oneOf", ())) if choice != {"type": "null"}]
+        choices = [choice for choice in part.get("anyOf") or part.get("oneOf") or () if choice != {"type": "null"}]
         if len(choices) == 1:
             waiting += choices
         if part.get("$ref", "").startswith("#"):

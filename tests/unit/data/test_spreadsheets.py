@@ -125,3 +125,10 @@ def test_such_a_number_stays_where_it_may_well_be_meant(read, caplog):
     assert not caplog.text
     assert read("question,answer\na,45322\nb,2024-01-30\nc,12\nd,Paris")[0].answers == ("45322",)
     assert "the date 2024-01-31" in caplog.text
+
+
+def test_a_whole_column_of_such_numbers_is_warned_of(read, caplog):
+    read("question,answer\na,17885\nb,45322")
+    assert not caplog.text
+    read("question,answer\na,45337\nb,45322")
+    assert "45337 is how a spreadsheet saves the date 2024-02-15" in caplog.text
