@@ -108,6 +108,8 @@ def load_splits(config: Config, source: Source, mix_name: str, split_rule: Split
         if not train:
             raise InputError("eval.split: all of these few prompts fall to the held-out side. Pass --eval.split 0.")
         log.info("Holding out %d of the %d rows, by eval.split.", len(held_out), len(train) + len(held_out))
+        if not held_out:
+            log.warning("There will be no evaluation. For one, raise --eval.split or pass --eval.data FILE.")
     held_out = held_out[: config.eval.limit]
 
     if not config.loss.offline:

@@ -99,5 +99,5 @@ def test_a_resumed_run_notes_only_the_changes_that_an_application_does_not_call_
     folder = types.SimpleNamespace(resumed=True, path=STORED / "v3", info={"packages": packages})
     checkpoints = types.SimpleNamespace(latest=lambda every: (Position(), None))
 
-    changes = find_start(folder, checkpoints, config, {}).changes
+    changes = find_start(folder, checkpoints, config, {}, ()).changes
     assert [change["name"] for change in changes] == ["battle.battles", "dice.sides", *packages]

@@ -159,7 +159,11 @@ def by_dotted_name(recipe):
 
 
 def release_values():
-    return by_dotted_name(yaml.safe_load(RELEASE_CONFIG.read_text()))
+    """Without those that the changelog says are gone."""
+    values = by_dotted_name(yaml.safe_load(RELEASE_CONFIG.read_text()))
+    gone = values.keys() - {setting.name for setting in all_settings(Config())}
+    assert [name for name in gone if f"`{name}`" not in (ROOT / "CHANGELOG.md").read_text()] == []
+    return {name: value for name, value in values.items() if name not in gone}
 
 
 def test_every_setting_of_the_release_keeps_its_name_and_its_default_in_the_smollm2_recipe():

@@ -126,6 +126,7 @@ def state():
         "others": [gc.get_freeze_count(), os.getcwd(), str(sys.stdout), str(sys.stderr)],
     }
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
 model, folder = sys.argv[1], pathlib.Path(sys.argv[2])
 states, endings = [state()], []
 

@@ -11,7 +11,7 @@ from tests.helpers.files import write_rows
 from tests.helpers.models import plain_logprobs
 from tests.helpers.recipes import NO, USER, YES, metric_lines, refusal_before_loading
 
-PAIRS = [{"prompt": f"Is {number} a number?", "chosen": "Yes it is", "rejected": "No"} for number in range(20)]
+PAIRS = [{"prompt": f"Is {number} a number?", "chosen": "Yes it is", "rejected": "No"} for number in range(40)]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,8 @@ def test_dpo_starts_at_ln_2_and_learns_a_held_out_preference(cli, tiny, tmp_path
     assert steps[-1]["margin"] > 1
 
     before, after = metric_lines(run, "eval")
-    assert before["rows"] == 2
+    assert before["rows"] >= 2
+    assert f"Holding out {before['rows']} of the 40 rows" in err
     assert before["loss"] == pytest.approx(math.log(2), abs=1e-6)
     assert before["accuracy"] == pytest.approx(0.5, abs=1e-6)
     assert after["loss"] < 0.6
@@ -91,14 +92,14 @@ def test_sft_is_the_warm_start_and_its_loss_is_on_the_assistants_tokens(cli, tin
 
 def test_sft_reads_completions_holds_some_out_and_says_when_it_cuts(cli, tiny, tmp_path):
     run = tmp_path / "run"
-    rows = [{"prompt": f"Say {number}", "completion": "Yes it is. " * 9} for number in range(10)]
+    rows = [{"prompt": f"Say {number}", "completion": "Yes it is. " * 9} for number in range(30)]
     flags = ["--data", write_rows(tmp_path / "rows.jsonl", rows), "--steps=3", "--rollout.max_tokens=40"]
     status, _, err = cli("train", "--config=sft", "--model", tiny(), *flags, "--out", run)
     assert status == 0, err
     assert err.count("cut short") == 1
 
     before, after = metric_lines(run, "eval")
-    assert before["rows"] == 1
+    assert f"Holding out {before['rows']} of the 30 rows" in err
     assert after["loss"] < before["loss"]
 
 

@@ -37,7 +37,7 @@ def ask(api, *requests, retries=0):
 def user_says(answer):
     with chat_api(lambda body: answer) as api:
         settings = UserSettings(api.url, model="u")
-        user = LlmUser(ApiLlm("user", settings, "u"), settings, "seed")
+        user = LlmUser(ApiLlm("user", ApiSettings(api.url), "u"), settings, "seed")
         return asyncio.run(user.speak("A pupil.", [*HELLO.messages, {"role": "assistant", "content": "Yes?"}]))
 
 

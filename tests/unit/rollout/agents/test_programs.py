@@ -115,7 +115,7 @@ from agentrl.rollout.agents.programs import AgentCommand, AgentFunction
 kind, agent = sys.argv[1:]
 log = sys.stderr.buffer
 program = AgentCommand(agent, 600, log) if kind == "command" else AgentFunction(agent, None, 600, log)
-asyncio.run(program.run(Task("t", ()), Endpoint("unused", "key", "model"), asyncio.shield))
+asyncio.run(program.run(Task("t", ()), Endpoint("unused/v1", "key", "model"), asyncio.shield))
 """
 
 
