@@ -27,7 +27,8 @@ def test_the_plugin_examples(cli, tmp_path, monkeypatch):
         (folder / name).write_text(text)
     (folder / "word_count.json").write_text(blocks("docs/how-to/tools.md", "json")[0])
     (folder / "town.yaml").write_text(blocks("docs/how-to/tools.md", "yaml")[0])
-    assert cli(*shlex.split(blocks("docs/how-to/tools.md", "sh")[-1])[1:]) == (0, '{"words": 3}\n', "")
+    [command] = (block for block in blocks("docs/how-to/tools.md", "sh") if "call word_count" in block)
+    assert cli(*shlex.split(command)[1:]) == (0, '{"words": 3}\n', "")
     assert cli("tools", "call", "shout", '{"text": "hi"}', "--tools", folder)[1] == '"HI!"\n'
     assert cli("tools", "call", "find_town", '{"zip": "02134"}', "--tools", folder)[1] == '{"town": "Allston"}\n'
 
