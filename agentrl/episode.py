@@ -8,6 +8,9 @@ from typing import Any, Literal
 Json = dict[str, Any]
 Message = dict[str, Any]  # OpenAI's chat format, with call arguments as objects
 
+SUCCESS_TERM = "success"
+NO_RESULT = "no_result"  # the term of an episode that a limit ended before its agent or environment gave any reward
+
 
 @dataclass(frozen=True)
 class Call:
@@ -98,6 +101,12 @@ class Episode:
     final_answer: str | None = None  # what an agent handed in, in place of the model's last message
     hint: str | None = None  # help that the sampler saw. It is in neither the messages nor the ids, only the log-probs.
     searched: bool = False  # whether a search sampled it, at other temperatures than the run's
+    graded: bool = True  # False if no term but the penalties applied to it, so that `reward` does not say how it did
+
+    @property
+    def lacks_result(self) -> bool:
+        """Whether a limit ended it before it got any reward. It then ranks below every episode that has one."""
+        return NO_RESULT in self.rewards
 
     @property
     def is_aided(self) -> bool:
@@ -157,6 +166,18 @@ class Episode:
 
 
 Groups = Sequence[Sequence[Episode]]  # for each task of a batch, its episodes
+
+
+def with_known_reward(episodes: Sequence[Episode]) -> list[Episode]:
+    """Those that count in a mean reward. Where no term graded any, a known success or failure stands for a reward."""
+    if any(episode.graded for episode in episodes):
+        return [episode for episode in episodes if episode.graded or episode.lacks_result]
+    return [episode for episode in episodes if SUCCESS_TERM in episode.rewards or episode.lacks_result]
+
+
+def comparable(group: Sequence[Episode]) -> Sequence[Episode]:
+    """Those that get an advantage. An ungraded episode is never compared with a graded one, only with its like."""
+    return with_known_reward(group) if any(episode.graded for episode in group) else group
 
 
 def reply_places(episode: Episode) -> list[int]:

@@ -1,19 +1,23 @@
 """How far the `support` environment's held-out tasks can be solved without following the policy.
 
-Each fixed policy is handed more than a model gets: it need look nothing up, and it knows the new address.
+Each of its own fixed policies is handed more than a model gets: it need look nothing up, and it knows the new address.
 """
 
-import copy
-from collections.abc import Callable
+import asyncio
+from collections.abc import Callable, Iterable
 from functools import partial
 from statistics import fmean
 
-from agentrl import Call, Episode, StopReason, Task
+from agentrl import Call, Reply, Task
+from agentrl.config.parsing import parse_config
+from agentrl.rollout.fixed_policies import POLICIES as GENERAL_POLICIES
+from agentrl.rollout.session import EnvSpec
+from agentrl.rollout.sources import ReplySource, SavedSource
 from agentrl.system.files.modules import load_module
 from agentrl.system.files.reading import builtin_folder
+from agentrl.training.setup.environments import open_env_specs
 from agentrl.training.setup.tasks import load_tasks
 
-SUPPORT = load_module(builtin_folder("envs") / "support.py")
 GENERATOR = load_module(builtin_folder("datasets") / "generate_support.py")
 ACTIONS = ("cancel", "refund", "replace", "reroute", "expedite", "trace", "decline")
 
@@ -52,7 +56,6 @@ def without_looking(task: Task) -> list[Call]:
 
 
 POLICIES: dict[str, FixedPolicy] = {
-    "nothing": lambda task: [],
     "every action at once": every_action,
     **{f"always {action}": partial(always, action) for action in ACTIONS},
     "the first record": first_record,
@@ -60,16 +63,28 @@ POLICIES: dict[str, FixedPolicy] = {
 }
 
 
-def succeeds(policy: FixedPolicy, task: Task) -> bool:
-    state = copy.deepcopy(task.extra["state"])
-    for call in policy(task):
-        getattr(SUPPORT, call.name)(state, **call.arguments)
-    return SUPPORT.Support().succeeded(Episode(task, (), (), StopReason.DONE, state=state))
-
-
 def successes() -> dict[str, float]:
+    """Of the policies above, and of those that `--dry_run` tries on any environment."""
     tasks = load_tasks("support", "heldout", "data")
-    return {name: fmean(succeeds(policy, task) for task in tasks) for name, policy in POLICIES.items()}
+    config = parse_config(["--env=support"])
+
+    async def rate(spec: EnvSpec, sources: Iterable[ReplySource]) -> float:
+        solved = []
+        for task, source in zip(tasks, sources, strict=True):
+            async with spec.open(task, config.rollout) as session:
+                solved.append(bool((await session.play(source)).success))
+        return fmean(solved)
+
+    async def rates(spec: EnvSpec) -> dict[str, float]:
+        sources: dict[str, list[ReplySource]] = {}
+        for name, policy_class in GENERAL_POLICIES.items():
+            sources[name] = [policy_class(task, tasks) for task in tasks]
+        for name, policy in POLICIES.items():
+            sources[name] = [SavedSource([Reply(calls=tuple(policy(task)))]) for task in tasks]
+        return {name: await rate(spec, own) for name, own in sources.items()}
+
+    with open_env_specs(config) as env_specs:
+        return asyncio.run(rates(env_specs[""]))
 
 
 if __name__ == "__main__":

@@ -24,6 +24,9 @@ class ToolsEnvironment(Environment):
         return Step(await run_calls(reply.calls, self.tools))
 
     def succeeded(self, episode: Episode) -> bool | None:
+        task = episode.task
+        if task.calls == () and not self.single_turn and not episode.answer.strip():
+            return False  # where no call is right, silence would pass for it
         return is_correct(episode)
 
     def demonstrate(self, task: Task) -> list[Reply]:

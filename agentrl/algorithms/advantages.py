@@ -13,7 +13,7 @@ import numpy as np
 
 from agentrl.algorithms.imitation import Ranking, Solved
 from agentrl.config.settings import LossSettings
-from agentrl.episode import Episode, Groups
+from agentrl.episode import Episode, Groups, comparable
 from agentrl.errors import RunError, brief
 from agentrl.system.files.modules import load_function
 
@@ -25,7 +25,19 @@ EpisodeAdvantages = Sequence[Sequence[float | Sequence[float]]]  # [group][episo
 
 
 def estimate_advantages(groups: Groups, settings: LossSettings, solved: Solved = attrgetter("success")) -> Advantages:
-    """The advantage of each turn of each episode: relative to its group, for imitation, or from the user's function."""
+    """The advantage of each turn of each episode: relative to its group, for imitation, or from the user's function.
+
+    An episode whose reward can't be compared with its group's has none, and changes no other's.
+    """
+    compared = [comparable(group) for group in groups]
+    advantages = []
+    for group, members, values in zip(groups, compared, _estimate(compared, settings, solved), strict=True):
+        own, kept = iter(values), set(map(id, members))
+        advantages.append([next(own) if id(episode) in kept else [0.0] * len(episode.turns) for episode in group])
+    return advantages
+
+
+def _estimate(groups: Groups, settings: LossSettings, solved: Solved) -> Advantages:
     if settings.advantage == "best":
         ranking = Ranking(groups, solved, settings.max_surprise)
         return _for_every_turn(groups, [ranking.advantages(group) for group in groups])

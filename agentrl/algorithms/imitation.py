@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
-from agentrl.episode import Episode, Groups
+from agentrl.episode import Episode, Groups, comparable
 
 Solved = Callable[[Episode], bool | None]  # whether an episode solved its task. None if that can't be told.
 
@@ -31,9 +31,10 @@ class Ranking:
         self._solved = solved
         self._max_surprise = max_surprise
         rewards = defaultdict(list)
-        for group in groups:
+        for group in map(comparable, groups):
+            is_graded = any(episode.graded for episode in group)
             for episode in group:
-                rewards[self._scale_of(episode)].append(episode.reward)
+                rewards[self._scale_of(episode, is_graded)].append(episode.reward)
         self._ranges = {scale: (min(values), max(values)) for scale, values in rewards.items()}
 
     def best(self, group: Sequence[Episode]) -> Episode:
@@ -51,29 +52,32 @@ class Ranking:
 
     def lacks_success(self, group: Sequence[Episode]) -> bool:
         """Whether every rollout has failed. Where success is unknown, whether none stands out."""
+        group = comparable(group)
         if not group or any(self._is_success(episode) for episode in self._without_flukes(group)):
             return False
         best = self.best(group)
         if self._solved(best) is not None:
             return True
+        if not best.graded:
+            return best.lacks_result
         # An open-ended task among others that have a criterion has no success to find.
-        return (best.task.env, True) not in self._ranges and self._lead(best, group) < CLEAR_LEAD
+        return (best.task.env, True, True) not in self._ranges and self._lead(best, group) < CLEAR_LEAD
 
-    def _scale_of(self, episode: Episode) -> tuple[str, bool]:
-        """Each environment of a mix has its own scale of rewards, and so have its tasks without a criterion."""
-        return episode.task.env, self._solved(episode) is not None
+    def _scale_of(self, episode: Episode, is_graded: bool) -> tuple[str, bool, bool]:
+        """Each environment has its own scale of rewards, and so have its tasks without a criterion or a grade."""
+        return episode.task.env, self._solved(episode) is not None, is_graded
 
     def _is_success(self, episode: Episode) -> bool:
         solved = self._solved(episode)
-        if solved is not None:
-            return solved
-        lowest, highest = self._ranges[self._scale_of(episode)]
+        if solved is not None or not episode.graded:
+            return bool(solved)
+        lowest, highest = self._ranges[self._scale_of(episode, True)]
         return episode.reward > highest - NEAR_TOP * (highest - lowest)
 
     def _lead(self, best: Episode, group: Sequence[Episode]) -> float:
         """Over the mean reward of the group's others, as a share of the batch's range."""
         gaps = [best.reward - episode.reward for episode in group if episode is not best]
-        lowest, highest = self._ranges[self._scale_of(best)]
+        lowest, highest = self._ranges[self._scale_of(best, any(episode.graded for episode in group))]
         return min(max(fmean(gaps), 0.0) / (highest - lowest), 1.0) if gaps and highest > lowest else 0.0
 
     def _without_flukes(self, group: Sequence[Episode]) -> Sequence[Episode]:

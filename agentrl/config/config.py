@@ -54,7 +54,8 @@ class Config:
     resume: bool = field(default=False, metadata=SWITCH)
     """Continue the run in --out from its last checkpoint, with its stored settings. If there is no run, start it."""
     dry_run: bool = field(default=False, metadata=SWITCH)
-    """Check the run, show a prompt, and estimate time and memory from a short trial. Nothing is written."""
+    """Check the run, show a prompt, try the reward on fixed policies, and estimate time and memory from a short
+    trial. Nothing is written."""
     debug: bool = field(default=False, metadata=SWITCH)
     """Print all episodes of one group at the first step, and then at every fifth."""
     show_sample: bool = False

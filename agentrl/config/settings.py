@@ -171,6 +171,9 @@ class ToolSettings:
     """Time limit of one tool call, in seconds. After it, the call's process is killed."""
     workers: int = bounded(4, least=1)
     """Maximum number of tool calls that run at the same time."""
+    try_all: bool = False
+    """In --dry_run, really run each tool with made-up arguments, to see whether the reward pays for calling them all.
+    Set it only if no tool can do harm. Otherwise those calls get a stand-in for their result."""
 
 
 @dataclass(frozen=True)

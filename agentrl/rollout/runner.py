@@ -19,6 +19,7 @@ from agentrl.engines.engine import Engine
 from agentrl.episode import Episode, Groups, Reply, StopReason, Task
 from agentrl.errors import Failure, InputError
 from agentrl.rollout.failures import DropLog, with_retry
+from agentrl.rollout.outcome import settled
 from agentrl.rollout.preflight import invalid_expected_calls, try_starting
 from agentrl.rollout.recorded import RecordedEnv
 from agentrl.rollout.rewards.scorer import unused_weight
@@ -108,12 +109,12 @@ class _Runner:
         return {slot: [next(scored) for _ in group] for slot, group in played.items()}
 
     def without_failures(self, played: PlayedGroups) -> list[list[Episode]]:
-        """The groups in their tasks' order. Warns of what went wrong, and raises if most episodes were dropped."""
+        """A whole batch's groups, in order. Warns of what went wrong, and raises if most episodes were dropped."""
         groups = []
         failures = []
-        for slot in sorted(played):
-            groups.append([outcome for outcome in played[slot] if isinstance(outcome, Episode)])
-            failures += [outcome for outcome in played[slot] if isinstance(outcome, Failure)]
+        for outcomes in settled([played[slot] for slot in sorted(played)]):
+            groups.append([outcome for outcome in outcomes if isinstance(outcome, Episode)])
+            failures += [outcome for outcome in outcomes if isinstance(outcome, Failure)]
         self._warnings.drops.report(failures, total=sum(map(len, played.values())))
         self._warnings.tools.see(episode for group in groups for episode in group)
 

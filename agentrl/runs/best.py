@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from agentrl.episode import Json
+from agentrl.episode import NO_RESULT, Json
 
 # The phase of a line that measures the best model again, since the held-out tasks have changed. It has their digest
 # as `tasks`, and no earlier evaluation is compared with it or with later ones.
@@ -49,11 +49,15 @@ def comparable_evals(history: Sequence[Json]) -> list[Json]:
     return [line | {"success": None} for line in evals]
 
 
-def eval_rank(line: Json) -> tuple[float, float, float, int]:
-    """By held-out accuracy, then by held-out loss where replies are recorded, then by reward. Of equals, the later."""
+def eval_rank(line: Json) -> tuple[float, float, bool, float, int]:
+    """By held-out accuracy, then by held-out loss where replies are recorded, then by reward. Of equals, the later.
+
+    Where no episode gave a result, the reward is not on the scale of the others, so such a line comes after them.
+    """
     loss = line.get("loss") or 0
     reward = line["reward"] or 0
-    return accuracy(line), -loss, reward, line["step"]
+    has_results = line.get("unfinished") != 1 or f"reward/{NO_RESULT}" not in line
+    return accuracy(line), -loss, has_results, reward, line["step"]
 
 
 def has_accuracy(line: Json) -> bool:

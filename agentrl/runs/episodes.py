@@ -67,6 +67,8 @@ class EpisodeLine(TypedDict):
     # Since version 3, for an agent's episode:
     branches: NotRequired[list["EpisodeLine"]]  # the earlier ones. The base of each is this line.
     answer: NotRequired[str]  # what the agent handed in
+    # Since version 4:
+    graded: NotRequired[bool]  # only if it is false
 
 
 class _BaseChoice(NamedTuple):
@@ -138,6 +140,8 @@ def _encode_episode(
         line["hint"] = episode.hint
     if episode.searched:
         line["searched"] = True
+    if not episode.graded:
+        line["graded"] = False
     if episode.final_answer is not None:
         line["answer"] = episode.final_answer
     if episode.earlier_branches:
@@ -234,6 +238,7 @@ class StoredEpisode:
             final_answer=line.get("answer"),
             hint=line.get("hint"),
             searched=line.get("searched", False),
+            graded=line.get("graded", True),
         )
 
 

@@ -10,6 +10,7 @@ from agentrl.errors import InputError, RunError, suggest
 from agentrl.system.files import strict_json
 from agentrl.tools.in_process import AnyTool, as_tools
 from agentrl.tools.schemas import call_error
+from agentrl.tools.state import tools_may_run
 from agentrl.tools.validation import has_patterns
 
 
@@ -23,6 +24,8 @@ async def observe(call: Call, tools: Sequence[Tool]) -> Any:
         reason = call_error(call, schemas)
     if reason:
         return {"error": reason}
+    if not tools_may_run.get():
+        return "ok"
 
     try:
         result = await matching[0].run(call.arguments)

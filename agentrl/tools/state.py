@@ -18,6 +18,7 @@ class ToolState:
 
 
 _current_state: ContextVar[ToolState] = ContextVar("tool_state")
+tools_may_run: ContextVar[bool] = ContextVar("tools_may_run", default=True)
 
 
 def current_state() -> ToolState:
@@ -33,3 +34,13 @@ def using(state: ToolState) -> Iterator[None]:
         yield
     finally:
         _current_state.reset(token)
+
+
+@contextlib.contextmanager
+def without_running_tools() -> Iterator[None]:
+    """In the episodes that start inside the block, `run_calls` checks each call but does not run it."""
+    token = tools_may_run.set(False)
+    try:
+        yield
+    finally:
+        tools_may_run.reset(token)

@@ -5,7 +5,7 @@ import logging
 import math
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -16,12 +16,15 @@ from agentrl.episode import Episode, Json
 from agentrl.errors import InputError
 from agentrl.model.distributed import interrupts
 from agentrl.model.tree.trie import count_distinct_tokens
+from agentrl.rollout.fixed_policies import POLICIES, Earnings, try_fixed_policies
 from agentrl.runs.episodes import read_episodes
 from agentrl.runs.folder import require_unused
 from agentrl.runs.monitor.durations import format_duration
+from agentrl.runs.monitor.metrics import mean_reward, success_metrics
 from agentrl.runs.monitor.trackers import check_installed
 from agentrl.runs.records import Decode, episode_files, read_metrics
 from agentrl.system.memory import MemoryMeter
+from agentrl.training.evaluation.tables import format_number, format_table
 from agentrl.training.loading import LoadedRun, RunInput, RunPlace, load_run, read_input
 from agentrl.training.run import open_place, train_loaded
 from agentrl.training.setup.sampling import Inference
@@ -32,6 +35,7 @@ log = logging.getLogger(__name__)
 TRIAL_WARM_STEPS = 24
 TRIAL_EPISODES = 64
 TRIAL_HELD_OUT = 32
+FIXED_POLICY_TASKS = 12
 GB = 1e9
 
 
@@ -48,6 +52,8 @@ class _Trial:
         self.other_seconds = 0.0  # outside its steps
         self.device = "cpu"
         self.cache_bytes_per_token = 0
+        self.earnings: dict[str, Earnings] = {}  # by fixed policy
+        self._policy_seconds = 0.0
         self._decode: Decode | None = None
 
     def seconds(self, phase: str) -> list[float]:
@@ -61,10 +67,11 @@ class _Trial:
             if place.ranks.world_size > 1:
                 raise InputError("dry_run: start it without torchrun. It estimates a run on one device.")
             run = read_input(self.config, place)
-            log.info("Trying a small part of the run, in a temporary folder.")
+            log.info("Trying a small part of the run, in a temporary folder. The model's calls really run.")
             interrupts.run(self._train(run, place))
         self.history = read_metrics(place.path)
-        self.other_seconds = time.perf_counter() - began - sum(line["seconds"] for line in self.history)
+        in_steps = sum(line["seconds"] for line in self.history)
+        self.other_seconds = time.perf_counter() - began - in_steps - self._policy_seconds
 
         self.episodes = {file.phase: list(read_episodes(file.path)) for file in episode_files(place.path)}
         played = [episode for episodes in self.episodes.values() for episode in episodes]
@@ -74,6 +81,15 @@ class _Trial:
     async def _train(self, run: RunInput, place: RunPlace) -> None:
         async with load_run(run, place) as loaded:
             await train_loaded(await self._shorten(loaded), place)
+            if self.config.steps and not self.config.loss.offline:
+                await self._try_fixed_policies(loaded)
+
+    async def _try_fixed_policies(self, loaded: LoadedRun) -> None:
+        began = time.perf_counter()
+        drawn, _ = loaded.tasks.sampler.draw(FIXED_POLICY_TASKS, SamplerState())
+        tasks = list({id(task): task for task in drawn}.values())
+        self.earnings = await try_fixed_policies(loaded.inference.runner, tasks, self.config.tool.try_all)
+        self._policy_seconds = time.perf_counter() - began
 
     async def _shorten(self, loaded: LoadedRun) -> LoadedRun:
         config, tasks, inference = loaded.input.config, loaded.tasks, loaded.inference
@@ -107,7 +123,7 @@ class _Trial:
 
 
 def dry_run(config: Config) -> str:
-    """Returns a prompt and the estimates, as text. Raises whatever the run would raise at its start."""
+    """Returns a prompt, what fixed policies earn, and the estimates. Raises what the run would at its start."""
     if config.out and not config.resume:
         require_unused(Path(config.out).expanduser())
     check_installed(config.track)
@@ -116,6 +132,8 @@ def dry_run(config: Config) -> str:
         trial.play()
 
     lines = ["The first prompt, as the model sees it:", "", trial.prompt, ""]
+    if trial.earnings:
+        lines += [*_earnings_report(config, trial.earnings), ""]
     lines += [*_time_estimate(config, trial), _memory_estimate(trial, memory.peak)]
     if config.servers and config.servers.url:
         lines.append("These are for the local engine, since a trial would replace the weights on your servers.")
@@ -140,6 +158,37 @@ def _cache_bytes_per_token(inference: Inference) -> int:
     head_size = getattr(model, "head_dim", None) or model.hidden_size // heads
     key_heads = getattr(model, "num_key_value_heads", None) or heads
     return 2 * model.num_hidden_layers * key_heads * head_size * inference.policy.dtype.itemsize
+
+
+def _earnings_report(config: Config, earnings: Mapping[str, Earnings]) -> list[str]:
+    rows = []
+    verdicts = []
+    for name, earned in earnings.items():
+        reward = format_number(mean_reward(earned.episodes), "+.2f")
+        success = format_number(success_metrics(earned.episodes).get("success"), ".2f")
+        rows.append([name, reward, success, f"{len(earned.paid)} of {len(earned.episodes)}"])
+        if earned.paid:
+            verdicts.append(f'The reward pays "{name}", as on task {earned.paid[0].id}.')
+        if earned.failures:
+            verdicts.append(f'"{name}" was dropped on {len(earned.failures)} tasks: {earned.failures[0]}')
+    if not any(earned.paid for earned in earnings.values()):
+        verdicts.append("The reward pays none of them.")
+
+    if config.tool.try_all:
+        tools = '"call every tool" really ran your tools, with made-up arguments.'
+    elif len(earnings) < len(POLICIES):
+        tools = '"call every tool" was left out, since your agent would really run them. See --tool.try_all.'
+    else:
+        tools = '"call every tool" got stand-ins for their results. To really run your tools, add --tool.try_all true.'
+    return [
+        "What policies earn that ignore the task. Paid means a success, or more reward than saying nothing gets:",
+        "",
+        format_table(["policy", "reward", "success", "tasks paid"], rows),
+        "",
+        *verdicts,
+        "Your environment and rewards really ran, and so did the tools that the model called.",
+        tools,
+    ]
 
 
 def _time_estimate(config: Config, trial: _Trial) -> list[str]:

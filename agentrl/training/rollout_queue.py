@@ -10,8 +10,10 @@ from typing import Any
 
 from agentrl.config.config import Config
 from agentrl.data.sampler import SamplerState, TaskSampler
-from agentrl.episode import Groups, Json
+from agentrl.episode import Groups, Json, comparable, with_known_reward
+from agentrl.errors import RunError
 from agentrl.model.policy import Policy
+from agentrl.rollout.outcome import is_known, settled
 from agentrl.runs.monitor.metrics import (
     aid_metrics,
     episode_metrics,
@@ -25,6 +27,8 @@ from agentrl.training.curriculum import has_solved, is_solved
 from agentrl.training.groups import PlayedGroup, sample_groups
 from agentrl.training.partial_rollouts import PartialRollouts
 from agentrl.training.rollout_workers import RolloutWorkers
+
+MAX_UNGRADED_TASKS = 32  # at the start of a run. A reward may apply to only some of the tasks.
 
 
 class RolloutQueue:
@@ -40,6 +44,8 @@ class RolloutQueue:
         self._pending: dict[int, asyncio.Future[RolloutBatch]] = {}  # by step
         self._ahead_of: dict[int, dict[int, RolloutBatch]] = {}  # for the last two steps, either of which may be saved
         self._partial = PartialRollouts(config, workers)
+        needs_rewards = not config.teacher.model and not config.loss.is_custom
+        self._ungraded_tasks: int | None = 0 if needs_rewards else None  # None once any episode has been graded
 
     async def next_batch(self, policy: Policy, step: int) -> RolloutBatch:
         """Gives the engine the policy's weights, starts the batches that may use them, and returns the step's own."""
@@ -102,6 +108,7 @@ class RolloutQueue:
 
         played = await self._sample_with_refills(step)
         groups = [group.episodes() for group in played if group.episodes()]
+        self._require_grades(groups)
         solved_tasks = [group[0].task for group in groups if is_solved(group, config.curriculum)]
         self._sampler_state = self._sampler_state.retiring(solved_tasks).carrying(self._partial.carried_tasks)
 
@@ -109,6 +116,8 @@ class RolloutQueue:
         is_barren = not any(map(has_signal, groups)) and all(
             has_solved(episode, config.curriculum) is False for group in groups for episode in group
         )
+        if config.advantage == "gae":  # a critic would take an unknown reward for a return of 0
+            groups = [known for group in groups if (known := with_known_reward(group))] or groups
         if config.curriculum.refill or config.curriculum.drop_equal:
             groups = [group for group in groups if has_signal(group)] or groups
         self._prime_speculation(groups)
@@ -133,8 +142,24 @@ class RolloutQueue:
             else:
                 played = await sample_groups(config, self._workers, dict(enumerate(tasks)), seed)
             self._workers.without_failures({slot: group.outcomes for slot, group in enumerate(played)})
-            groups += played
+            outcomes = settled([group.outcomes for group in played])
+            groups += [dataclasses.replace(group, outcomes=own) for group, own in zip(played, outcomes, strict=True)]
         return groups
+
+    def _require_grades(self, groups: Groups) -> None:
+        """Raises RunError if nothing has told good episodes from bad ones since the run began."""
+        if self._ungraded_tasks is None or any(is_known(episode) for group in groups for episode in group):
+            self._ungraded_tasks = None
+            return
+        self._ungraded_tasks += len(groups)
+        config = self._config
+        if self._ungraded_tasks >= min(MAX_UNGRADED_TASKS, config.steps * config.batch):
+            other = "Let the agent return a reward or a success" if config.agent.is_set else "Add --judge.model"
+            raise RunError(
+                f"nothing has graded any episode of the first {self._ungraded_tasks} tasks, so there is nothing to "
+                f"learn: their rows have no answers or calls, and no reward gave a score. {other}, name the answers "
+                "with --columns.answer, add --reward.functions, or learn recorded replies with --config sft."
+            )
 
     def _metrics(self, played: Sequence[PlayedGroup], groups: Groups) -> Json:
         config = self._config
@@ -153,7 +178,7 @@ class RolloutQueue:
 
 def _task_scores(played: Sequence[PlayedGroup], first: int) -> list[tuple[float, float]]:
     return [
-        (fmean(episode.reward for episode in episodes), success_metrics(episodes).get("success", math.nan))
+        (fmean(episode.reward for episode in comparable(episodes)), success_metrics(episodes).get("success", math.nan))
         for group in played
         if (episodes := group.episodes(first))
     ]

@@ -7,12 +7,16 @@ import json
 
 from agentrl import Episode, StopReason, Task, Turn
 from agentrl.chat.template import Chat
+from agentrl.config.parsing import parse_config
 from agentrl.config.settings import RewardSettings, RolloutSettings
 from agentrl.config.upgrade import MINIMIND_TERMS
+from agentrl.rollout.fixed_policies import try_fixed_policies
 from agentrl.rollout.rewards.scorer import Scorer
 from agentrl.rollout.runner import RolloutRunner
 from agentrl.rollout.session import EnvSpec
 from agentrl.training.setup.env_classes import load_environment
+from agentrl.training.setup.environments import open_env_specs
+from agentrl.training.setup.tasks import load_split
 from tests.helpers.models import (
     tiny_tokenizer,
 )
@@ -66,3 +70,19 @@ def make_runner(tools=(), chat=None, env=None, reward=None, **settings):
 def play(runner, replies, task=None):
     """One scored episode in which the model says `replies`."""
     return asyncio.run(runner.sample(Script(runner.chat, replies), [task or ask()], 1, "seed"))[0][0]
+
+
+def fixed_earnings(*flags, split="heldout", count=24, tasks=None):
+    """By fixed policy, what it earns on the environment that the flags choose, with its tools really run."""
+    config = parse_config([*flags, "--rollout.max_tokens=90000"])
+    tasks = tasks or load_split(config, config.sources()[""], split, "data")[:count]
+    with open_env_specs(config, samples=False) as env_specs:
+        runner = RolloutRunner(env_specs, Chat(tiny_tokenizer()), config.rollout)
+        earnings = asyncio.run(try_fixed_policies(runner, tasks, run_tools=True))
+    assert [(earned.failures, len(earned.episodes)) for earned in earnings.values()] == [([], len(tasks))] * 5
+    return earnings
+
+
+def paid_tasks(earnings):
+    """By fixed policy, the ids of the tasks on which it is paid, if there are any."""
+    return {name: [task.id for task in earned.paid] for name, earned in earnings.items() if earned.paid}

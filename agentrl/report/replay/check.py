@@ -11,10 +11,9 @@ from datetime import datetime
 from typing import Any
 
 from agentrl.config.config import Config
-from agentrl.episode import Episode, Json, Message
+from agentrl.episode import NO_RESULT, Episode, Json, Message, StopReason
 from agentrl.errors import Failure, InputError
 from agentrl.model.tree.trie import common_prefix
-from agentrl.rollout.rewards.terms import is_correct, solves
 from agentrl.rollout.session import EnvSpec, play_saved, score
 from agentrl.runs.episodes import StoredEpisode
 from agentrl.system.files import strict_json
@@ -24,7 +23,7 @@ PlayAgain = Callable[[Episode], Awaitable[Episode | Failure]]
 
 RULE_CHANGED = "the rule for what is right has changed since this run"
 RULES_SINCE = 4  # the first version of an episode's line that was scored by today's rules
-GOLD_TERMS = {"success", "progress", "answer"}
+GOLD_TERMS = {"success", "progress", "answer", "match", "arguments"}
 TOLERANCE = 1e-4  # a reward model's score depends a little on its batch
 
 # A long value is shown as an excerpt of this many characters, which begins a little before the first difference.
@@ -66,7 +65,7 @@ async def check_episodes(
             for stored, outcome in zip(batch, await _replay_batch(env_specs, batch, play_again), strict=True):
                 counts.total += 1
                 changes = _differences(stored.episode, outcome)
-                if same_rewards and isinstance(outcome, Episode) and _is_rejudged(stored, outcome):
+                if changes and same_rewards and isinstance(outcome, Episode) and _is_rejudged(stored, outcome):
                     counts.rejudged += 1
                     changes = [f"{RULE_CHANGED}: {change}" for change in changes]
                 elif changes:
@@ -109,29 +108,31 @@ def _play_differences(recorded: Episode, replayed: Episode) -> Iterator[str]:
 
 
 def _score_differences(recorded: Episode, replayed: Episode) -> Iterator[str]:
-    if recorded.success is not None and recorded.success != replayed.success:  # older runs hold none
+    # What `settled` gave an unfinished episode came from the rest of its batch, which may not have been selected.
+    was_settled = replayed.success is None and replayed.stop is not StopReason.DONE
+    if recorded.success not in (None, replayed.success) and not was_settled:  # older runs hold none
         yield _describe_change("success", recorded.success, replayed.success)
 
-    for term in recorded.rewards | replayed.rewards:
-        old = recorded.rewards.get(term)
-        new = replayed.rewards.get(term)
-        if not _is_same_reward(old, new):
-            yield _describe_change(f"reward/{term}", old, new)
-    if not _is_same_reward(recorded.reward, replayed.reward):
+    for term in _changed_terms(recorded, replayed):
+        yield _describe_change(f"reward/{term}", recorded.rewards.get(term), replayed.rewards.get(term))
+    if not _is_same_reward(recorded.reward - recorded.rewards.get(NO_RESULT, 0.0), replayed.reward):
         yield _describe_change("the reward", recorded.reward, replayed.reward)
 
 
+def _changed_terms(recorded: Episode, replayed: Episode) -> list[str]:
+    terms = [term for term in recorded.rewards | replayed.rewards if term != NO_RESULT]
+    return [term for term in terms if not _is_same_reward(recorded.rewards.get(term), replayed.rewards.get(term))]
+
+
 def _is_rejudged(stored: StoredEpisode, replayed: Episode) -> bool:
-    """Whether an earlier release scored the episode, and only scores differ that follow from the task's gold."""
+    """Whether an earlier release scored the episode, and all that differs follows from the rule for what is right."""
     recorded = stored.episode
     if stored.line["version"] >= RULES_SINCE or any(_play_differences(recorded, replayed)):
         return False
-    terms = recorded.rewards | replayed.rewards
-    changed = {term for term in terms if not _is_same_reward(recorded.rewards.get(term), replayed.rewards.get(term))}
-    if not changed and recorded.success in (None, replayed.success):
+    has_gold = bool(recorded.task.answers) or recorded.task.calls is not None
+    if not has_gold and recorded.success not in (None, replayed.success):
         return False
-    goes_by_gold = bool(recorded.task.answers) or is_correct(replayed) == solves(replayed)
-    return goes_by_gold and solves(replayed) is not None and changed <= GOLD_TERMS
+    return set(_changed_terms(recorded, replayed)) <= GOLD_TERMS
 
 
 def _schema_differences(recorded: Sequence[Json], replayed: Sequence[Json]) -> Iterator[str]:

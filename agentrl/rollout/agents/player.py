@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from agentrl.config.settings import AGENT_TERM, AgentSettings, RolloutSettings
-from agentrl.episode import Episode, StopReason, Task
+from agentrl.episode import NO_RESULT, Episode, StopReason, Task
 from agentrl.errors import suggest
 from agentrl.rollout.agents.api_session import ApiAgentSession
 from agentrl.rollout.agents.branches import to_episode
@@ -22,7 +22,7 @@ from agentrl.rollout.rewards.scorer import Scorer
 from agentrl.rollout.sources import ApiSource, TokenSource
 from agentrl.system.files import strict_json
 from agentrl.system.files.given import given_object, is_given
-from agentrl.system.timeouts.faults import CallFault
+from agentrl.system.timeouts.faults import CallFault, CallTimeout
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class AgentPlayer:
         self._later_turns = 0
         self._later_branches = 0
         self._has_warned = False
-        self._has_told_of_crash = False
+        self._has_told_of_fault = False
 
     async def play(self, task: Task, source: TokenSource | ApiSource, scorer: Scorer) -> Episode:
         """The episode, with the agent's own reward but not yet scored. Raises if the agent or the engine failed."""
@@ -57,11 +57,13 @@ class AgentPlayer:
             with self._server.admitting(session) as endpoint:
                 try:
                     result = await self._program.run(task, endpoint, session.wait)
-                except AgentCrashed as crash:
-                    # An SDK raises when the model has used up its turns or tokens. That is the model's doing.
-                    if not session.engine_error and _stop_reason(session) is StopReason.DONE:
+                except CallFault as fault:
+                    # An SDK raises or retries when the model has used up its turns or tokens: the model's doing.
+                    limit = _limit_behind(fault, session)
+                    if not limit and not session.engine_error:
                         raise
-                    self._tell_of_crash_at_limit(session, crash)
+                    session.limit_reached = limit
+                    self._tell_of_fault_at_limit(session, fault)
         if session.engine_error:  # even if the agent has caught it, or the model would be scored on it
             raise session.engine_error
         if not session.exchanges:
@@ -69,18 +71,19 @@ class AgentPlayer:
             raise CallFault(f"the agent got no reply from the model.{cause or ' Does it use the URL and the key?'}")
 
         episode = _with_result(to_episode(task, session.exchanges, _stop_reason(session)), result, scorer)
+        if session.limit_reached and not episode.rewards and not episode.success:
+            episode = dataclasses.replace(episode, rewards={NO_RESULT: 0.0})
         self._watch_branches(episode, session.difference)
         return episode
 
-    def _tell_of_crash_at_limit(self, session: AgentSession, crash: AgentCrashed) -> None:
+    def _tell_of_fault_at_limit(self, session: AgentSession, fault: CallFault) -> None:
         """Once, in case the cause is a fault of the agent after all."""
-        if session.exchanges and not session.engine_error and not self._has_told_of_crash:
-            self._has_told_of_crash = True
+        if session.exchanges and not session.engine_error and not self._has_told_of_fault:
+            self._has_told_of_fault = True
             log.warning(
-                "The model ran into a limit (%s), and then %s Such episodes count as unfinished, with no reward from "
-                "the agent.",
+                "The model ran into a limit (%s), and then %s Such episodes count as unfinished, and rank last.",
                 LIMITS[_stop_reason(session)],
-                f"{crash}".rstrip(".") + ".",
+                "the agent did not end." if isinstance(fault, CallTimeout) else f"{fault}".rstrip(".") + ".",
             )
 
     def _watch_branches(self, episode: Episode, difference: str | None) -> None:
@@ -103,6 +106,17 @@ def _stop_reason(session: AgentSession) -> StopReason:
     if session.exchanges and session.exchanges[-1].answer.completion.cut_off:
         return StopReason.LENGTH
     return StopReason.DONE
+
+
+def _limit_behind(fault: CallFault, session: AgentSession) -> StopReason | None:
+    """The limit that explains why the agent failed, if one does."""
+    if session.limit_reached or not isinstance(fault, AgentCrashed) or not session.exchanges:
+        return session.limit_reached
+    last = session.exchanges[-1].answer.completion
+    if last.cut_off:
+        return StopReason.LENGTH
+    # An SDK whose own limit equals ours raises in place of sending the request that we would refuse.
+    return StopReason.TURNS if last.calls and session.has_no_turn_left else None
 
 
 def _with_result(episode: Episode, result: Any, scorer: Scorer) -> Episode:

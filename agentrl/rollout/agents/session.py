@@ -19,6 +19,9 @@ from agentrl.rollout.sources import TokenSource
 from agentrl.system.secrets import redacted
 from agentrl.system.timeouts.supervisor import TICKS
 
+# An agent that is refused at a limit may still hand in its result. One that goes on asking for this long is stopped.
+INSISTING_SECONDS = 2.0
+
 
 @dataclass
 class _Attempt:
@@ -44,16 +47,29 @@ class AgentSession(ABC):
         self._last_active = time.monotonic()
         self._attempts: list[_Attempt] = []
         self._turns_taken = 0
+        self._is_over = asyncio.Event()  # nothing that the agent may still do can change the episode
+        self._refused_at_limit: tuple[float, int] | None = None  # since when, and the size of that request
 
     async def wait(self, end: asyncio.Future[Any]) -> bool:
-        """Waits for the agent's `end`. False if it is silent for too long. Waiting for the model is no silence."""
+        """Waits for the agent's `end`. False if the episode is over without it, or it is silent for too long.
+
+        Waiting for the model is no silence. Sending requests that are refused is.
+        """
+        over = asyncio.ensure_future(self._is_over.wait())
         silent_ticks = 0
-        while silent_ticks < TICKS and not end.done():
-            tick_began = time.monotonic()
-            await asyncio.wait([end], timeout=self._settings.timeout / TICKS)
-            is_busy = any(attempt.waiting_clients for attempt in self._attempts)
-            silent_ticks = 0 if is_busy or self._last_active > tick_began else silent_ticks + 1
+        try:
+            while silent_ticks < TICKS and not end.done() and not over.done():
+                tick_began = time.monotonic()
+                await asyncio.wait([end, over], timeout=self._settings.timeout / TICKS, return_when="FIRST_COMPLETED")
+                is_busy = any(attempt.waiting_clients for attempt in self._attempts)
+                silent_ticks = 0 if is_busy or self._last_active > tick_began else silent_ticks + 1
+        finally:
+            over.cancel()
         return end.done()
+
+    @property
+    def has_no_turn_left(self) -> bool:
+        return self._turns_taken >= self._settings.turns
 
     async def complete(self, request: ChatRequest, is_retry: bool = False) -> Completion:
         """A request that repeats another gets a new sample, unless it `is_retry` or the other's answer was lost."""
@@ -67,14 +83,15 @@ class AgentSession(ABC):
         try:
             exchange = await asyncio.shield(attempt.task)
         except ApiError as error:
-            self.last_refusal = error
+            self._note_refusal(request, error)
             if attempt in self._attempts:
                 self._attempts.remove(attempt)
             raise
         finally:
             attempt.waiting_clients -= 1
-            self._last_active = time.monotonic()
 
+        self._last_active = time.monotonic()
+        self._refused_at_limit = None
         if not attempt.was_delivered:
             attempt.was_delivered = True
             self.exchanges.append(exchange)
@@ -86,6 +103,20 @@ class AgentSession(ABC):
             if not attempt.task.cancel() and not attempt.task.cancelled():
                 attempt.task.exception()  # marks it as seen
 
+    def _note_refusal(self, request: ChatRequest, error: ApiError) -> None:
+        self.last_refusal = error
+        if self.engine_error:
+            self._is_over.set()
+        if not self.limit_reached:
+            return
+        now, size = time.monotonic(), len(repr(request.messages))
+        since, refused_size = self._refused_at_limit or (now, size)
+        if self.limit_reached is StopReason.CONTEXT and size < refused_size:  # it is trimming, and may yet fit
+            since, refused_size = now, size
+        self._refused_at_limit = (since, refused_size)
+        if now - since >= INSISTING_SECONDS:
+            self._is_over.set()
+
     def _attempt_to_reuse(self, request: ChatRequest, is_retry: bool) -> _Attempt | None:
         equal = [attempt for attempt in self._attempts if attempt.request == request]
         for attempt in equal:
@@ -95,7 +126,7 @@ class AgentSession(ABC):
 
     async def _exchange(self, request: ChatRequest) -> Exchange:
         turns = self._settings.turns
-        if self._turns_taken >= turns:
+        if self.has_no_turn_left:
             self.limit_reached = StopReason.TURNS
             raise ApiError(f"this episode has had its {turns} turns (--rollout.turns)", code="out_of_turns")
 

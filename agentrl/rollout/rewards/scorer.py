@@ -4,13 +4,13 @@ import dataclasses
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from agentrl.config.settings import RewardSettings, RolloutSettings
+from agentrl.config.settings import AGENT_TERM, RewardSettings, RolloutSettings
 from agentrl.environment import Reward
-from agentrl.episode import Episode
+from agentrl.episode import NO_RESULT, SUCCESS_TERM, Episode, StopReason
 from agentrl.errors import Failure, InputError, suggest
 from agentrl.rollout.rewards.functions import FunctionTerm, Grade, Term
 from agentrl.rollout.rewards.judge import JUDGE_TERM
-from agentrl.rollout.rewards.terms import TERMS
+from agentrl.rollout.rewards.terms import PENALTIES, TERMS, solves
 
 MODEL_TERM = "model"
 LOADED_TERMS = (MODEL_TERM, JUDGE_TERM)  # an environment may name these, but only the settings bring them in
@@ -40,6 +40,10 @@ class Scorer:
         for name in names:
             if names.count(name) > 1:
                 raise InputError(f"two reward terms are named {name}")
+
+        self._graders = [name for name in names if name not in PENALTIES or name not in rewards]
+        # What `step` hands out is summed over the turns, so that none at all is a known 0.
+        self._pays_by_step = AGENT_TERM not in step_rewards and (bool(step_rewards) or not self._graders)
 
         # All that can have a weight. The names of parts join as functions return them.
         self.names = dict.fromkeys([*names, *step_rewards])
@@ -82,10 +86,24 @@ class Scorer:
                 weight = weights.get(name, 1.0) * (1.0 if name == term else weights.get(term, 1.0))
                 rewards[name] = rewards.get(name, 0.0) + weight * value
 
+        graded = self._is_graded(episode, grades)
+        if self._pays_by_step and not rewards and episode.stop is StopReason.LENGTH:  # `step` never saw the reply
+            rewards[NO_RESULT] = 0.0
+            graded = False
+        elif not graded and (solved := solves(episode)) is not None:
+            rewards[SUCCESS_TERM] = weights.get(SUCCESS_TERM, 1.0) * solved
+
         clip = self.settings.clip or math.inf
         total = max(-clip, min(clip, math.fsum(rewards.values())))
         reasons = {term: grade.reason for term, grade in grades.items() if grade.reason is not None}
-        return dataclasses.replace(episode, rewards=rewards, reward=total, reasons=reasons)
+        return dataclasses.replace(episode, rewards=rewards, reward=total, reasons=reasons, graded=graded)
+
+    def _is_graded(self, episode: Episode, grades: Mapping[str, Grade]) -> bool:
+        if episode.lacks_result:
+            return False
+        if self.settings.skip_unfinished and episode.stop is not StopReason.DONE:
+            return True  # the penalty is meant to stand for the reward model's score
+        return self._pays_by_step or bool(episode.rewards) or any(grades[name].parts for name in self._graders)
 
 
 def _make_term(reward: str | Reward | Term, timeout: float) -> Term:

@@ -5,7 +5,7 @@ tool pays.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from statistics import fmean
 
@@ -20,12 +20,15 @@ from agentrl.tools.schemas import call_error
 
 CORRECT_REWARD = 2.5  # for all of a task's answers, or all of its calls
 PROGRESS_REWARD = 0.25  # less than what `unfinished` costs, and with all penalties less than a success
+MIN_OTHER_ITEMS = 3  # in a list of guesses. With fewer, it may be an address, as in "Paris, Texas, USA".
+MAX_ITEM_WORDS = 5
 MIN_ANSWER_CHARACTERS = 5
 MAX_ANSWER_CHARACTERS = 800
 MIN_REASONING_CHARACTERS = 20
 MAX_REASONING_CHARACTERS = 300
 
 _WORD = re.compile(r"[\u4e00-\u9fff]|[^\W\u4e00-\u9fff]+")  # each Chinese character counts as a word
+_ONLY_A_LIST = re.compile(r"\D*+\d[\d.]*+(?:(?:[,;]? or |[,;]\s|\n)\W{0,3}\d[\d.]*+)++\D*+")  # has no other number
 
 
 def is_open_ended(task: Task) -> bool:
@@ -36,6 +39,8 @@ def is_open_ended(task: Task) -> bool:
 def answers_stated(episode: Episode) -> list[bool]:
     """For each of the task's answers, whether the episode's final reply states it."""
     task = episode.task
+    if _is_a_bare_list(episode.answer, task.answers):
+        return [False] * len(task.answers)
     checker = task.extra.get("checker")
     return states_answers(
         episode.answer,
@@ -48,8 +53,21 @@ def answers_stated(episode: Episode) -> list[bool]:
     )
 
 
+def _is_a_bare_list(text: str, answers: Sequence[str]) -> bool:
+    """Whether the reply only lists an answer among other short items, of whatever kinds."""
+    items = {item.strip(" .").casefold() for item in text.split(", ")}
+    right = {answer.strip(" .").casefold() for answer in answers}
+    are_short = all(len(item.split()) <= MAX_ITEM_WORDS for item in items - right)
+    return are_short and bool(items & right) and len(items - right) >= MIN_OTHER_ITEMS
+
+
 def given_numbers(episode: Episode) -> set[Decimal]:
-    """The numbers from the question and the tools, but not the model's guesses that a tool echoed."""
+    """The numbers from the question and the tools, but not the model's guesses that a tool echoed.
+
+    None is given to a reply that only lists numbers, or it would be paid for naming every option of the question.
+    """
+    if _ONLY_A_LIST.fullmatch(episode.answer):
+        return set()
     given: set[Decimal] = set()
     in_calls: set[Decimal] = set()
     for message in episode.messages:
@@ -175,14 +193,16 @@ def progress(episode: Episode) -> float | None:
     """Up to 0.25, by the share of the task's calls that were made, and of its answers that were stated.
 
     It ranks the failures. Calls are judged only where the task lists them, and each needless one dilutes their share.
+    Making no call earns only as far as the task is otherwise done, or doing nothing would be paid.
     """
     task = episode.task
-    shares = []
+    shares = [fmean(answers_stated(episode))] if task.answers else []
     if task.calls is not None:
         most = max(len(task.calls), len(episode.calls))
-        shares.append(_matched_calls(episode) / most if most else 1.0)
-    if task.answers:
-        shares.append(fmean(answers_stated(episode)))
+        if most:
+            shares.append(_matched_calls(episode) / most)
+        elif not task.answers:
+            shares.append(float(bool(solves(episode))))
     return PROGRESS_REWARD * fmean(shares) if shares else None
 
 
@@ -210,6 +230,9 @@ def thinking(episode: Episode) -> float | None:
     format_score = 0.25 if reply.text.count("</think>") == 1 else -0.25
     return length_score + format_score
 
+
+# These apply to every episode, and only take away. They can't tell a right reply from a wrong one.
+PENALTIES = ("format", "repetition", "unfinished", "endless", "malformed")
 
 TERMS: dict[str, Callable[[Episode], float | None]] = {
     "format": call_format,

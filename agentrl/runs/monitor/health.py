@@ -174,7 +174,9 @@ def _cause_of_equal_rewards(history: MetricHistory, share: float) -> str:
             "--curriculum.hint, demonstrations, easier tasks, a reward for partial progress, or --curriculum.max_group."
         )
 
-    reward = history.recent("reward")[0]
+    reward = next(iter(history.recent("reward")), None)
+    if reward is None:
+        return "no reward term has graded them."
     return (
         f"at a mean reward of {reward:+.2f}, each task is either solved or out of reach, or the reward can't tell "
         "its rollouts apart. Read some with agentrl replay. --curriculum.max_group finds rarer successes."
@@ -313,7 +315,7 @@ def _is_any_line(line: Json) -> bool:
 
 def _is_rl_step(line: Json) -> bool:
     """SFT and DPO steps sample nothing, and have a null reward."""
-    return line["phase"] == "train" and line.get("reward", 0) is not None
+    return line["phase"] == "train" and (line.get("reward", 0) is not None or "episodes" in line)
 
 
 def _is_eval(line: Json) -> bool:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from agentrl.episode import Episode, Json, StopReason
+from agentrl.episode import Episode, Json, StopReason, comparable, with_known_reward
 from agentrl.rollout.rewards.terms import solves
 from agentrl.rollout.tool_errors import tool_error_rate
 
@@ -17,14 +17,21 @@ _NOT_IN_WARM_START = ("kl", "entropy")
 
 def has_signal(group: Sequence[Episode]) -> bool:
     """Whether the group's rewards differ. If they are all equal, every group-relative advantage is zero."""
-    return len({episode.reward for episode in group}) > 1
+    return len({episode.reward for episode in comparable(group)}) > 1
+
+
+def mean_reward(episodes: Sequence[Episode]) -> float | None:
+    """None if no episode's reward is known."""
+    known = with_known_reward(episodes)
+    return fmean(episode.reward for episode in known) if known else None
 
 
 def term_means(episodes: Sequence[Episode]) -> Json:
     """The mean of each reward term, as `reward/TERM`.
 
-    A term that does not apply to an episode counts as 0, so the terms add up to the unclipped reward.
+    Over the episodes of the mean reward. A term that does not apply to one adds nothing, so the terms add up to that.
     """
+    episodes = comparable(episodes)
     terms: set[str] = set()
     for episode in episodes:
         terms.update(episode.rewards)
@@ -44,7 +51,7 @@ def success_metrics(episodes: Sequence[Episode]) -> Json:
 def reward_metrics(episodes: Sequence[Episode]) -> Json:
     """How well the episodes did: in all, by reward term and by environment."""
     return {
-        "reward": fmean(episode.reward for episode in episodes),
+        "reward": mean_reward(episodes),
         **success_metrics(episodes),
         **term_means(episodes),
         **_metrics_by_env(episodes),
@@ -109,14 +116,14 @@ def _flatten(groups: Sequence[Sequence[Episode]]) -> list[Episode]:
 
 def _metrics_by_env(episodes: Sequence[Episode]) -> Json:
     """Each environment's mean reward and number of episodes. Only those of a mix have names."""
-    rewards_by_env = defaultdict(list)
+    by_env = defaultdict(list)
     for episode in episodes:
         if episode.task.env:
-            rewards_by_env[episode.task.env].append(episode.reward)
+            by_env[episode.task.env].append(episode)
 
-    envs = sorted(rewards_by_env)
-    mean_rewards = {f"env/{env}/reward": fmean(rewards_by_env[env]) for env in envs}
-    counts = {f"env/{env}/episodes": len(rewards_by_env[env]) for env in envs}
+    envs = sorted(by_env)
+    mean_rewards = {f"env/{env}/reward": mean_reward(by_env[env]) for env in envs}
+    counts = {f"env/{env}/episodes": len(by_env[env]) for env in envs}
     return mean_rewards | counts
 
 

@@ -134,10 +134,12 @@ async def _with_rewards(
             episode = dataclasses.replace(
                 sample.episode,
                 messages=live.messages,
+                rewards=live.rewards,
                 reward=live.reward,
+                graded=live.graded,
                 reasons=live.reasons,
                 state=live.state,
-                success=live.success,
+                success=live.success if sample.has_text or live.task.calls != () else None,  # its words are unknown
             )
             rewarded.append(dataclasses.replace(sample, episode=episode))
     return rewarded

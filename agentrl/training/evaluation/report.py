@@ -154,13 +154,12 @@ def _task_means(results: Sequence[TaskResult], metric: str) -> list[float]:
 
 
 def _pass_chances(results: Sequence[TaskResult], k: int) -> list[float]:
-    """pass@k for each task that states what is right and has at least k samples."""
+    """pass@k for each task that has at least k samples that are known to be right or wrong."""
     chances = []
     for result in results:
-        samples = len(result.verdicts)
-        if samples >= k and _accuracy(result.task, result.verdicts[0]) is not None:
-            correct = sum(bool(verdict["correct"]) for verdict in result.verdicts)
-            chances.append(pass_at_k(k, samples, correct))
+        known = _sample_values(result, "accuracy")
+        if len(known) >= k:
+            chances.append(pass_at_k(k, len(known), int(sum(known))))
     return chances
 
 

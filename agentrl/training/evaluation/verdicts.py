@@ -8,7 +8,7 @@ from typing import NotRequired, TypedDict
 
 from agentrl.data.gold import ExpectedCall, expected_calls, match_calls
 from agentrl.data.native import call_to_json
-from agentrl.episode import Call, Episode, Json, StopReason, Task
+from agentrl.episode import Call, Episode, Json, StopReason, Task, with_known_reward
 from agentrl.rollout.rewards.terms import answers_stated, is_correct, solves
 
 FINGERPRINT_DIGITS = 12
@@ -39,7 +39,7 @@ class Verdict(TypedDict):
     answer: str | None  # the final message; None if a prediction saved no text
     replies: list[str]  # the raw text of each turn
     stop: str  # the value of a StopReason
-    reward: float | None  # None if no environment scored the episode
+    reward: float | None  # None if nothing graded the episode
     success: NotRequired[bool]  # if the environment has told
     reasons: NotRequired[Json]  # by term, why a judge gave its score
     state: NotRequired[Json]  # the tools' final state, if they keep any
@@ -102,7 +102,7 @@ def verdict(episode: Episode, scored: bool = True, has_text: bool = True) -> Ver
         answer=episode.answer if has_text else None,
         replies=[reply.text for reply in episode.replies],
         stop=episode.stop.value,
-        reward=episode.reward if scored else None,
+        reward=episode.reward if scored and with_known_reward([episode]) else None,
     )
     if episode.success is not None:
         judgement["success"] = episode.success
@@ -125,10 +125,11 @@ def _cause_of_failure(episode: Episode) -> str:
 
 def judge_groups(groups: Sequence[Sequence[Episode]]) -> list[TaskResult]:
     """A result for each group of one task's episodes. A group whose episodes were all dropped has none."""
+    known = set(map(id, with_known_reward([episode for group in groups for episode in group])))
     results = []
     for group in groups:
         if group:
-            verdicts = [verdict(episode) for episode in group]
+            verdicts = [verdict(episode, scored=id(episode) in known) for episode in group]
             results.append(TaskResult(group[0].task, verdicts))
     return results
 

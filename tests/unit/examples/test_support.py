@@ -105,7 +105,7 @@ def test_the_goal_is_hidden_from_the_model(runner):
 
 def test_fixed_policies_score_low():
     successes = load_module(ROOT / "benchmarks/fixed_policies.py").successes()
-    assert successes["nothing"] == successes["every action at once"] == 0
+    assert successes["say nothing"] == successes["call every tool"] == successes["every action at once"] == 0
     assert 0 < successes["always decline"] < 0.25
     assert 0.25 < successes["the first record"] < 0.4
     assert max(successes.values()) < 0.55

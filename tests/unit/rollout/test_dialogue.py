@@ -56,6 +56,28 @@ def test_a_wrong_answer_is_no_success():
     assert episode.success is False
 
 
+@pytest.mark.parametrize(
+    ("gold", "replies", "succeeds"),
+    [
+        ("31", ["It is 30.", "It is 31.", "It is 32."], False),
+        ("31", ["Could it be 30?", "Then the answer is 31."], False),
+        ("31", ["It is 31.", "Sorry, I meant 32."], False),
+        ("31", ["6", "31"], False),
+        ("31", ["Hello.", "Is 6 your first number?", "31", "Yes, it is 31.", "Goodbye."], True),
+        ("Paris", ["Maybe Rome?", "Then it must be Paris."], False),
+        ("Paris", ["Rome.", "Paris."], False),
+        ("Paris", ["Hello!", "Which country do you mean? I can look.", "Paris.", "Goodbye."], True),
+        ("blue", ["It is red.", "It is blue."], False),
+        ("blue", ["Which one?", "It is blue.", "You are welcome."], True),
+        ("B", ["The answer is A.", "The answer is B."], False),
+    ],
+)
+def test_guessing_across_turns_is_no_success(gold, replies, succeeds):
+    task = Task("t", (OPENING,), answers=(gold,), extra={"persona": PERSONA})
+    episode, _, _ = play_dialogue([*["Go on."] * (len(replies) - 1), END_MARK], replies, task)
+    assert (episode.success, episode.reward) == (succeeds, succeeds)
+
+
 def test_after_a_system_message_the_user_opens():
     task = Task("t", ({"role": "system", "content": "Be kind."},), extra={"persona": {"name": "Zoë"}})
     episode, _, bodies = play_dialogue(["I need help.", END_MARK], ["Gladly."], task)
@@ -66,7 +88,7 @@ def test_after_a_system_message_the_user_opens():
 
 def dialogue_flags(folder, model, rows=2, opened=True):
     opening = {"messages": [OPENING]} if opened else {}
-    data = write_rows(folder / "tasks.jsonl", [opening | {"persona": f"No. {n}"} for n in range(rows)])
+    data = write_rows(folder / "tasks.jsonl", [opening | {"persona": f"No. {n}", "answer": 42} for n in range(rows)])
     flags = {"env": "dialogue", "model": model, "data": data, "out": folder / "run", "steps": 1, "batch": rows}
     flags |= {"group": 2, "eval.every": 0, "tool.builtin": "false", "rollout.max_new_tokens": 30}
     return ["train", *(f"--{name}={value}" for name, value in flags.items())]

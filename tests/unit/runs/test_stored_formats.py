@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
+from agentrl.runs.episodes import read_episodes
 from tests.helpers.files import STORED, read_lines
 
 
@@ -50,6 +51,19 @@ def test_a_stored_run_with_hints_a_search_and_an_automatic_rate_opens_checks_and
     after = load_file("v3-auto/checkpoints/000003/trainer/state.safetensors")
     assert after["step_size/max_rate"] == before["step_size/max_rate"] > 0
     assert (len(before["guard/usual"]), len(after["guard/usual"]), after["guard/idle_steps"]) == (4, 6, 0)
+
+
+def test_a_stored_run_with_ungraded_episodes_opens_checks_and_resumes(cli, tmp_path, monkeypatch):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    episodes = read_episodes(Path("v4-agent/episodes/train-000001.jsonl"))
+    kinds = {(episode.graded, episode.lacks_result) for episode in episodes}
+    assert kinds == {(True, False), (False, False), (False, True)}
+
+    status, out, _ = cli("replay", "v4-agent", "--check", "--html=report.html")
+    assert (status, out.startswith("All ")) == (0, True), out
+    status, _, err = cli("train", "--resume", "--out=v4-agent", "--steps=3")
+    assert (status, "Resuming after step 2" in err) == (0, True), err
 
 
 def test_a_run_from_a_later_release_is_refused(cli, tmp_path):

@@ -16,7 +16,7 @@ from agentrl.errors import InputError, RunError
 from agentrl.rollout.agents.command import UnreadableResult, read_result
 from agentrl.system.cleanup import cleaning_up
 from tests.helpers.agents import as_command, play_agent, write_agent
-from tests.helpers.episodes import ask
+from tests.helpers.episodes import ask, call
 from tests.helpers.processes import alive, wait_until
 
 FAULTY = """
@@ -184,6 +184,49 @@ def test_running_out_is_the_models_doing_and_is_scored(tmp_path, caplog, limits,
     [[episode]] = play_agent(tmp_path, body, itertools.repeat("Hi."), **limits)
     assert (episode.stop, episode.rewards["unfinished"], len(episode.branches)) == (stop, -0.5, 1)
     assert "The model ran into a limit" in caplog.text
+
+
+RETRYING = """
+messages = list(task.messages)
+while True:
+    try:
+        messages += [say(llm, messages), user("More.")]
+    except OSError:
+        time.sleep(0.05)
+"""
+
+
+@pytest.mark.parametrize("is_command", [False, True], ids=["function", "command"])
+@pytest.mark.parametrize(
+    ("limits", "stop"),
+    [({"turns": 2}, StopReason.TURNS), ({"turns": 99, "max_tokens": 120}, StopReason.CONTEXT)],
+)
+def test_an_agent_that_retries_at_a_limit_is_stopped_there(tmp_path, monkeypatch, is_command, limits, stop):
+    monkeypatch.setattr("agentrl.rollout.agents.session.INSISTING_SECONDS", 0.2)
+    agent = as_command(tmp_path, RETRYING) if is_command else RETRYING
+    [[episode]] = play_agent(tmp_path, agent, itertools.repeat("Hi."), timeout=3600, **limits)
+    assert (episode.stop, episode.success) == (stop, False)
+
+
+def test_an_agent_that_retries_what_can_never_work_is_dropped(tmp_path):
+    with pytest.raises(RunError, match="the engine broke"):
+        play_agent(tmp_path, RETRYING, itertools.repeat(RunError("the engine broke")), timeout=3600)
+    with pytest.raises(RunError, match="did not call the model"):
+        play_agent(tmp_path, RETRYING.replace("llm, messages", "llm, messages, n=2"), [], timeout=2)
+
+
+def test_an_agent_may_take_its_time_to_hand_in_a_result_after_a_refusal(tmp_path, monkeypatch):
+    monkeypatch.setattr("agentrl.rollout.agents.session.INSISTING_SECONDS", 0.1)
+    [[episode]] = play_agent(tmp_path, RETRYING.replace("0.05)", "0.5); return 0.75"), ["Hi."], turns=1)
+    assert (episode.stop, episode.rewards["agent"]) == (StopReason.TURNS, 0.75)
+
+
+def test_an_sdk_that_raises_at_the_same_limit_as_ours_is_not_dropped(tmp_path):
+    body = "say(llm, task.messages, tools=TOOLS); raise RuntimeError('max turns exceeded')"
+    [[episode]] = play_agent(tmp_path, body, [call("add")], turns=1)
+    assert (episode.stop, episode.success) == (StopReason.TURNS, False)
+    with pytest.raises(RunError, match="max turns exceeded"):  # after a final answer, the fault is the agent's
+        play_agent(tmp_path, body, itertools.repeat("Hi."), turns=1)
 
 
 def test_a_failure_of_the_engine_is_never_scored_even_if_the_agent_hides_it(tmp_path):
