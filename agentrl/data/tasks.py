@@ -18,6 +18,7 @@ from agentrl.data.summary import DataSummary
 from agentrl.data.values import find_value
 from agentrl.episode import Call, Json, Task
 from agentrl.errors import InputError, suggest
+from agentrl.system.files.given import is_given, setting_of_file
 
 # Reading
 
@@ -50,8 +51,9 @@ def stream_tasks(
     `describe`, a few lines at the end say what was understood.
     """
     options = options or ReadOptions()
-    rows = _requiring_columns(read_rows(source, options.columns), source, options.columns)
-    yield from tasks_from_rows(rows, source, _find_possible_answers(source, answers), env, options, describe)
+    name = setting_of_file(str(source)) if is_given(source) else source
+    rows = _requiring_columns(read_rows(source, options.columns), name, options.columns)
+    yield from tasks_from_rows(rows, name, _find_possible_answers(source, answers), env, options, describe)
 
 
 def tasks_from_rows(

@@ -1,6 +1,8 @@
 """The peak memory of this process and its children."""
 
 import contextlib
+import ctypes
+import gc
 import threading
 from typing import Self
 
@@ -35,3 +37,10 @@ class MemoryMeter:
             self.peak = max(self.peak, resident)
             if self._stopped.wait(SAMPLE_SECONDS):
                 return
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a thread has freed for that thread's later use, which after a run is gigabytes."""
+    gc.collect()
+    with contextlib.suppress(OSError, AttributeError):  # the system has another C library
+        ctypes.CDLL("libc.so.6").malloc_trim(0)

@@ -18,12 +18,14 @@ from types import FrameType
 from typing import Generic, TypeVar
 
 import numpy as np
+import tqdm
 
 from agentrl.errors import InputError, Interrupted
 from agentrl.model.distributed import interrupts
 from agentrl.runs.monitor.log_handler import StderrLog
 from agentrl.system.cleanup import cleaning_up
 from agentrl.system.files.modules import forgetting_loaded_files
+from agentrl.system.memory import return_freed_memory
 from agentrl.system.variables import with_variables
 
 log = logging.getLogger(__name__)
@@ -90,6 +92,7 @@ class _Job(Generic[T]):
 
     def result(self) -> T:
         self._thread.join()
+        return_freed_memory()
         if self._interrupts:
             raise self._interrupts[0]
         return self.outcome.result()
@@ -102,6 +105,7 @@ class _Job(Generic[T]):
                 self._taking_turns(),
                 _showing_log(),
                 _keeping_generators(),
+                _without_bar_monitor(),
                 with_variables(QUIET_VARIABLES),
                 forgetting_loaded_files(),
                 cleaning_up(),
@@ -175,3 +179,13 @@ def _keeping_generators() -> Iterator[None]:
 def _unseed_torch() -> None:
     if "torch" in sys.modules:
         sys.modules["torch"].seed()
+
+
+@contextlib.contextmanager
+def _without_bar_monitor() -> Iterator[None]:
+    """The libraries that load a model show tqdm's bars, the first of which would start a thread that never ends."""
+    interval, tqdm.tqdm.monitor_interval = tqdm.tqdm.monitor_interval, 0
+    try:
+        yield
+    finally:
+        tqdm.tqdm.monitor_interval = interval

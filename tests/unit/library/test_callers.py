@@ -151,7 +151,8 @@ print(json.dumps([states, endings]))
 """
 
 
-def test_nothing_is_left_behind_and_a_signal_saves_the_step_that_it_strikes(terse, tmp_path):
+def test_nothing_is_left_behind_and_a_signal_saves_the_step_that_it_strikes(terse, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_DISABLE_PROGRESS_BARS")
     done = subprocess.run([sys.executable, "-c", SCRIPT, terse, tmp_path], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     (first, *later), endings = json.loads(done.stdout)
