@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
+import agentrl
 from agentrl.runs.episodes import read_episodes
 from tests.helpers.files import STORED, read_lines
 
@@ -64,6 +65,24 @@ def test_a_stored_run_with_ungraded_episodes_opens_checks_and_resumes(cli, tmp_p
     assert (status, out.startswith("All ")) == (0, True), out
     status, _, err = cli("train", "--resume", "--out=v4-agent", "--steps=3")
     assert (status, "Resuming after step 2" in err) == (0, True), err
+
+
+def even(episode):
+    return float(episode.task.messages[-1]["content"].endswith(("0", "2", "4", "6", "8"))) + episode.ids[-1] / 1000
+
+
+def test_a_stored_run_from_python_resumes_with_its_rows_its_split_and_its_retired_task(cli, tmp_path, monkeypatch):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    assert cli("replay", "v4-python", "--html=report.html")[0] == 0
+    [retired] = {e.task.id for e in agentrl.Run("v4-python").episodes("train", 2) if e.reward >= 1}
+    sampled_ahead = [episode.ids for episode in read_episodes(next(Path("v4-python").rglob("ahead/*.jsonl")))]
+
+    run = agentrl.train(resume=True, out="v4-python", reward={"functions": [even]}, steps=9)
+    assert {e.task.id for e in run.episodes("eval", 9)} == {e.task.id for e in run.episodes("eval", 0)}
+    assert retired not in {episode.task.id for step in range(3, 10) for episode in run.episodes("train", step)}
+    assert [episode.ids for episode in run.episodes("train", 3)] == sampled_ahead
+    assert "eval_again" not in [line["phase"] for line in run.metrics]
 
 
 def test_a_run_from_a_later_release_is_refused(cli, tmp_path):

@@ -1,0 +1,214 @@
+env: tools
+env_args: {}
+engine: local
+model: base
+trust_remote_code: false
+data: <python>:data-eb334cdb9e3a.jsonl
+max_tasks: 100000
+tools: []
+mix: []
+template: chatml
+out: null
+resume: false
+dry_run: false
+debug: false
+show_sample: false
+track: []
+seed: 0
+steps: 4
+batch: 2
+group: 2
+columns:
+  prompt: null
+  answer: null
+  aliases: null
+  reply: null
+agent:
+  run: null
+  command: null
+  python: null
+rollout:
+  turns: 10
+  temperature: 1.0
+  max_new_tokens: 4
+  max_tokens: 8192
+  skip_long: 0.4
+  observation_chars: 2048
+  thinking: 0.1
+  staleness: 1
+  concurrency: null
+  timeout: 600.0
+  partial: 0.0
+curriculum:
+  refill: 0
+  drop_equal: false
+  retire: 0.9
+  solved_reward: 1.0
+  max_group: null
+  search: 24
+  hint: null
+  row_hints: true
+tool:
+  builtin: false
+  timeout: 10.0
+  workers: 4
+  try_all: false
+sandbox:
+  backend: bubblewrap
+  timeout: 5.0
+  memory_mb: 512
+  processes: 1
+battle:
+  battles: 10
+  attempts: 1
+  shaping: 0.0
+  workers: 1
+  command: null
+  timeout: 300.0
+reward:
+  functions:
+  - <python>:even
+  terms: []
+  weights: {}
+  checker: auto
+  clip: null
+  model: null
+  trust_remote_code: false
+  skip_unfinished: false
+  batch: 8
+judge:
+  url: null
+  key_env: null
+  concurrency: 16
+  model: null
+  rubric: null
+  mode: score
+  max_new_tokens: 4096
+user:
+  url: null
+  key_env: null
+  concurrency: 16
+  model: null
+  temperature: 0.7
+  max_new_tokens: 512
+api:
+  url: null
+  key_env: null
+  concurrency: 16
+  retries: 4
+  timeout: 300.0
+loss:
+  name: cispo
+  advantage: group
+  ratio_min: 0.0
+  ratio_max: 5.0
+  epsilon_low: 0.2
+  epsilon_high: 0.2
+  ratio: auto
+  correction_max: 2.0
+  beta: 0.0
+  kl: loss
+  entropy: 0.0
+  scale: group
+  credit: episode
+  average: tokens
+  moe_aux: null
+  max_surprise: null
+critic:
+  model: null
+  lr: 0.01
+  weight: 0.1
+  warmup: 0
+  clip: 0.5
+  gamma: 1.0
+  lam: 0.95
+  whiten: true
+  bootstrap: true
+teacher:
+  url: null
+  key_env: null
+  concurrency: 16
+  model: null
+  kl_weight: 1.0
+  reward_weight: null
+optim:
+  lr: 0.01
+  target_kl: 1.0
+  warmup: 2
+  final_lr_ratio: 0.5
+  beta1: 0.9
+  beta2: 0.95
+  weight_decay: 0.0
+  max_grad_norm: 1.0
+  epochs: 1
+  minibatch: 4
+lora:
+  rank: 2
+  alpha: 32.0
+  experts: false
+  quantize: null
+compute:
+  device: auto
+  precision: auto
+  micro_batch_tokens: 1024
+  activation_checkpointing: false
+  offload: []
+  flex_attention: true
+  compile: false
+parallel:
+  mode: ddp
+  timeout: 120.0
+  launcher: torchrun
+  workers: null
+  address: null
+  restarts: 3
+warm_start:
+  steps: null
+  data: null
+  batch: 7
+  lr: auto
+  final_lr_ratio: 0.5
+eval:
+  data: heldout
+  split: 0.25
+  every: 2
+  limit: null
+  patience: null
+checkpoint:
+  every: 2
+  keep: 1
+tracking:
+  online: false
+  project: agentrl
+  sample_every: 10
+local:
+  concurrency: 256
+  draft_tokens: 12
+  repeatable: true
+  cache_tokens: 16384
+sglang:
+  url: null
+  servers: null
+  weights: disk
+  memory: 0.4
+  take_turns: false
+  python: null
+  args: []
+  weights_dir: null
+  concurrency: 64
+  timeout: 600.0
+  patience: 300.0
+  retries: 3
+vllm:
+  url: null
+  servers: null
+  weights: disk
+  memory: 0.4
+  take_turns: false
+  python: null
+  args: []
+  weights_dir: null
+  concurrency: 64
+  timeout: 600.0
+  patience: 300.0
+  retries: 3
