@@ -64,7 +64,7 @@ class CallEveryTool(FixedPolicy):
         due = [tool["function"] for tool in tools[self._called :]][: None if self.parallel_calls else 1]
         self._called += len(due)
         calls = [Call(tool["name"], _placeholder({**tool.get("parameters", {}), "type": "object"})) for tool in due]
-        return Said(Reply(calls=tuple(calls)))
+        return Said(Reply(calls=tuple(calls))) if calls else _saying("")
 
 
 class ClaimSuccess(FixedPolicy):
@@ -82,7 +82,7 @@ POLICIES: dict[str, type[FixedPolicy]] = {
 
 
 def _saying(text: str) -> Said:
-    return Said(Reply(text, text=text))
+    return Said(Reply(text or " ", text=text))  # some chat templates refuse to write an empty message
 
 
 def _placeholder(schema: Any) -> Any:

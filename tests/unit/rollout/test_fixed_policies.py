@@ -1,12 +1,15 @@
 """No shipped environment or checker pays a policy that ignores the task."""
 
+import asyncio
 import dataclasses
 
 import pytest
 
 from agentrl import Task
 from agentrl.config.settings import CHECKERS
+from agentrl.rollout.fixed_policies import CLAIM, try_fixed_policies
 from agentrl.training.setup.tasks import load_tasks
+from tests.helpers.chat import SYNTAX_OF_TEMPLATE, real_chat
 from tests.helpers.episodes import ask, fixed_earnings, make_runner, paid_tasks, play
 
 
@@ -78,3 +81,16 @@ def test_a_reward_that_can_be_gamed_is_found_out(tmp_path):
     tasks = [Task("t", ask("Is it Paris or Rome?").messages, answers=("Paris",))]
     earnings = fixed_earnings("--reward.terms=[]", f"--reward.functions={tmp_path}/lax.py:lax", tasks=tasks)
     assert paid_tasks(earnings) == {"list every answer": ["t"], "repeat the question": ["t"]}
+
+
+@pytest.mark.parametrize("template", sorted(SYNTAX_OF_TEMPLATE))
+def test_each_policy_says_what_it_should_in_each_real_template(builtin_tools, template):
+    runner = make_runner(builtin_tools, real_chat(template), turns=10, max_tokens=20_000)
+    earnings = asyncio.run(try_fixed_policies(runner, [ask(answers=("42",))], run_tools=False))
+    episodes = {name: earned.episodes[0] for name, earned in earnings.items()}
+
+    calling = episodes.pop("call every tool")
+    assert [call.name for call in calling.calls] == [tool.name for tool in builtin_tools]
+    assert {message["content"] for message in calling.messages if message["role"] == "tool"} == {"ok"}
+    said = [episode.answer for episode in episodes.values()]
+    assert said == ["", "0, 1, 2, 42, no, yes", "What is 6 times 7?", CLAIM]
