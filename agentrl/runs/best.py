@@ -52,12 +52,15 @@ def comparable_evals(history: Sequence[Json]) -> list[Json]:
 def eval_rank(line: Json) -> tuple[float, float, bool, float, int]:
     """By held-out accuracy, then by held-out loss where replies are recorded, then by reward. Of equals, the later.
 
+    Accuracy is taken over all held-out tasks here, or an evaluation that has dropped the hard ones would win.
     Where no episode gave a result, the reward is not on the scale of the others, so such a line comes after them.
     """
     loss = line.get("loss") or 0
     reward = line["reward"] or 0
     has_results = line.get("unfinished") != 1 or f"reward/{NO_RESULT}" not in line
-    return accuracy(line), -loss, has_results, reward, line["step"]
+    dropped = line.get("dropped", 0)
+    played_share = line["rows"] / (line["rows"] + dropped) if dropped else 1
+    return accuracy(line) * played_share, -loss, has_results, reward, line["step"]
 
 
 def has_accuracy(line: Json) -> bool:

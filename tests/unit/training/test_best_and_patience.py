@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from agentrl.runs.best import is_out_of_patience
+from agentrl.runs.best import best_step, is_out_of_patience
 from agentrl.runs.records import read_info, read_status
 from agentrl.training.evaluator import Evaluation, Evaluator
 from tests.helpers.files import read_lines, write_rows
@@ -64,6 +64,22 @@ def test_the_best_model_needs_no_checkpoint_and_loads_in_transformers(cli, flags
 def test_equalling_the_best_is_no_gain():
     history = [{"phase": "eval", "step": step, "reward": 1.0, "answer_accuracy": 0.5} for step in range(3)]
     assert [is_out_of_patience(history, patience) for patience in (2, 3, None)] == [True, False, False]
+
+
+def test_an_evaluation_does_not_win_by_dropping_tasks():
+    def line(step, solved, dropped):
+        rows = 8 - dropped
+        return {
+            "phase": "eval",
+            "step": step,
+            "reward": 0,
+            "rows": rows,
+            "dropped": dropped,
+            "answer_accuracy": solved / rows,
+        }
+
+    assert best_step([line(0, 7, 0), line(1, 6, 2)]) == 0
+    assert best_step([line(0, 5, 0), line(1, 6, 2)]) == 1
 
 
 def test_patience_and_best_need_evaluations(cli, flags, tmp_path):
