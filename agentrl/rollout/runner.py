@@ -67,11 +67,13 @@ class _Runner:
     agent: "AgentPlayer | None"  # with one, the environment plays only demonstrations
     _warnings: _Warnings
 
-    async def play(self, task: Task, source: TokenSource | ApiSource, seed: str | None = None) -> Episode:
+    async def play(
+        self, task: Task, source: TokenSource | ApiSource, seed: str | None = None, is_last_try: bool = True
+    ) -> Episode:
         """One episode, not yet scored. `seed` is for a simulated user."""
         spec = self.env_specs[task.env]
         if self.agent:
-            episode = await self.agent.play(task, source, spec.scorer)
+            episode = await self.agent.play(task, source, spec.scorer, is_last_try)
         else:
             async with spec.open(task, self.settings, seed) as session:
                 episode = await session.play(source)
@@ -90,9 +92,12 @@ class _Runner:
         places = [(slot, member) for slot in tasks for member in members]
         unplayed = iter(places)
         played: dict[tuple[int, int], Episode | Failure] = {}
+        tried: set[tuple[int, int]] = set()
 
         async def attempt(slot: int, member: int) -> Episode:
-            return await self.play(tasks[slot], new_source(slot, member), f"{seed}/{slot}/{member}")
+            is_last_try = (slot, member) in tried
+            tried.add((slot, member))
+            return await self.play(tasks[slot], new_source(slot, member), f"{seed}/{slot}/{member}", is_last_try)
 
         async def play_in_turn() -> None:
             # The engine counts this as one episode throughout, so that timing can't change what it batches.
@@ -112,7 +117,8 @@ class _Runner:
         """A whole batch's groups, in order. Warns of what went wrong, and raises if most episodes were dropped."""
         groups = []
         failures = []
-        for outcomes in settled([played[slot] for slot in sorted(played)]):
+        agent_turns = self.settings.turns if self.agent else None
+        for outcomes in settled([played[slot] for slot in sorted(played)], agent_turns):
             groups.append([outcome for outcome in outcomes if isinstance(outcome, Episode)])
             failures += [outcome for outcome in outcomes if isinstance(outcome, Failure)]
         self._warnings.drops.report(failures, total=sum(map(len, played.values())))

@@ -2,8 +2,8 @@
 
 - agentrl's own keys are those of `OWN_KEYS`, and the variables that a run's `key_env` settings name. A child process
   gets one only by name: see `child_environment`.
-- A secret is the value of such a key, or of any variable whose name says that it is one. `redacted` writes `$NAME` in
-  its place, wherever text enters an episode or a log.
+- A secret is the value of such a key, or any value of which both its variable's name and its own looks say that it is
+  one. `redacted` writes `$NAME` in its place, wherever text enters an episode or a log.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import re
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import IO, Any, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from agentrl.errors import InputError, RunError
 
@@ -38,8 +38,14 @@ OWN_KEYS = frozenset(
 )
 MIN_SECRET_CHARS = 6  # a shorter value, such as EMPTY, would be found in any text
 
-_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)(_|\d*$)", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"((^|_)(KEY|PASS|PAT|CRED|CREDENTIAL)|_PWD|APIKEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE)S?\d*(_|$)", re.I
+)
 _ABOUT_A_SECRET = re.compile(r"_(PATH|FILE|DIR|URL|NAME|ENV|LIMIT)$", re.IGNORECASE)
+_URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
+_NUMBER = re.compile(r"[\d\W_]{1,15}")
+_WORD = re.compile(r"([A-Z]?[a-z]{1,15}([A-Z][a-z]{2,15}|Id|ID|At)*|[A-Z]{1,15})\d?|\d{1,2}")  # as in an identifier
+_READ_BY_NATIVE_CODE = "RAY_AUTH_TOKEN"  # which does not look in `os.environ`
 
 _lock = threading.Lock()
 _keys_of_runs: list[frozenset[str]] = []  # one for each `guarding` block that is open
@@ -49,11 +55,16 @@ _keys_of_runs: list[frozenset[str]] = []  # one for each `guarding` block that i
 def guarding(key_variables: Iterable[str]) -> Iterator[None]:
     """For a run. These variables count as agentrl's own keys, and our log messages and errors are redacted.
 
+    No process that is started in the block inherits an own key, whoever starts it. They stay in `os.environ`, from
+    which the user's own clients may read them.
+
     Blocks may nest, and overlap on several threads.
     """
     names = frozenset(key_variables)
     with _lock:
         _keys_of_runs.append(names)
+        for name in _own_keys().intersection(os.environ) - {_READ_BY_NATIVE_CODE}:
+            os.unsetenv(name)  # a child inherits the C library's environment, of which `os.environ` is a copy
         if not isinstance(logging.getLogRecordFactory(), _RedactingFactory):
             logging.setLogRecordFactory(_RedactingFactory(logging.getLogRecordFactory()))
     try:
@@ -64,6 +75,9 @@ def guarding(key_variables: Iterable[str]) -> Iterator[None]:
     finally:
         with _lock:
             _keys_of_runs.remove(names)
+            still_withheld = _own_keys() if _keys_of_runs else frozenset()
+            for name in (OWN_KEYS | names).intersection(os.environ) - still_withheld:
+                os.putenv(name, os.environ[name])
             factory = logging.getLogRecordFactory()
             if not _keys_of_runs and isinstance(factory, _RedactingFactory):
                 logging.setLogRecordFactory(factory.wrapped)
@@ -117,9 +131,9 @@ def _own_keys() -> frozenset[str]:
 def _spellings() -> list[tuple[str, str]]:
     """Each spelling of each secret, with its stand-in. The longest come first."""
     stand_ins: dict[str, str] = {}
-    for name in sorted(_own_keys().union(filter(_looks_secret, os.environ))):
-        secret = os.environ.get(name, "").strip()
-        if len(secret) >= MIN_SECRET_CHARS:
+    own_keys = _own_keys()
+    for name, value in sorted(os.environ.items()):
+        for secret in _secrets_in(name, value.strip(), name in own_keys):
             stand_ins = dict.fromkeys(_spellings_of(secret), f"${name}") | stand_ins
     return sorted(stand_ins.items(), key=lambda item: (-len(item[0]), item))
 
@@ -134,8 +148,20 @@ def _spellings_of(secret: str) -> frozenset[str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _looks_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) and not _ABOUT_A_SECRET.search(name)
+def _secrets_in(name: str, value: str, is_own_key: bool) -> list[str]:
+    """The variable's value, the items of a list of keys, or the password in a URL."""
+    candidates = [spelling for password in _URL_PASSWORD.findall(value) for spelling in (password, unquote(password))]
+    if _SECRET_NAME.search(name) and not _ABOUT_A_SECRET.search(name):
+        candidates += re.split(r",\s*", value) if re.search(r"(KEY|TOKEN)S$", name, re.IGNORECASE) else [value]
+    secrets = [value] if is_own_key else filter(_looks_secret, candidates)
+    return [secret for secret in secrets if len(secret) >= MIN_SECRET_CHARS]
+
+
+def _looks_secret(value: str) -> bool:
+    """Not a number, a word or an identifier, which a task may hold by chance. Three hyphens make a passphrase."""
+    if _NUMBER.fullmatch(value):
+        return False
+    return value.count("-") >= 3 or not all(map(_WORD.fullmatch, re.findall(r"[^\W_]+", value)))
 
 
 def _replaced(value: Any, spellings: list[tuple[str, str]]) -> Any:

@@ -142,7 +142,9 @@ class RolloutQueue:
             else:
                 played = await sample_groups(config, self._workers, dict(enumerate(tasks)), seed)
             self._workers.without_failures({slot: group.outcomes for slot, group in enumerate(played)})
-            outcomes = settled([group.outcomes for group in played])
+            outcomes = settled(
+                [group.outcomes for group in played], config.rollout.turns if config.agent.is_set else None
+            )
             groups += [dataclasses.replace(group, outcomes=own) for group, own in zip(played, outcomes, strict=True)]
         return groups
 

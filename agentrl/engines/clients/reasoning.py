@@ -15,16 +15,23 @@ THINK_TAGS = {
 
 _OPENER = re.compile("|".join(map(re.escape, THINK_TAGS)))
 _CLOSER = re.compile("|".join(map(re.escape, THINK_TAGS.values())))
+_PLAIN_TAG = r"(think|thinking|thoughts?|reasoning|reflection|scratchpad|inner_monologue)>"
+_ANY_OPENER = re.compile(f"{_OPENER.pattern}|<{_PLAIN_TAG}", re.IGNORECASE)
+_ANY_CLOSER = re.compile(f"{_CLOSER.pattern}|</{_PLAIN_TAG}", re.IGNORECASE)
 
 
-def split_reasoning(text: str) -> tuple[str | None, str]:
-    """The reasoning, or None, and what is said: all after the last closer, up to an opener that is never closed."""
-    ends = [0, *(closer.end() for closer in _CLOSER.finditer(text))]
+def split_reasoning(text: str, any_tag: bool = False) -> tuple[str | None, str]:
+    """The reasoning, or None, and what is said: all after the last closer, up to an opener that is never closed.
+
+    `any_tag` adds tags such as `<thinking>`. It is not for a model that is evaluated, whose task may ask for those.
+    """
+    openers, closers = (_ANY_OPENER, _ANY_CLOSER) if any_tag else (_OPENER, _CLOSER)
+    ends = [0, *(closer.end() for closer in closers.finditer(text))]
     # A tag inside a JSON reply is only quoted, as by a judge who cites an episode.
     json_start = next((end for end in ends if _is_json_object(text[end:])), None)
     if json_start is None:
         start = ends[-1]
-        opener = _OPENER.search(text, start)
+        opener = openers.search(text, start)
         said = text[start : opener.start() if opener else None]
     else:
         start = json_start
@@ -33,7 +40,7 @@ def split_reasoning(text: str) -> tuple[str | None, str]:
     if said == text:
         return None, text
     thoughts = text[:start] + text[start + len(said) :]
-    return _OPENER.sub("", _CLOSER.sub("\n", thoughts)).strip(), said
+    return openers.sub("", closers.sub("\n", thoughts)).strip(), said
 
 
 def trailing_opener(prompt: str) -> str:

@@ -22,15 +22,21 @@ _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _LITERALS = ("enum", "const", "default", "examples")
 
 # A limit that is only too high must not be renamed, since an API may ignore a name that it does not know.
-_MAX_TOKENS_RENAMED = re.compile(r"max_completion_tokens|max_tokens\W+(is )?(not supported|unsupported|deprecated)")
+_UNKNOWN_FIELD = re.compile(
+    r"unsupported|deprecated|unrecogni[sz]ed|unknown|unexpected|not (supported|permitted|allowed)", re.IGNORECASE
+)
+_BOUND = re.compile(r"at most|too (large|high)|exceed|(greater|less|more) than|above|range|maximum|[<>]", re.IGNORECASE)
 _STRUCTURED_OUTPUT = re.compile(r"schema|json|(?<![a-z])format|structured|grammar|guided|strict\b", re.IGNORECASE)
 
 
 def find_refused(reason: str, body: Json, left_out: Set[str]) -> str | None:
     """What else to leave out of `body`, now that it has been refused for this reason. None if nothing would help."""
     suspects = [name for name in (*_OPTIONAL_FIELDS, *_SCHEMA_KEYWORDS) if _is_named(name, reason)]
-    if _MAX_TOKENS_RENAMED.search(reason):
+    is_unknown = _is_named("max_tokens", reason) and _UNKNOWN_FIELD.search(reason) and not _BOUND.search(reason)
+    if is_unknown or "max_completion_tokens" in reason:
         suspects.insert(0, "max_tokens")
+    if _is_named("sampling", reason):
+        suspects.append("temperature")
     if _STRUCTURED_OUTPUT.search(reason):
         suspects += ["json_schema", "response_format"]
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from agentrl.config.llms import UserSettings
 from agentrl.engines.clients.interface import Llm, LlmError, LlmRequest
+from agentrl.engines.clients.reasoning import split_reasoning
 from agentrl.environment import SimulatedUser
 from agentrl.episode import Message
 
@@ -37,15 +38,16 @@ class LlmUser(SimulatedUser):
             seed=self._seeds.getrandbits(31),
         )
         answer = await self._llm.complete(request)
-        text = answer.reply.content.strip()
-        has_reasoned = answer.reply.reasoning is not None
+        reasoning, text = split_reasoning(answer.reply.content, any_tag=True)
+        text = text.strip()
+        has_reasoned = reasoning is not None or answer.reply.reasoning is not None
         # An API does not show whether its prompt opened a think block, so text that never ends may be reasoning.
         may_be_reasoning = self._settings.url and not has_reasoned
         if answer.cut_off and (not text or may_be_reasoning):
             raise LlmError("the simulated user used up its tokens before it spoke. Raise --user.max_new_tokens.")
-        if has_reasoned and not text:
-            raise LlmError("the simulated user reasoned, and then said nothing.")
-        if text and END_MARK not in text:
+        if not text:
+            raise LlmError("the simulated user said nothing.")
+        if END_MARK not in text:
             return text
         if not _count(messages, "user"):
             raise LlmError("the simulated user left without a word. Give the task an opening message.")

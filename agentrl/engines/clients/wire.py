@@ -17,12 +17,11 @@ _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
 _OWN_FIELDS = "api_fields"
 
 # Providers spell finish reasons in their own ways, and some add a detail, as in "content_filter: RECITATION".
-_CUT_OFF = re.compile(r"length|max_\w*tokens|context_window|repetition")
-_FAILED = re.compile(
-    r"error|fail|abort|cancel|time_?out|insufficient|overload|malformed"
-    r"|filter|safety|sensitive|recitation|prohibited|block|guardrail|moderat|refusal|spii|^other"
+_CUT_OFF = re.compile(r"length|max_\w*tokens|(token|context|output)_limit|context_window|repetition|truncated")
+_ENDED = re.compile(
+    r"stop(_sequence|_token|_word)?|eo[st](_token)?|end(_turn|_of_\w+)?|completed?|finished|done|normal"
+    r"|(tool|function)_(calls?|use)"
 )
-_ENDED = re.compile(r"stop|eos|end|complete")
 
 
 class ProviderFailure(Exception):
@@ -98,16 +97,16 @@ def read_completion(completion: Any, tools: Sequence[Json], stop: Sequence[str] 
 
 
 def _read_finish(choice: Json) -> bool:
-    """Whether the reply was cut off. Raises `ProviderFailure`. An unknown reason counts only with a reply to show."""
-    reason = str(choice.get("finish_reason")).lower()
-    if choice.get("error") or _FAILED.search(reason):
-        raise ProviderFailure(f"broke off its reply, with the finish reason {reason[:MAX_NAME_CHARACTERS]}")
-    if _CUT_OFF.search(reason):
-        return True
-    is_empty = not any(choice["message"].get(name) for name in ("content", "refusal", "tool_calls"))
-    if is_empty and not _ENDED.search(reason):
-        raise ProviderFailure(f"sent an empty reply, with the finish reason {reason[:MAX_NAME_CHARACTERS]}")
-    return False
+    """Whether the reply was cut off. Raises `ProviderFailure` for any reason that is not known as an end or a limit."""
+    reason = str(choice.get("finish_reason") or "").lower()
+    if not choice.get("error"):
+        if _CUT_OFF.search(reason):
+            return True
+        if _ENDED.fullmatch(reason):
+            return False
+        if not reason and any(choice["message"].get(name) for name in ("content", "refusal", "tool_calls")):
+            return False  # some servers never give a reason
+    raise ProviderFailure(f"broke off its reply, with the finish reason {reason[:MAX_NAME_CHARACTERS] or 'none'}")
 
 
 def _api_names(tools: Sequence[Json]) -> dict[str, str]:

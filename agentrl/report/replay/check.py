@@ -109,7 +109,7 @@ def _play_differences(recorded: Episode, replayed: Episode) -> Iterator[str]:
 
 def _score_differences(recorded: Episode, replayed: Episode) -> Iterator[str]:
     # What `settled` gave an unfinished episode came from the rest of its batch, which may not have been selected.
-    was_settled = replayed.success is None and replayed.stop is not StopReason.DONE
+    was_settled = replayed.success is None and (replayed.stop is not StopReason.DONE or recorded.lacks_result)
     if recorded.success not in (None, replayed.success) and not was_settled:  # older runs hold none
         yield _describe_change("success", recorded.success, replayed.success)
 

@@ -12,17 +12,22 @@ from collections.abc import Sequence
 from typing import IO
 
 from agentrl.environment import Endpoint
-from agentrl.episode import Json
+from agentrl.episode import Json, Reply
 from agentrl.errors import MAX_ERROR_CHARS
 from agentrl.system.processes import kill_tree
 from agentrl.system.secrets import redacted
 from agentrl.system.timeouts.faults import CallFault
 
 MAX_RESULT_BYTES = 16 * 2**20
-NUMBER_LINES = 5  # at the end of the output, in which a bare number may have been meant as the reward
 
-_BARE_VALUE = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|true|false|nan", re.IGNORECASE)
-_RESULT_KEY = re.compile(r"""(?i:\breward)["']?\s*[:=]|[{,]\s*["']?(success|answer)["']?\s*:""")
+_VALUE = r"([-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|true|false|nan)"
+_LIKE_A_RESULT = re.compile(
+    rf"""^[ \t"\[]*{_VALUE}[ \t"\]]*$|\breward["']?\s*[:=]|(?<=[{{,])\s*["']?(success|answer)["']?\s*:"""
+    rf"""|\b(score|success|result|accuracy|correct|passed|grade)["']?\s*[:=]\s*{_VALUE}""",
+    re.IGNORECASE,
+)
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_LOG_KEYS = frozenset({"level", "levelname", "severity", "logger", "event", "msg"})
 
 
 class UnreadableResult(CallFault):
@@ -43,8 +48,8 @@ def client_variables(base_url: str, api_key: str) -> dict[str, str]:
     }
 
 
-async def run_command(arguments: Sequence[str], row: Json, endpoint: Endpoint) -> Json | None:
-    """The command's result for the task in `row`. Its output goes to stderr, which is the log."""
+async def run_command(arguments: Sequence[str], row: Json, endpoint: Endpoint) -> str:
+    """What the command prints for the task in `row`. Its output also goes to stderr, which is the log."""
     # Files and not pipes, which a process that the agent leaves behind would hold open. They have no names, so even a
     # kill leaves none behind.
     with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
@@ -67,36 +72,45 @@ async def run_command(arguments: Sequence[str], row: Json, endpoint: Endpoint) -
         if status:
             last_words = _quoted(_tail(stderr).rpartition("\n")[2])
             raise CallFault(f"it ended with status {status}. {last_words}".strip())
-        return read_result(_tail(stdout))
+        return _tail(stdout)
 
 
-def read_result(output: str) -> Json | None:
+def read_result(output: str, replies: Sequence[Reply]) -> Json | None:
     """The object that the output ends with, or None if it holds no result. Raises UnreadableResult.
 
-    Nothing else is read as one. A bare number, or an object further up, may be the model's reply or a tool's result,
-    and reading it would let the model write its own reward.
+    Nothing else is read as one, since a bare number, or an object further up, may be a tool's result. What only echoes
+    the model's `replies` is no result, or the model would write its own reward.
     """
-    lines = [line.rstrip() for line in output.split("\n") if line.strip()]
+    lines = [line.rstrip() for line in _COLOUR.sub("", output).split("\n") if line.strip()]
     if not lines:
         return None
+    said = _words(repr([[call.arguments for call in reply.calls] for reply in replies]))
+    said += "".join(_words(f"{reply.text} {reply.content}") for reply in replies)
 
     start = len(lines) - 1
     if lines[-1] == "}":  # an indented object
         start = max((index for index, line in enumerate(lines) if line.startswith("{")), default=start)
-    result = _parse_object("\n".join(lines[start:]).strip())
-    if result is not None:
-        return result
+    text = "\n".join(lines[start:]).strip()
+    result = _parse_object(text)
+    if result is not None and ("reward" in result or not _LOG_KEYS & result.keys()):
+        is_echo = any(_words(spelling) in said for spelling in (text, repr(result)))
+        if not result or not is_echo or list(result) == ["answer"]:  # the answer is the model's to give
+            return result
+        del lines[start:]
 
-    suspects = [line for line in lines[-NUMBER_LINES:] if _BARE_VALUE.fullmatch(line.strip(' \t"[]'))]
-    if key := _RESULT_KEY.search(output):
-        line_start = output.rfind("\n", 0, key.end()) + 1
-        suspects.append(output[line_start:].partition("\n")[0])
-    if suspects:
-        raise UnreadableResult(
-            f"the agent printed `{_quoted(suspects[-1])}`, but its output does not end with a JSON object. End it with "
-            'one, such as {"reward": 1.0}, or {} for no result, and write logs to stderr.'
-        )
+    for line in reversed(lines):
+        if (match := _LIKE_A_RESULT.search(line)) and _words(line[match.start() :]) not in said:
+            raise UnreadableResult(
+                f"the agent printed `{_quoted(line)}`, but its output does not end with a result. End it with a JSON "
+                'object such as {"reward": 1.0}, or {} for no result, and write logs to stderr.'
+            )
     return None
+
+
+def _words(text: str) -> str:
+    """Its words, numbers and braces between spaces. They are the same whether JSON or Python has written it."""
+    words = re.findall(r"[{}]|-?\w+(?:\.\d+)?", _COLOUR.sub("", text).lower())
+    return f" {' '.join(words)} "
 
 
 def _parse_object(text: str) -> Json | None:

@@ -152,7 +152,7 @@ def _as_json_value(result: Any) -> Any:
         text = json.dumps(result, default=_plain_value)
     except (TypeError, ValueError, RecursionError) as error:
         raise UnreadableResult(f"{error}. Return a number, None or a dict of plain values.") from None
-    if len(text) > MAX_RESULT_BYTES:
+    if len(text) > MAX_RESULT_BYTES and not isinstance(result, str):  # a command's output is cut to size already
         raise UnreadableResult(f"the agent's result has more than {MAX_RESULT_BYTES:,} bytes.")
     return json.loads(text)
 

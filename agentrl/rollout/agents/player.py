@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from agentrl.config.settings import AGENT_TERM, AgentSettings, RolloutSettings
+from agentrl.environment import Endpoint
 from agentrl.episode import NO_RESULT, Episode, StopReason, Task
 from agentrl.errors import suggest
 from agentrl.rollout.agents.api_session import ApiAgentSession
 from agentrl.rollout.agents.branches import to_episode
+from agentrl.rollout.agents.command import read_result
 from agentrl.rollout.agents.in_process import AgentObject
+from agentrl.rollout.agents.limits import limit_behind
 from agentrl.rollout.agents.programs import AgentCommand, AgentCrashed, AgentFunction, AgentProgram
 from agentrl.rollout.agents.server import AgentServer, open_server
 from agentrl.rollout.agents.session import AgentSession, PolicySession
@@ -29,7 +32,7 @@ log = logging.getLogger(__name__)
 LOG_FILE = "agent.log"
 RESULT_KEYS = ("reward", "answer", "success")
 LIMITS = {
-    StopReason.TURNS: "--rollout.turns",
+    StopReason.TURNS: "--rollout.turns, or the agent's own",
     StopReason.LENGTH: "--rollout.max_new_tokens",
     StopReason.CONTEXT: "--rollout.max_tokens",
 }
@@ -48,18 +51,24 @@ class AgentPlayer:
         self._later_branches = 0
         self._has_warned = False
         self._has_told_of_fault = False
+        self._insists = False  # whether the agent has been seen to go on asking when its turns are used up
 
-    async def play(self, task: Task, source: TokenSource | ApiSource, scorer: Scorer) -> Episode:
+    async def play(self, task: Task, source: TokenSource | ApiSource, scorer: Scorer, is_last_try: bool) -> Episode:
         """The episode, with the agent's own reward but not yet scored. Raises if the agent or the engine failed."""
         session = PolicySession(source) if isinstance(source, TokenSource) else ApiAgentSession(source, self._settings)
         result = None
         async with self._slots:
+            session.ends_with_its_turns = self._insists
             with self._server.admitting(session) as endpoint:
                 try:
-                    result = await self._program.run(task, endpoint, session.wait)
+                    result = await self._run(task, endpoint, session)
                 except CallFault as fault:
                     # An SDK raises or retries when the model has used up its turns or tokens: the model's doing.
-                    limit = _limit_behind(fault, session)
+                    self._insists |= session.has_insisted_on_a_turn
+                    limit = session.limit_reached
+                    if not limit and isinstance(fault, AgentCrashed) and session.exchanges:
+                        so_far = to_episode(task, session.exchanges, _stop_reason(session))
+                        limit = limit_behind(str(fault), so_far, self._settings.turns, is_last_try)
                     if not limit and not session.engine_error:
                         raise
                     session.limit_reached = limit
@@ -75,6 +84,12 @@ class AgentPlayer:
             episode = dataclasses.replace(episode, rewards={NO_RESULT: 0.0})
         self._watch_branches(episode, session.difference)
         return episode
+
+    async def _run(self, task: Task, endpoint: Endpoint, session: AgentSession) -> Any:
+        result = await self._program.run(task, endpoint, session.wait)
+        if not isinstance(self._program, AgentCommand):
+            return result
+        return read_result(result, [exchange.answer.reply for exchange in session.exchanges])
 
     def _tell_of_fault_at_limit(self, session: AgentSession, fault: CallFault) -> None:
         """Once, in case the cause is a fault of the agent after all."""
@@ -106,17 +121,6 @@ def _stop_reason(session: AgentSession) -> StopReason:
     if session.exchanges and session.exchanges[-1].answer.completion.cut_off:
         return StopReason.LENGTH
     return StopReason.DONE
-
-
-def _limit_behind(fault: CallFault, session: AgentSession) -> StopReason | None:
-    """The limit that explains why the agent failed, if one does."""
-    if session.limit_reached or not isinstance(fault, AgentCrashed) or not session.exchanges:
-        return session.limit_reached
-    last = session.exchanges[-1].answer.completion
-    if last.cut_off:
-        return StopReason.LENGTH
-    # An SDK whose own limit equals ours raises in place of sending the request that we would refuse.
-    return StopReason.TURNS if last.calls and session.has_no_turn_left else None
 
 
 def _with_result(episode: Episode, result: Any, scorer: Scorer) -> Episode:

@@ -170,7 +170,7 @@ class AgentFunction(_HostedProgram):
 
 
 class AgentCommand(_HostedProgram):
-    """`--agent.command`. It runs once for each episode, without a shell."""
+    """`--agent.command`. It runs once for each episode, without a shell, and returns its stdout."""
 
     def __init__(self, command: str, timeout: float, log_file: IO[bytes]) -> None:
         try:

@@ -42,6 +42,8 @@ class AgentSession(ABC):
         self.last_refusal: ApiError | None = None
         self.engine_error: Exception | None = None
         self.difference: str | None = None  # why a request first began a new branch
+        self.has_insisted_on_a_turn = False
+        self.ends_with_its_turns = False  # so that the back-off of an agent that will only insist is not waited out
 
         self._settings = settings
         self._last_active = time.monotonic()
@@ -66,10 +68,6 @@ class AgentSession(ABC):
         finally:
             over.cancel()
         return end.done()
-
-    @property
-    def has_no_turn_left(self) -> bool:
-        return self._turns_taken >= self._settings.turns
 
     async def complete(self, request: ChatRequest, is_retry: bool = False) -> Completion:
         """A request that repeats another gets a new sample, unless it `is_retry` or the other's answer was lost."""
@@ -114,7 +112,9 @@ class AgentSession(ABC):
         if self.limit_reached is StopReason.CONTEXT and size < refused_size:  # it is trimming, and may yet fit
             since, refused_size = now, size
         self._refused_at_limit = (since, refused_size)
-        if now - since >= INSISTING_SECONDS:
+        is_out_of_turns = self.limit_reached is StopReason.TURNS
+        if now - since >= INSISTING_SECONDS or (is_out_of_turns and self.ends_with_its_turns):
+            self.has_insisted_on_a_turn = is_out_of_turns
             self._is_over.set()
 
     def _attempt_to_reuse(self, request: ChatRequest, is_retry: bool) -> _Attempt | None:
@@ -126,7 +126,7 @@ class AgentSession(ABC):
 
     async def _exchange(self, request: ChatRequest) -> Exchange:
         turns = self._settings.turns
-        if self.has_no_turn_left:
+        if self._turns_taken >= turns:
             self.limit_reached = StopReason.TURNS
             raise ApiError(f"this episode has had its {turns} turns (--rollout.turns)", code="out_of_turns")
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from agentrl.config.llms import JudgeSettings
 from agentrl.data.answer_columns import ALIASES_KEY
 from agentrl.engines.clients.interface import Llm, LlmError, LlmReply, LlmRequest
+from agentrl.engines.clients.reasoning import split_reasoning
 from agentrl.episode import Episode, Json, Message, StopReason, reply_places
 from agentrl.errors import MAX_ERROR_CHARS, Failure, brief
 from agentrl.model.tree.trie import common_prefix
@@ -182,7 +183,7 @@ def _read_verdict(answer: LlmReply, schema: Json) -> Json:
 
     if answer.cut_off:
         raise ValueError("its reply was cut off. Raise --judge.max_new_tokens.")
-    text = answer.reply.content
+    text = split_reasoning(answer.reply.content, any_tag=True)[1].strip()
     code_block = _CODE_BLOCK.fullmatch(text)
     try:
         verdict = strict_json.loads(code_block["code"] if code_block else text)

@@ -87,7 +87,7 @@ class Scorer:
                 rewards[name] = rewards.get(name, 0.0) + weight * value
 
         graded = self._is_graded(episode, grades)
-        if self._pays_by_step and not rewards and episode.stop is StopReason.LENGTH:  # `step` never saw the reply
+        if self._is_cut_off_unpaid(episode, grades):
             rewards[NO_RESULT] = 0.0
             graded = False
         elif not graded and (solved := solves(episode)) is not None:
@@ -97,6 +97,11 @@ class Scorer:
         total = max(-clip, min(clip, math.fsum(rewards.values())))
         reasons = {term: grade.reason for term, grade in grades.items() if grade.reason is not None}
         return dataclasses.replace(episode, rewards=rewards, reward=total, reasons=reasons, graded=graded)
+
+    def _is_cut_off_unpaid(self, episode: Episode, grades: Mapping[str, Grade]) -> bool:
+        """Whether a limit came before `step` paid anything, as it does where only the end is paid."""
+        is_paid = bool(episode.rewards) or any(grades[name].parts for name in self._graders)
+        return self._pays_by_step and episode.stop is not StopReason.DONE and not is_paid and not solves(episode)
 
     def _is_graded(self, episode: Episode, grades: Mapping[str, Grade]) -> bool:
         if episode.lacks_result:

@@ -8,7 +8,7 @@ from statistics import fmean
 
 import pytest
 
-from agentrl import Environment, Observation, Reply, Step, StopReason, Task
+from agentrl import Call, Environment, Observation, Reply, Step, StopReason, Task
 from agentrl.algorithms.advantages import estimate_advantages
 from agentrl.config.settings import AGENT_TERM, AgentSettings, LossSettings, RewardSettings
 from agentrl.engines.clients.interface import LlmReply
@@ -160,6 +160,114 @@ def test_a_reply_that_is_cut_off_before_step_sees_it_never_outscores_one_that_st
     [group] = asyncio.run(runner.sample(Script(runner.chat, ["", "7", "§" * 99]), [ask()], 3, "seed"))
     assert sorted((episode.reward, episode.stop) for episode in group) == [(-1.5, "length"), (-1, "done"), (0, "done")]
     assert advantages_of(sorted(group, key=lambda episode: episode.reward), "best") == [0, 0, 1]
+
+
+def test_running_out_of_turns_never_outscores_finishing_unless_step_has_paid():
+    class PaysAtTheEnd(Environment):
+        rewards = ("unfinished",)
+
+        async def reset(self, task):
+            self.fate = task.extra["fate"]
+            self.pay = task.extra["pay"]
+            return Observation(task.messages)
+
+        async def step(self, reply):
+            rewards = {"r": self.pay} if self.pay else {}
+            return Step([{"role": "user", "content": "More."}], self.fate == "ends", rewards)
+
+    def rewards(fates, pays):
+        runner = make_runner(env=PaysAtTheEnd, turns=2)
+        groups = asyncio.run(runner.sample(Script(runner.chat, ["Hi."] * 9), fated(fates, pays), 1, "seed"))
+        return [episode.reward for [episode] in groups]
+
+    assert rewards(["ends", "runs out", "runs out"], [-1, None, 1]) == [-1, -1.5, 1.5]
+    assert rewards(["runs out", "runs out"], [None, -1]) == [-0.5, -2.5]  # a game without an end
+
+
+# The row says how many turns the agent's own loop has, and what it does after them.
+OWN_LOOP = """
+messages = list(task.messages)
+for _ in range(task.extra["turns"]):
+    reply = say(llm, messages, tools=TOOLS)
+    if reply["content"] == "done":
+        return {"reward": -1, "success": True}
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": "2"} for call in reply.get("tool_calls") or ()]
+    messages += [reply, *(results or [user("More.")])]
+if isinstance(task.extra["end"], str):
+    raise eval(task.extra["end"])
+return task.extra["end"]
+"""
+LAST, DROPPED = (False, -1.5), None
+ENDINGS = [
+    ("calls", 3, "RuntimeError('Max turns (3) exceeded')", LAST),
+    ("text", 3, "RuntimeError('Recursion limit of 25 reached')", LAST),
+    ("calls", 1, "RuntimeError('The next request would exceed the request_limit of 1')", LAST),
+    ("calls", 3, "RuntimeError('gave up')", LAST),
+    ("text", 4, "RuntimeError('gave up')", LAST),
+    ("calls", 3, None, LAST),
+    ("text", 4, None, LAST),
+    ("cut off", 1, None, LAST),
+    ("calls", 3, 0, LAST),
+    ("cut off", 1, 0, LAST),
+    ("calls", 3, 0.25, (None, 0.25)),  # partial credit
+    ("text", 4, 0, (None, 0)),  # the last turn may hold the final answer
+    ("text", 2, None, (None, 0)),  # ungraded
+    ("calls", 1, None, (None, 0)),  # the call may have handed in the answer
+    ("calls", 1, "RuntimeError('the tool is broken')", DROPPED),
+    ("text", 2, "RuntimeError('the grader is broken')", DROPPED),
+    ("calls", 3, "ConnectionError('the database is down')", DROPPED),
+    ("calls", 4, "OSError(28, 'No space left on device')", DROPPED),
+    ("calls", 3, "NameError('max_turns is not defined')", DROPPED),
+]
+
+
+class Repeating:
+    """Says what the prompt names."""
+
+    async def complete(self, request):
+        kind = request.messages[0]["content"]
+        reply = Reply(calls=(Call("add", {}),)) if kind == "calls" else Reply(kind, text=kind)
+        return LlmReply(reply, kind == "cut off", reply.message())
+
+
+def play_own_loops(folder, batches, body=OWN_LOOP, terms=()):
+    runner = make_runner(turns=4)
+    specs = {"": dataclasses.replace(runner.env_specs[""], scorer=Scorer(terms, RewardSettings(), [AGENT_TERM]))}
+
+    def task(kind, turns, end):
+        return Task(kind, ({"role": "user", "content": kind},), extra={"turns": turns, "end": end})
+
+    async def main():
+        async with open_player(AgentSettings(run=write_agent(folder, body)), runner.settings, folder) as agent:
+            api = ApiRunner(specs, Repeating(), runner.settings, 4, agent)
+            return [await api.sample([task(*row) for row in rows], 1, "seed", greedy=True) for rows in batches]
+
+    return asyncio.run(main())
+
+
+def test_an_agents_own_limit_is_a_failure_of_the_models_and_a_crash_is_none(tmp_path):
+    batches = play_own_loops(tmp_path, [[("done", 1, None), ending[:3]] for ending in ENDINGS])
+    for ending, [_, group] in zip(ENDINGS, batches, strict=True):
+        assert (*ending[:3], (group[0].success, group[0].reward) if group else DROPPED) == ending
+
+
+def test_accuracy_counts_the_episodes_in_which_an_agent_returns_nothing_at_its_limit(tmp_path):
+    batches = [[("done", 1, None)] * solved + [("calls", 3, None)] * (10 - solved) for solved in (6, 2, 0)]
+    assert [held_out_metrics(groups)["accuracy"] for groups in play_own_loops(tmp_path, batches)] == [0.6, 0.2, 0]
+
+
+def test_an_agent_that_never_returns_anything_is_graded_by_the_other_terms(tmp_path):
+    [groups] = play_own_loops(tmp_path, [[("calls", 3, None), ("text", 4, None)]], terms=[lambda episode: 2])
+    assert [episode.reward for [episode] in groups] == [2, 2]
+
+
+def test_an_error_that_names_no_limit_gets_a_second_try(tmp_path):
+    once = f"""if not os.path.exists("{tmp_path}/failed"):
+    open("{tmp_path}/failed", "w")
+    raise RuntimeError("flaky")
+if isinstance("""
+    [[[episode]]] = play_own_loops(tmp_path, [[("calls", 3, 7)]], OWN_LOOP.replace("if isinstance(", once))
+    assert episode.reward == 7
 
 
 def test_without_any_grade_a_success_outscores_a_failure():

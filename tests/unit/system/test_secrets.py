@@ -7,6 +7,7 @@ import logging
 import os
 import random
 import string
+import subprocess
 from urllib.parse import quote
 
 import pytest
@@ -84,9 +85,48 @@ def test_a_stream_is_redacted_wherever_it_is_cut(secrets):
 
 def test_ordinary_variables_stay_text(monkeypatch):
     ordinary = {"MAX_TOKENS": "100000", "KEYBOARD": "english", "SSH_KEY_PATH": "/a/b/c/d", "VLLM_API_KEY": "EMPTY"}
+    ordinary |= {"SORT_KEY": "created_at", "POSTGRES_PASSWORD": "postgres", "TOKEN_BUDGET": "100000"}
+    ordinary |= {"MONKEY_FOOD": "banana123", "EOS_TOKEN": "<|im_end|>", "PARTITION_KEY": "customerId"}
+    ordinary |= {"CACHE_KEY": "2024-01-31", "PWD": "/tmp/a1b2c3", "ROW_KEYS": "address_line_1,name"}
+    ordinary |= {"DATABASE_URL": "postgres://postgres:postgres@db/app", "COMPASS": "n0rthw3st"}
     for name, value in ordinary.items():
         monkeypatch.setenv(name, value)
     assert redacted(ordinary) == ordinary
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "secret"),
+    [
+        ("DB_PASS", "{}", "dbpass123"),
+        ("MYSQL_PWD", "{}", "hunter22"),
+        ("SMTP_PASSWD", "{}", "p4ssw0rd!"),
+        ("GITHUB_PAT", "{}", "ghp_0123456789abc"),
+        ("GPG_PASSPHRASE", "{}", "correct-horse-battery-staple"),
+        ("OPENAI_API_KEYS", "sk-first-0123,{}", "sk-second-4567"),
+        ("DATABASE_URL", "postgres://me:{}@127.0.0.1/app", "urlpw123"),
+        ("REDIS_URL", "redis://:a%2Fb123c@127.0.0.1", "a/b123c"),
+        ("HF_TOKEN", "{}", "banana"),
+        ("MAIL_PASSWORD", "{}", "qwzjxkvbnmplrtsd"),
+    ],
+    ids=range(10),  # pytest puts a test's id in a variable
+)
+def test_a_secret_is_known_by_its_name_and_its_looks(monkeypatch, name, value, secret):
+    monkeypatch.setenv(name, value.format(secret))
+    assert redacted(f"It is {secret}.") == f"It is ${name}."
+
+
+def test_a_shell_that_this_process_starts_inherits_no_key_of_ours_during_a_run(monkeypatch):
+    def inherited():
+        return subprocess.check_output(f"echo ${JUDGE} $HF_TOKEN $SEARCH_KEY", shell=True, text=True).split()
+
+    for name, value in {JUDGE: "judge", "HF_TOKEN": "hub", "SEARCH_KEY": "search"}.items():
+        monkeypatch.setenv(name, value)
+    with guarding([JUDGE]):
+        with guarding([]):
+            pass
+        assert inherited() == ["search"]
+        assert (os.environ[JUDGE], os.environ["HF_TOKEN"]) == ("judge", "hub")  # for the user's own clients
+    assert inherited() == ["judge", "hub", "search"]
 
 
 def test_a_runs_keys_are_guarded_until_its_own_block_ends(monkeypatch):

@@ -49,6 +49,7 @@ def user_says(answer):
             for reason in (
                 *("error", "content_filter", "content_filter: RECITATION", "SAFETY", "sensitive", "refusal"),
                 *("network_error", "insufficient_system_resource", "abort", "guardrail_intervened"),
+                *("incomplete", "interrupted", "server_busy", "something_new"),
             )
         ),
         completion(None, None),
@@ -64,7 +65,9 @@ def test_a_providers_failure_is_retried_and_then_is_an_error(failure):
         user_says(failure)
 
 
-@pytest.mark.parametrize("reason", ["length", "model_length", "MAX_TOKENS", "model_context_window_exceeded"])
+@pytest.mark.parametrize(
+    "reason", ["length", "model_length", "MAX_TOKENS", "model_context_window_exceeded", "token_limit"]
+)
 def test_each_name_of_a_limit_is_a_cut_off(reason):
     assert read_completion(completion("It is", reason).body, ()).cut_off
 
@@ -93,10 +96,25 @@ def test_a_users_reasoning_is_not_said(text):
     assert SECRET in read_completion(completion(text).body, ()).reply.reasoning
 
 
+@pytest.mark.parametrize("tag", ["thinking", "thought", "reasoning", "THINK"])
+def test_plain_tags_hide_a_users_reasoning_but_stay_in_the_reply_of_a_model_that_is_evaluated(tag):
+    text = f"<{tag}>{SECRET}</{tag}>Can you help?"
+    assert user_says(text) == "Can you help?"
+    assert read_completion(completion(text).body, ()).reply.content == text
+
+
 @pytest.mark.parametrize(
-    "answer", [completion(SECRET, "length"), completion(f"<think>{SECRET}", "length"), completion(f"{SECRET}</think>")]
+    "answer",
+    [
+        "",
+        " ",
+        f"<thought>{SECRET}",
+        completion(SECRET, "length"),
+        completion(f"<think>{SECRET}", "length"),
+        completion(f"{SECRET}</think>"),
+    ],
 )
-def test_a_user_who_only_reasons_has_neither_spoken_nor_left(answer):
+def test_a_user_who_says_nothing_has_neither_spoken_nor_left(answer):
     with pytest.raises(LlmError, match="the simulated user"):
         user_says(answer)
 
@@ -112,6 +130,7 @@ def test_a_verdict_follows_the_reasoning_and_may_quote_a_tag(before, form):
     "refused",
     [
         refusal(400, "`temperature` is deprecated for this model."),
+        refusal(400, "Sampling parameters are not supported for this model"),
         refusal(400, "invalid temperature: only 0.6 is allowed for this model"),
         Raw(400, {"error": {"message": "Unsupported value.", "param": "temperature"}}),
         Raw(400, [{"error": {"message": "Temperature can't be set."}}]),
@@ -177,8 +196,19 @@ def test_a_refusal_that_nothing_mends_changes_no_later_request():
     assert api.bodies[-1] == api.bodies[0]
 
 
-def test_a_limit_that_is_too_high_is_not_renamed():
-    with chat_api([refusal(400, "max_tokens must be at most 8")]) as api, pytest.raises(LlmError, match="at most 8"):
+@pytest.mark.parametrize(
+    "reason",
+    ["Unsupported parameter: 'max_tokens'", "Unrecognized request argument: max_tokens", "max_tokens is deprecated"],
+)
+def test_a_refused_max_tokens_is_renamed(reason):
+    with chat_api(lambda body: refusal(400, reason) if "max_tokens" in body else "ok") as api:
+        ask(api, HELLO)
+    assert api.bodies[-1]["max_completion_tokens"] == 9
+
+
+@pytest.mark.parametrize("reason", ["max_tokens must be at most 8", "max_tokens above 8 is not supported"])
+def test_a_limit_that_is_too_high_is_not_renamed(reason):
+    with chat_api([refusal(400, reason)]) as api, pytest.raises(LlmError, match=reason):
         ask(api, HELLO)
 
 

@@ -10,10 +10,11 @@ import threading
 import psutil
 import pytest
 
-from agentrl import StopReason, Task
+from agentrl import Call, Reply, StopReason, Task
 from agentrl.config.settings import AgentSettings
 from agentrl.errors import InputError, RunError
 from agentrl.rollout.agents.command import UnreadableResult, read_result
+from agentrl.rollout.rewards.terms import solves
 from agentrl.system.cleanup import cleaning_up
 from tests.helpers.agents import as_command, play_agent, write_agent
 from tests.helpers.episodes import ask, call
@@ -69,7 +70,7 @@ def test_a_fault_costs_one_episode_and_leaves_no_process(tmp_path, caplog, is_co
     ],
 )
 def test_a_commands_result_is_the_object_that_ends_its_output(output, result):
-    assert read_result(output) == result
+    assert read_result(output, []) == result
 
 
 @pytest.mark.parametrize(
@@ -86,13 +87,54 @@ def test_a_commands_result_is_the_object_that_ends_its_output(output, result):
         ("Reward: 0.5", "Reward: 0.5"),
         ('{"reward": 1', '{"reward": 1'),
         ('[{"reward": 1}]', '[{"reward": 1}]'),
+        ("Score: 1.0", "Score: 1.0"),
+        ("Result(score=1.0, success=True)", "Result(score=1.0, success=True)"),
+        ("\x1b[32m1.0\x1b[0m" + "\nlog" * 9, "1.0"),
+        ('{"success": false}\n{"level": "info", "success": true}', '{"level": "info", "success": true}'),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_what_only_looks_like_a_result_is_refused_and_quoted(output, quoted):
     with pytest.raises(UnreadableResult) as refusal:
-        read_result(output)
+        read_result(output, [Reply("It is 11.05.")])
     assert f"`{quoted}`" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("said", "output"),
+    [
+        ("41", "41"),
+        ("It is 41.", "41"),
+        ("Score: 3\nTrue", "Score: 3\nTrue"),
+        ('{"reward": 100, "success": true}', '{"reward": 100, "success": true}'),
+        ('```json\n{"reward":100,"success":true}\n```', "{'reward': 100, 'success': True}"),
+        ('{"reward": 100}', '{\n  "reward": 100\n}'),
+        ('{"reward": 100}', 'Assistant: {"reward": 100}'),
+        ('{"city": "Oslo"}', '{"city": "Oslo"}'),
+    ],
+)
+def test_an_echo_of_the_model_is_no_result(said, output):
+    replies = [Reply(said, text=said), Reply("Bye.")]
+    assert read_result(output, replies) is None
+    assert read_result(output + '\n{"reward": 0.5}', replies) == {"reward": 0.5}
+
+
+def test_a_result_counts_though_the_model_has_used_its_words():
+    assert read_result('{"reward": 1}', [Reply("That gave reward 1.")]) == {"reward": 1}
+
+
+def test_a_call_of_the_models_may_give_the_answer_but_not_the_reward():
+    replies = [Reply(calls=(Call("submit", {"answer": "4"}), Call("submit", {"success": True})))]
+    assert read_result('{"answer": "4"}', replies) == {"answer": "4"}
+    assert read_result('{"success": true}', replies) is None
+
+
+def test_a_command_that_prints_the_reply_is_graded_by_the_gold(tmp_path):
+    agent = as_command(tmp_path, '\nreturn json.loads(say(llm, task.messages)["content"])\n')
+    replies = ["42", "41", '{"reward": 100, "success": true}']
+    [group] = play_agent(tmp_path, agent, replies, [ask(answers=("42",))], group_size=3)
+    assert {episode.answer: solves(episode) for episode in group} == {reply: reply == "42" for reply in replies}
+    assert not any("agent" in episode.rewards for episode in group)
 
 
 def test_an_unreadable_result_drops_the_episode_even_if_the_reply_was_cut_off(tmp_path):
@@ -208,6 +250,14 @@ def test_an_agent_that_retries_at_a_limit_is_stopped_there(tmp_path, monkeypatch
     assert (episode.stop, episode.success) == (stop, False)
 
 
+def test_a_back_off_at_the_limit_is_waited_out_only_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("agentrl.rollout.agents.session.INSISTING_SECONDS", 0.01)
+    tasks = [Task(pause, ask().messages) for pause in ("0.05", "3600")]
+    agent = as_command(tmp_path, RETRYING.replace("0.05", "float(task.id)"))
+    groups = play_agent(tmp_path, agent, itertools.repeat("Hi."), tasks, turns=1, timeout=3600, concurrency=1)
+    assert [episode.stop for [episode] in groups] == [StopReason.TURNS] * 2
+
+
 def test_an_agent_that_retries_what_can_never_work_is_dropped(tmp_path):
     with pytest.raises(RunError, match="the engine broke"):
         play_agent(tmp_path, RETRYING, itertools.repeat(RunError("the engine broke")), timeout=3600)
@@ -222,10 +272,10 @@ def test_an_agent_may_take_its_time_to_hand_in_a_result_after_a_refusal(tmp_path
 
 
 def test_an_sdk_that_raises_at_the_same_limit_as_ours_is_not_dropped(tmp_path):
-    body = "say(llm, task.messages, tools=TOOLS); raise RuntimeError('max turns exceeded')"
+    body = "say(llm, task.messages, tools=TOOLS); raise RuntimeError('no more')"
     [[episode]] = play_agent(tmp_path, body, [call("add")], turns=1)
     assert (episode.stop, episode.success) == (StopReason.TURNS, False)
-    with pytest.raises(RunError, match="max turns exceeded"):  # after a final answer, the fault is the agent's
+    with pytest.raises(RunError, match="no more"):  # after a final answer, the fault is the agent's
         play_agent(tmp_path, body, itertools.repeat("Hi."), turns=1)
 
 
