@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from agentrl.data.conversations import has_tool_calls, match_tool_results
 from agentrl.data.messages import read_conversation
-from agentrl.data.values import as_list, find_key, read_boolean
+from agentrl.data.values import as_list, find_key, fold_key, read_boolean
 from agentrl.episode import Json, Message, Task
 
 log = logging.getLogger(__name__)
@@ -20,6 +20,8 @@ _CHOSEN_KEYS = ("chosen", "continuation")
 _REJECTED_KEYS = ("rejected", "non_preferred_output")
 REPLY_KEYS = {*_COMPLETION_KEYS, *_CHOSEN_KEYS, *_REJECTED_KEYS}
 _RATING_KEYS = ("label", "kto_tag")  # TRL's and LLaMA-Factory's, in unpaired preference data
+_GOOD_RATINGS = ("good", "chosen", "accepted", "preferred", "desirable", "like", "liked", "thumbs_up", "upvote")
+_BAD_RATINGS = ("bad", "rejected", "dispreferred", "undesirable", "dislike", "disliked", "thumbs_down", "downvote")
 
 
 class PairSides(NamedTuple):
@@ -37,7 +39,7 @@ class Rating(NamedTuple):
 
 
 def find_rating(native: Json) -> Rating | None:
-    """None unless the row has a reply without a rejected one, and a label that is true or false."""
+    """None unless the row has a reply without a rejected one, and a label that says whether it is good."""
     replies = {key for key in REPLY_KEYS if native.get(key)}
     if not replies or replies.intersection(_REJECTED_KEYS):
         return None
@@ -45,8 +47,18 @@ def find_rating(native: Json) -> Rating | None:
         key = find_key(native, name)
         if key and native[key] != "":
             with contextlib.suppress(ValueError):  # such as the name of a class
-                return Rating(key, read_boolean(native[key]))
+                return Rating(key, _read_rating(native[key]))
     return None
+
+
+def _read_rating(label: object) -> bool:
+    word = fold_key(str(label))
+    if word in _GOOD_RATINGS + _BAD_RATINGS:
+        return word in _GOOD_RATINGS
+    with contextlib.suppress(ValueError):
+        if (number := float(str(label))) in (-1, 0, 1):
+            return number == 1
+    return read_boolean(label)
 
 
 def with_completion(task: Task) -> Task:

@@ -113,7 +113,7 @@ class DataSummary:
     def warn(self) -> None:
         for column, finding in self._left_out.items():
             log.warning(
-                'Leaving out %s whose "%s" is false, which marks a bad reply. The first: %s. If that column holds a '
+                'Leaving out %s whose "%s" rates the reply as bad. The first: %s. If that column holds a '
                 'class, pass --columns.answer "%s".',
                 _rows(finding.count),
                 column,

@@ -208,6 +208,11 @@ def recorded(reply):
         (recorded, "label", True, False),
         (recorded, "kto_tag", True, False),
         (recorded, "label", 1, 0),
+        (recorded, "label", 1, -1),
+        (recorded, "label", "1.0", "-1.0"),
+        (recorded, "label", "good", "Bad"),
+        (recorded, "label", "chosen", "rejected"),
+        (recorded, "label", "thumbs up", "thumbs-down"),
         (lambda reply: {"prompt": "Q", "completion": reply}, "Label", "TRUE", "FALSE"),
         (lambda reply: {"instruction": "Q", "output": reply}, "kto_tag", True, False),
     ],
@@ -216,7 +221,7 @@ def test_a_reply_that_is_rated_as_bad_is_left_out(training_tasks, caplog, layout
     rows = [layout("Rude.") | {column: bad}, layout("Kind.") | {column: good}]
     [task] = training_tasks(rows, "--config=sft")
     assert (task.id, task.extra["continuation"][0]["content"], task.answers) == ("2", "Kind.", ())
-    assert f'Leaving out 1 row whose "{column}" is false' in caplog.text
+    assert f'Leaving out 1 row whose "{column}" rates the reply as bad' in caplog.text
     with pytest.raises(InputError, match="every reply is rated as bad"):
         training_tasks(rows[:1], "--config=sft")
 
