@@ -19,10 +19,10 @@ from agentrl.runs.folder import claiming
 from agentrl.runs.records import RESULTS_FILE
 from agentrl.system.files.atomic import write_lines
 from agentrl.training.evaluation.prediction_files import Predictions, read_predictions, stored_results
-from agentrl.training.evaluation.predictions import judge_predictions
+from agentrl.training.evaluation.predictions import judge_predictions, needs_tools
 from agentrl.training.evaluation.report import build_report, compare
 from agentrl.training.evaluation.verdicts import TaskResult, judge_groups
-from agentrl.training.setup.environments import open_env_specs
+from agentrl.training.setup.environments import open_env_specs, open_env_tools
 from agentrl.training.setup.sampling import open_api_runner, open_inference
 from agentrl.training.setup.tasks import load_split
 
@@ -132,7 +132,9 @@ async def _judge_predictions(
     predictions: Predictions, config: Config, options: EvalOptions, tasks: Sequence[Task]
 ) -> list[TaskResult]:
     if not options.score_predictions:
-        return await judge_predictions(tasks, predictions, SYNTAXES[options.syntax])
+        with open_env_tools(config) if any(map(needs_tools, tasks)) else contextlib.nullcontext(()) as tools:
+            schemas = [tool.schema() for tool in tools]
+        return await judge_predictions(tasks, predictions, SYNTAXES[options.syntax], tools=schemas)
     with open_env_specs(config, samples=False) as env_specs:
         return await judge_predictions(tasks, predictions, SYNTAXES[options.syntax], env_specs, config.rollout)
 

@@ -32,14 +32,16 @@ async def judge_predictions(
     syntax: Syntax,
     env_specs: Mapping[str, EnvSpec] | None = None,
     limits: RolloutSettings | None = None,
+    tools: Sequence[Json] = (),
 ) -> list[TaskResult]:
     """A result for each task. One without a prediction counts as wrong.
 
     With `env_specs` and `limits`, the replies are also played through the environment, which gives them a reward.
+    Without, `tools` are the schemas that a model would have been offered, which give the defaults of arguments.
     """
     samples = []
     for task in tasks:
-        samples += _task_samples(task, predictions, syntax)
+        samples += _task_samples(task, predictions, syntax, _schemas(task, tools))
     file_has_text = any(sample.has_text for sample in samples)
 
     if env_specs and limits:
@@ -60,30 +62,45 @@ async def judge_predictions(
     return [TaskResult(task, verdicts[task.id]) for task in tasks if task.id in verdicts]
 
 
-def _task_samples(task: Task, predictions: Predictions, syntax: Syntax) -> list[_PredictedSample]:
+def needs_tools(task: Task) -> bool:
+    """Whether the task has a call to a tool whose schema is not in its row."""
+    own = {tool["function"]["name"] for tool in _schemas(task, ())}
+    return any(call.name not in own for call in task.calls or ())
+
+
+def _schemas(task: Task, tools: Sequence[Json]) -> tuple[Json, ...]:
+    """The task's own schemas, and those of `tools` that it offers."""
+    if task.tools is None:
+        return tuple(tools)
+    own = [tool for tool in task.tools if isinstance(tool, dict)]
+    return (*own, *(tool for tool in tools if tool["function"]["name"] in task.tools))
+
+
+def _task_samples(
+    task: Task, predictions: Predictions, syntax: Syntax, schemas: tuple[Json, ...]
+) -> list[_PredictedSample]:
     if task.id not in predictions:
-        return [_PredictedSample(_to_episode({}, task, syntax), has_text=False, is_missing=True)]
+        return [_PredictedSample(_to_episode({}, task, syntax, schemas), has_text=False, is_missing=True)]
 
     samples = []
     for prediction in predictions[task.id]:
         has_text = prediction.get("text") is not None or prediction.get("answer") is not None
-        samples.append(_PredictedSample(_to_episode(prediction, task, syntax), has_text))
+        samples.append(_PredictedSample(_to_episode(prediction, task, syntax, schemas), has_text))
     return samples
 
 
-def _to_episode(prediction: Json, task: Task, syntax: Syntax) -> Episode:
+def _to_episode(prediction: Json, task: Task, syntax: Syntax, schemas: tuple[Json, ...]) -> Episode:
     """A finished episode without tokens or tool results."""
-    replies = _to_replies(prediction, task, syntax)
+    replies = _to_replies(prediction, syntax, schemas)
     messages = task.messages + tuple(reply.message() for reply in replies)
-    return Episode(task, messages, (), StopReason.DONE, replies=replies)
+    return Episode(task, messages, (), StopReason.DONE, replies=replies, tools=schemas)
 
 
-def _to_replies(prediction: Json, task: Task, syntax: Syntax) -> tuple[Reply, ...]:
+def _to_replies(prediction: Json, syntax: Syntax, schemas: Sequence[Json]) -> tuple[Reply, ...]:
     """A "text" alone is one reply. Otherwise there is a reply with the calls, if any, and then the final one.
 
     "calls" and "answer" take the place of what the text says.
     """
-    schemas = [tool for tool in task.tools or () if isinstance(tool, dict)]
     parsed = parse_reply(prediction.get("text") or "", False, syntax, schemas)
     calls = predicted_calls(prediction)
     answer = prediction.get("answer")
@@ -134,6 +151,7 @@ async def _with_rewards(
             episode = dataclasses.replace(
                 sample.episode,
                 messages=live.messages,
+                tools=live.tools,
                 rewards=live.rewards,
                 reward=live.reward,
                 graded=live.graded,

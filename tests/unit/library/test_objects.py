@@ -227,6 +227,22 @@ def test_evaluate_takes_predictions_as_rows_and_never_scores_a_runs_training_row
             agentrl.evaluate(**keywords)
 
 
+@pytest.mark.parametrize("keywords", [{}, {"env": "tools"}])
+@pytest.mark.parametrize("offered", [{}, {"tools": ["search"]}])
+def test_predictions_are_judged_with_the_defaults_of_the_tools(keywords, offered):
+    @tool
+    def search(query: str, limit: int = 5) -> str:
+        return "Paris"
+
+    def calls(**arguments):
+        return [{"name": "search", "arguments": {"query": "x", **arguments}}]
+
+    data = [{"prompt": prompt, "calls": calls(), **offered} for prompt in "AB"]
+    predictions = [{"id": 1, "calls": calls(limit=5)}, {"id": 2, "calls": calls(limit=6)}]
+    report = agentrl.evaluate(data=data, predictions=predictions, tools=[search], **keywords)
+    assert (report["accuracy"], report["call_accuracy"]) == (0.5, 0.5)
+
+
 def test_run_calls_takes_functions():
     @tool
     def add(a: int, b: int = 1) -> int:
