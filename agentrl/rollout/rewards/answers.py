@@ -11,6 +11,7 @@ from decimal import Decimal
 from agentrl.chat.latex import boxed_contents, find_boxes
 from agentrl.rollout.rewards.choice import chosen_letters, read_letters
 from agentrl.rollout.rewards.expressions import answer_quantity, states_math
+from agentrl.rollout.rewards.lists import lists_items, lists_numbers
 from agentrl.rollout.rewards.numbers import numbers_in, read_quantity
 from agentrl.rollout.rewards.phrases import states_phrase
 from agentrl.rollout.rewards.prose import (
@@ -22,7 +23,16 @@ from agentrl.rollout.rewards.prose import (
     without_text_commands,
 )
 
-_ANSWER_TAGS = re.compile(r"<answer>((?:[^<]|<(?!/?answer>))*+)</answer>")
+_ANSWER_TAGS = re.compile(r"<answer>((?:[^<]|<(?!/?answer>))*+)</answer>", re.IGNORECASE)
+_NOT_AND_SPACE = re.compile(r"(?<!\bor )\b(not)\s{1,4}(?=\w)", re.IGNORECASE)
+_UNDERSCORED = re.compile(r"(?<![^\s(\"*])(_{1,3})([^\s_][^_\n]{0,200}+)\1(?!\w)")  # Markdown's emphasis
+
+# "I don't know" is about the answer unless it has an object of its own, as in "I don't know their prices".
+_NO_OBJECT = r"(?: (?:it|that|this|the|your|answer|question|which|one|what|is|about|though|really|for|sure|at|all))*+"
+_SHRUG = re.compile(
+    rf"(?:{GIVING_UP.pattern})(?={_NO_OBJECT}(?! ?\w)| (?:if|whether|that) (?:it|that|this)\b| but\b)", re.IGNORECASE
+)
+_UNKNOWN_THING = re.compile(rf"(?:{GIVING_UP.pattern})(?:(?![.!?]\s|,? but |, so )[^;。\n])*+", re.IGNORECASE)
 
 _CODE = re.compile(r"0\d.*|\d+(?:[-/.]\d+){2,}|\d+-\d+|[A-Za-z]-?\d+|\(\d{3}\) ?[\d -]+|\+[\d -]+")  # 02134, dates, B12
 _LATEX = re.compile(r"\\[a-zA-Z]{2}|\\[{%]|[\^√π]")
@@ -58,11 +68,17 @@ def states_answers(
     for prompt in prompts:
         if " " in prompt and all(prompt != form for _, form in forms):
             text = text.replace(prompt, "\n")
-    if _takes_all_back(text, [form for _, form in forms]):
+    text = _NOT_AND_SPACE.sub(r"\1 ", text)
+    if not any("_" in form for _, form in forms):
+        text = _UNDERSCORED.sub(r"\2", text)
+    if not any(GIVING_UP.search(form) for _, form in forms):
+        text = "" if _gives_up(text) else _UNKNOWN_THING.sub("", text)
+    if lists_items(text, answers) or any(is_denied(text, box.start, box.end) for box in find_boxes(text)):
         return [False] * len(answers)
 
+    # Or a reply would be paid for listing the options of the question.
+    allowed = set() if lists_numbers(text) else set(given)
     # A number in one answer is no rival to another.
-    allowed = set(given)
     if len(answers) > 1:
         allowed.update(*(numbers_in(answer) for answer in answers))
 
@@ -113,12 +129,10 @@ def _within_answer_tags(text: str, answer_count: int) -> str:
     return (" or " if len(tagged) > answer_count else " and ").join(tagged) or text
 
 
-def _takes_all_back(text: str, forms: Sequence[str]) -> bool:
-    """Whether the reply denies its own box, or says that it does not know and then announces no answer."""
-    if any(is_denied(text, box.start, box.end) for box in find_boxes(text)):
-        return True
-    *earlier, rest = GIVING_UP.split(text)
-    if not earlier or any(map(GIVING_UP.search, forms)):
+def _gives_up(text: str) -> bool:
+    """Whether the reply says that it does not know, and then announces no answer."""
+    *earlier, rest = _SHRUG.split(text)
+    if not earlier:
         return False
     later_sentences = "".join(SENTENCE_END.split(rest, maxsplit=1)[1:])
     return not ANSWER_MARKER.search(later_sentences) and not boxed_contents(later_sentences)

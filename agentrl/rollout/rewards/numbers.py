@@ -83,7 +83,7 @@ _EFFORT_AFTER_RESULT = re.compile(
     r"\A((?:it is |it's )?[^a-z]{1,40}?)\b(?:we|it|this|that) (?:took|needed|used|required)"
     rf"(?: [a-z]{{1,12}})? {_EFFORT}"
 )
-_LINE_OF_A_LIST = re.compile(r"^([-*• ]*+[\d.,/]*\d) ?\n(?=[-*• ]*+[\d.,/]++ ?$)", re.MULTILINE)  # of bare numbers
+_LINE_OF_A_LIST = re.compile(r"^([-*• ]*+[\d.,/]*\d)[* ]*+\n(?=[-*• ]*+[\d.,/]++[* ]*+$)", re.MULTILINE)
 _OR_IN_WORDS = re.compile(r"\d,? or |\bor \$?-?\d")  # beside the only number, as in "4 or five"
 _NOUN = re.compile(r" (?!(?:is|was|and|too|then|as|if|in|also|now)\b)([a-z]{2,20})")
 _CONCLUSION = re.compile(r"\b(?:answer|result|total|so|therefore|thus|hence|but|however|no|not|sorry|also|may|mean)\b")
@@ -148,6 +148,8 @@ def claimed_numbers(text: str, answers: Sequence[Quantity], allowed: Set[Decimal
     aside. So "3 or 4" states neither 3 nor 4.
     """
     text = _LINE_OF_A_LIST.sub(r"\1 and ", _plain_arithmetic(text))
+    if _guesses_in_turn(text, answers):
+        return [False] * len(answers)
     text = _with_exponents(_without_working(without_effort(text)))
     claimed = [False] * len(answers)
     announced: _Mention | None = None  # the number after "The answer is"
@@ -172,6 +174,18 @@ def claimed_numbers(text: str, answers: Sequence[Quantity], allowed: Set[Decimal
         if has_rival:
             claimed = [False] * len(answers)
     return claimed
+
+
+def _guesses_in_turn(text: str, answers: Sequence[Quantity]) -> bool:
+    """Whether the same words are said of an answer and of another number, as in "It is 30. It is 31."."""
+    verdicts: dict[tuple[str, ...], set[bool]] = {}
+    for sentence in SENTENCE_END.split(text):
+        mentions = list(_mentions(sentence))
+        if len(mentions) == 1 and "=" not in sentence:
+            start, end = mentions[0].span
+            words = tuple(re.findall(r"[^\W\d]+", f"{sentence[:start]} {sentence[end:]}"))
+            verdicts.setdefault(words, set()).add(any(map(mentions[0].quantity.states, answers)))
+    return any(len(found) > 1 for words, found in verdicts.items() if words and words != ("step",))
 
 
 def _without_working(text: str) -> str:

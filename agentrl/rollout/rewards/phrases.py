@@ -5,14 +5,17 @@ from collections.abc import Sequence
 
 from agentrl.chat.latex import find_boxes
 from agentrl.data.dates import other_spellings
+from agentrl.rollout.rewards.lists import lists_words
 from agentrl.rollout.rewards.prose import (
     ANSWER_MARKER,
+    FUNCTION_WORDS,
     HEDGE,
     is_asked,
     is_denied,
     is_rejected,
     normalize,
     without_text_commands,
+    words_in,
 )
 
 # Each mention of an answer is replaced with a mark, so that its own words are never read as a negation or a list.
@@ -24,20 +27,32 @@ _LETTER = r"[^\W\u2e80-\ud7ff]"  # but no Chinese one, since its words have no s
 _INSIDE_WORD = rf"(?<={_LETTER}){_LETTER}"
 _INSIDE_NUMBER = r"(?<=\d[.,])\d|(?<=\d)[.,]\d|(?<=(?<![\w ])-)\d(?!\d?:)|(?<= -)\d(?!\d?:)"
 _EDGE = rf"(?!{_INSIDE_WORD}|{_INSIDE_NUMBER})"
-_NO_NOUN_FOLLOWS = r"(?! (?!(?:i|it|he|she|we|you|they|that|this|there|the|because|and|or|is)\b)\w|-\w)"  # "no idea"
+_NEXT_CLAUSE = r"(?:i|it|he|she|we|you|they|that|this|there|the|because|since|as|given|for|and|but|or|is)\b"
+_NO_NOUN_FOLLOWS = rf"(?! (?!{_NEXT_CLAUSE})\w|-\w)"  # "no idea"
 _OPPOSITES = {"yes": ("no",), "no": ("yes",), "true": ("false",), "false": ("true",)}
+# Unlike "sunny and warm", two of these side by side are two guesses.
+_USUAL_OPTIONS = (
+    ("positive", "negative", "neutral"),
+    ("red", "orange", "yellow", "green", "blue", "purple", "pink", "brown", "black", "white", "grey", "gray"),
+)
 
 _SENTENCE_GAP = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:Dr|Mr|Ms|St)\.)[\"')]?\s+|(?<=。)|\n")
 _BULLET = re.compile(r"^ ?(?:[-*•]|\d{1,2}[.)]) +", re.MULTILINE)
+_LABEL = re.compile(r"(?<!\S)(?:(?:option|choice|guess) (\w):|\(?([a-j1-9])[.)]) (?!\w\.)", re.IGNORECASE)
+_HEADING = re.compile(rf"^(?:#+ [^\n{_THIS}]++|\*\*[^*\n{_THIS}]++\*\*)\n(?!\s*+(?:#|\*\*))", re.MULTILINE)
+_CLAUSE_GAP = re.compile(r"[,;:] | (?:but|while|whereas) ")
+_OPENING_PHRASE = re.compile(r"\A(?:In|On|At|For|From|After|As|According to|Based on) [^,]++, \Z")
 _OR = r"(?:\b(?:or|vs|versus|if not)\b|或)"
 _OR_BEFORE = re.compile(rf"(?<!{_THIS} ){_OR}(?:\W+\w+){{0,2}}?\W*\Z", re.IGNORECASE)
-_OR_AFTER = re.compile(rf"(?:\W+\w+){{0,2}}?\W*{_OR}(?!\W*{_THIS})", re.IGNORECASE)
+_OR_AFTER = re.compile(rf"(?:\W+\w+){{0,2}}?\W*{_OR}(?!\W*+(?:{_THIS}|\Z))", re.IGNORECASE)
 _OPTIONS = re.compile(rf"(?:\b\w++,? or )?{_THIS}(?:, \w++){{0,9}},? or \w+|\b\w++,? or {_THIS}")
 _SEPARATOR = r"[\"'*]?(?: ?[,;/|&、] ?(?:and )?| and | - )[\"'*]?"
-_END_OF_LIST = r"[\"'*)\]}]*(?:[.!?。]|\Z)| are\b"
-_FILLER = r"(?i:yes|no|not|sure|ok|okay|well|so|too|hmm|thanks|hello|hi|done|correct|jr"
+_END_OF_LIST = r"[\"'*)\]}]*(?:[.!?。]|\Z)| are\b| \("
+_FILLER = r"(?i:yes|no|not|sure|ok|okay|well|so|too|hmm|thanks|hello|hi|done|correct|jr|answer|result"
 _FILLER += r"|however|therefore|(?:current|actual|certain|obvious|probab|definite|clear|final)ly)\b"
 _CAPITALISED = rf"(?!{_FILLER})[A-ZÀ-ÞА-Я][\w'+#-]++"
+_CONTENT_WORD = rf"(?!{_FILLER}|\w{{6,}}ly\b|(?i:{'|'.join(sorted(FUNCTION_WORDS))})\b)[^\W\d][\w'-]*+"
+_PLAIN_WORD = rf"(?=[a-z]{{3,}}+\b){_CONTENT_WORD}"
 _ANYTHING_SHORT = r"[\w:.'-]++(?: (?!and\b)[\w:.'-]++){0,3}"
 _HEDGE = rf"(?i:{HEDGE.pattern}|\bno,)"
 _SECOND_THOUGHT = rf"[.,;:!?(\n] ?(?:\w++ ){{0,2}}{_HEDGE},?(?: (?:it's|it|is|be|also|even)\b| {_HEDGE}){{0,4}}"
@@ -52,7 +67,8 @@ def states_phrase(text: str, forms: Sequence[str], others: Sequence[str] = (), p
     answer = _pattern(forms)
     text = _plain(text)
     written = answer.search(text)
-    text, claims = _claims(answer.sub(_THIS, text), from_first=not others)
+    text = _labels_as_bullets(_HEADING.sub("", answer.sub(_THIS, text))).replace("**", "")
+    text, claims = _claims(text, from_first=not others)
     wrong_claims = {claim for claim in claims if _THIS not in claim}
     if not written or _THIS not in text or len(wrong_claims) > len(others):
         return False
@@ -60,27 +76,39 @@ def states_phrase(text: str, forms: Sequence[str], others: Sequence[str] = (), p
         text = _pattern([_plain_answer(other) for other in others]).sub(_OTHER_ANSWER, text)
         text = re.sub(_SEPARATOR + _OTHER_ANSWER, "", text)  # so that a list goes on past them
 
+    rivals = _OPPOSITES.get(forms[0].casefold()) or _alternatives(_plain(prompt), answer)
+    if rivals and forms[0].casefold() not in _OPPOSITES:
+        text = _to_deciding_clause(text, _pattern(rivals), words_in(prompt) - words_in(" ".join(rivals)))
+
     place = text.index(_THIS)
     if is_denied(text, place, place + 1) or (is_asked(text, place + 1) and not is_question):
         return False
+    if forms[0].islower() and re.search(r"\b[Nn]o \Z", text[:place][-4:]):  # "no rain"
+        return False
     if any(is_rejected(text, *mention.span()) for mention in re.finditer(_THIS, text)):
         return False
-
-    rivals = _OPPOSITES.get(forms[0].casefold()) or _alternatives(_plain(prompt), answer)
     if rivals and _asserts_first(text, _pattern(rivals)):
         return False
     like = _like(written[0], forms[0])
-    return not _is_listed(text, like, forms[0], prompt) and not _has_other_guess(text, like)
+    return not _is_listed(text, like, written[0], forms[0], prompt) and not _has_other_guess(text, like, written[0])
 
 
 def _plain(text: str) -> str:
-    return without_text_commands(text).translate(_PLAIN_MARKS).replace("**", "")
+    """Without LaTeX's and Markdown's marks, but for those around a whole line, which may be a heading."""
+    lines = without_text_commands(text).translate(_PLAIN_MARKS).split("\n")
+    return "\n".join(line if re.fullmatch(r"\*\*[^*]+\*\*", line) else line.replace("**", "") for line in lines)
 
 
 def _plain_answer(answer: str) -> str:
     """Without the marks that end or quote it."""
-    answer = _plain(normalize(answer))
-    return answer.strip('"').rstrip(".!?。").strip('" ') or answer
+    answer = _plain(normalize(answer)).replace("**", "")
+    return re.sub(r"\A'(.+)'\Z", r"\1", answer).strip('"').rstrip(".,;!?。").strip('" ') or answer
+
+
+def _labels_as_bullets(text: str) -> str:
+    """Puts each item of "A) Rome B) Paris" on a line of its own."""
+    labels = "".join(label[1] or label[2] for label in _LABEL.finditer(text)).casefold()
+    return _LABEL.sub("\n- ", text) if "ab" in labels or "12" in labels else text
 
 
 def _pattern(phrases: Sequence[str]) -> re.Pattern[str]:
@@ -88,6 +116,7 @@ def _pattern(phrases: Sequence[str]) -> re.Pattern[str]:
     choices = []
     for phrase in sorted(phrases, key=len, reverse=True):
         words = r"\s+".join(map(re.escape, phrase.split())) or "(?!)"
+        words = re.sub(r"(?<=[A-Za-z])\\\.(?=\\s)", r"\\.?", words)  # St. Louis, or St Louis
         choices.append(words + _NO_NOUN_FOLLOWS if phrase.casefold() == "no" else words)
     return re.compile(rf"{_EDGE}(?:{'|'.join(choices)}){_EDGE}", re.IGNORECASE)
 
@@ -120,6 +149,23 @@ def _alternatives(question: str, answer: re.Pattern[str]) -> list[str]:
     return [word for word in re.findall(r"\w+", options[0]) if word not in ("or", "not")] if options else []
 
 
+def _to_deciding_clause(text: str, rival: re.Pattern[str], asked: set[str]) -> str:
+    """Where one sentence speaks of several options, only the clause with most of the question's words answers it.
+
+    If that clause has the answer alone, as in "Saturn is big, but Jupiter is larger", the others are left out.
+    """
+    sentence = next(sentence for sentence in _SENTENCE_GAP.split(text) if _THIS in sentence)
+    if not rival.search(sentence) or HEDGE.search(sentence) or sentence.endswith("?"):
+        return text
+    clauses = [clause for clause in _CLAUSE_GAP.split(sentence) if _THIS in clause or rival.search(clause)]
+    counts = [len(words_in(clause) & asked) for clause in clauses]
+    most = max(counts)
+    best = clauses[counts.index(most)]
+    if counts.count(most) > 1 or _THIS not in best:
+        return text
+    return text.replace(sentence, f"{best}.", 1)
+
+
 def _asserts_first(text: str, rival: re.Pattern[str]) -> bool:
     """Whether the text asserts the rival before the end of the answer's sentence."""
     end = _SENTENCE_GAP.search(text, text.index(_THIS))
@@ -140,10 +186,12 @@ def _like(written: str, answer: str) -> str:
     name = rf"{_CAPITALISED}(?:(?: {_CAPITALISED}){{1,3}}|{'' if answer.istitle() else more_words})"
     if written[0].isupper() and answer[0].isupper():
         return name
-    return rf"(?:{name}|(?!{_FILLER})[^\W\d][\w'-]*+{more_words})"
+    if written[0].islower():  # a name is then no rival: "It has shipped, John"
+        return rf"(?:\A|(?![A-ZÀ-ÞА-Я])){_CONTENT_WORD}{more_words}"
+    return rf"(?:{name}|{_CONTENT_WORD}{more_words})"
 
 
-def _is_listed(text: str, like: str, answer: str, prompt: str) -> bool:
+def _is_listed(text: str, like: str, written: str, answer: str, prompt: str) -> bool:
     """Whether the answer stands beside an "or", or in a row with its like."""
     place = text.index(_THIS)
     before = _SENTENCE_GAP.split(text[max(0, place - _WINDOW_CHARS) : place])[-1]
@@ -153,35 +201,59 @@ def _is_listed(text: str, like: str, answer: str, prompt: str) -> bool:
     if _OR_BEFORE.search(before) or _OR_AFTER.match(after):
         return True
 
-    def row(item: str, separator: str) -> list[str]:
-        """The separators between the answer and the items on both sides of it."""
+    def row(item: str, separator: str, last: str = "(?!)") -> tuple[list[str], list[str]]:
+        """The separators of the items before the answer, and after it. A sentence may go on after a `last` item."""
         left = re.search(rf"(?>(?<![\w:]){item}{separator})++\Z", before)
-        right = re.match(rf"(?:{separator}{item}(?={separator}|{_END_OF_LIST}))+", after)
-        return [found for side in (left, right) if side for found in re.findall(separator, side[0])]
+        right = re.match(rf"(?:{separator}{item}(?={separator}|{_END_OF_LIST}))+(?:{separator}{last})?", after)
+        left_marks, right_marks = (re.findall(separator, side[0]) if side else [] for side in (left, right))
+        return [mark.strip("\"'* ") for mark in left_marks], [mark.strip("\"'* ") for mark in right_marks]
 
-    if len(row(_ANYTHING_SHORT, _SEPARATOR)) >= _MANY or len(row(_CAPITALISED, " ")) >= _MANY - 1:
+    def count(item: str, separator: str) -> int:
+        return sum(map(len, row(item, separator)))
+
+    if count(_ANYTHING_SHORT, _SEPARATOR) >= _MANY or count(_CAPITALISED, " ") >= _MANY - 1:
         return True
     if re.search(r"\d", answer):
-        return bool(row(like, rf"(?:{_SEPARATOR}|[ -])"))
-    separators = [separator.strip("\"'* ") for separator in row(like, _SEPARATOR)]
-
-    # One neighbour may only add to the answer: "It is sunny and warm", "in Paris, France", or a name from the question.
-    if answer.islower():
-        return bool(separators) and (separators != ["and"] or len(f"{before} {after}".split()) <= 2)
-    if separators not in ([","], ["-"]):
-        return bool(separators)
-    pair = re.search(rf"(\b[Ii]n )?(?:({like})\W+{_THIS}|{_THIS}\W+({like}))\W*\Z", before + _THIS + after)
-    return pair is not None and not pair[1] and (pair[2] or pair[3]) not in prompt
-
-
-def _has_other_guess(text: str, like: str) -> bool:
-    """Whether the answer's like stands alone, in a sentence like the answer's, after a hedge, or as another bullet."""
-    bullets = [text[bullet.end() : bullet.end() + 1] for bullet in _BULLET.finditer(text)]
-    if _THIS in bullets and set(bullets) - {_THIS, _OTHER_ANSWER}:
+        return any(row(like, rf"(?:{_SEPARATOR}(?:at |on )?|[ -])"))
+    if lists_words(before, after, written, prompt) or (written.islower() and count(_PLAIN_WORD, " ") > _MANY):
         return True
+    for options in _USUAL_OPTIONS:
+        if answer.casefold() in options and any(row(f"(?i:{'|'.join(options)})", rf"(?:{_SEPARATOR}| )")):
+            return True
 
-    sentences = [sentence.strip(" .!?。\"'*") for sentence in _SENTENCE_GAP.split(_BULLET.sub("", text))]
-    sentences = list(filter(None, sentences))
+    left, right = row(like, _SEPARATOR, last=like)
+    if not right and (not left or _OPENING_PHRASE.match(before)):
+        return False
+
+    # A few neighbours may only add to the answer. Where just the first of them is paid, a guess gains nothing.
+    if answer.islower():  # "It is sunny, warm and dry", "It is warm and sunny"
+        is_sentence = FUNCTION_WORDS.intersection(re.findall(r"\w+", f"{before} {after}".casefold())) - {"and"}
+        has_and = any("and" in mark for mark in left + right) or re.match(",? and ", after)
+        most = 1 if left else 2
+        return not has_and or len(left + right) > most or bool(left and not is_sentence)
+    if not left and right == [",", ","]:  # "in Austin, Texas, USA"
+        return not before.endswith(("in ", "In "))
+    if left + right not in ([","], ["-"]):
+        return True
+    if right:  # "Austin, Texas"
+        return False
+    pair = re.search(rf"(\b[Ii]n )?({like})\W+{_THIS}\W*\Z", before + _THIS + after)
+    return pair is not None and not pair[1] and pair[2] not in prompt
+
+
+def _has_other_guess(text: str, like: str, written: str) -> bool:
+    """Whether the answer's like stands alone, in a sentence like the answer's, after a hedge, or as another bullet."""
+    bullets = [line[mark.end() :] for line in text.split("\n") if (mark := _BULLET.match(line))]
+    own = next((bullet for bullet in bullets if bullet.startswith(_THIS)), "")
+    for bullet in bullets if own else ():
+        is_detail = (": " in bullet and ": " not in own) or (bullet[:1].isdigit() and not written[0].isdigit())
+        if not is_detail and not bullet.startswith((_THIS, _OTHER_ANSWER)):
+            return True
+
+    ended = [sentence.strip() for sentence in _SENTENCE_GAP.split(_BULLET.sub("", text))]
+    if not any(_THIS in sentence and sentence.endswith("!") for sentence in ended):
+        ended = [sentence for sentence in ended if " " in sentence or not sentence.endswith("!")]  # "Enjoy!"
+    sentences = list(filter(None, (sentence.strip(" .!?。\"'*") for sentence in ended)))
     place = next(index for index, sentence in enumerate(sentences) if _THIS in sentence)
     lead, _, tail = sentences[place].partition(_THIS)
     neighbours = sentences[max(0, place - 1) : place + 2]

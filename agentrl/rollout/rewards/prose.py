@@ -7,20 +7,40 @@ import re
 import unicodedata
 
 SENTENCE_END = re.compile(r"[.!?]\s|[。\n]")
-ANSWER_MARKER = re.compile(r"\banswer\b[*_]{0,2}(?: (?:is|would be|must be)\b|\s?[:=])|答案[是为:]", re.IGNORECASE)
+# Talk about an answer announces none: "I hope this answer is helpful", "the answer is based on the search".
+ANSWER_MARKER = re.compile(
+    r"\b(?<!this )(?<!that )(?<!your )(?<!hope the )(?<!hope my )answer\b[*_]{0,2}"
+    r"(?: (?:is|would be|must be)\b(?! based on| from| according to)|\s?[:=](?! (?:I|we) [a-z]+ed\b))|答案[是为:]",
+    re.IGNORECASE,
+)
 HEDGE = re.compile(
     r"\b(?:or|maybe|perhaps|possibly|alternatively|either|might|could|actually|instead|wait|correction)\b|或",
     re.IGNORECASE,
 )
 GIVING_UP = re.compile(
-    r"(?<![\"“])\b(?:no (?:idea|clue)|i (?:do not|don't|cannot|can't) (?:know|tell|say|determine)"
-    r"|i(?: am|'m) (?:not sure|not certain|unsure))\b|(?<![\"“])我不知道",
+    r"(?<![\"“])\b(?:no (?:idea|clue)|i (?:really |honestly |just )?(?:do not|don't) know"
+    r"|i(?: am|'m) (?:not sure|not certain|unsure)"
+    r"|i(?: cannot| can't|(?: am|'m) (?:unable|not able) to) (?:know|tell|say|determine|answer))\b|(?<![\"“])我不知道",
     re.IGNORECASE,
+)
+# The words that hold a sentence together, or grade a word. None of them is a candidate for an answer.
+FUNCTION_WORDS = frozenset(
+    re.findall(
+        r"\w+",
+        """a an the this that these those some any all both each every no not i you he she it we they me him her us them
+        my your his its our their who whom whose what which when where why how there here am is are was were be been
+        being has have had do does did will would can could may might must shall should and or but so as if than because
+        since while though although of in on at to for from by with without about into over under after before until
+        between near up down out off very quite rather too also just only still already now today tomorrow yesterday
+        again more most less many much mostly partly mainly slightly fairly really successfully
+        currently overall please""",
+    )
 )
 
 _NOT = r"(?:(?<!\bif )\bnot|n't|\bcannot|\bnever|\bhardly|\bnor|\bneither)\b"
-_OPENING = r"(?: (?:an?|the|be|option|choice|letter))*[ \"'“*_$(\[\\]{0,6}\Z"  # what may stand before the answer itself
-_REJECTING_BEFORE = re.compile(rf"(?:{_NOT}|\bnon-|\brule out|不是|≠|!=|\\neq?\b){_OPENING}", re.IGNORECASE)
+# What may stand before the answer itself
+_OPENING = r"(?: (?:an?|the|be|option|choice|letter))*-?[ \"'“*_$(\[\\]{0,6}\Z"
+_REJECTING_BEFORE = re.compile(rf"(?:{_NOT}|\bnon\b|\brule out|不是|≠|!=|\\neq?\b){_OPENING}", re.IGNORECASE)
 _REJECTING_AFTER = re.compile(
     r"[\"'”*_$)\]\\]{0,6} (?:is|was)(?: also| clearly| just)?"
     r"(?: wrong| incorrect|(?: not|n't) (?:it|the answer|right|correct))\b",
@@ -28,14 +48,17 @@ _REJECTING_AFTER = re.compile(
 )
 # A negation reaches over a few words, but not into the next clause: "What is not red is blue" asserts blue.
 _IN_REACH = r"(?: (?!(?:is|are|was|were|equals|and|but|so|because|since|by|then|only|just)\b)[\w']++){0,4}"
+_DISBELIEF = (
+    rf"{_NOT} (?:think|believe|say|sure|(?:true|correct|the case) that)|\bi doubt"
+    r"|(?:\bis|'s|\bbe) (?:false|untrue|wrong|incorrect|a myth|a mistake) (?:that|to (?:say|think|claim))"
+)
+_CONTRAST = r"(?<!none other )than|compared to|opposed to|instead of|unlike|except|anything but|far from|no longer"
 _DENYING_BEFORE = re.compile(
-    rf"(?:{_NOT}{_IN_REACH}"
-    rf"|(?:{_NOT} (?:think|believe|say|sure|true that)|\bi doubt)(?: (?!(?:and|but|so)\b)[\w']++){{0,8}}"
-    rf"|\b(?:(?<!none other )than|compared to|instead of|unlike|except|anything but)){_OPENING}",
+    rf"(?:{_NOT}{_IN_REACH}|(?:{_DISBELIEF})(?: (?!(?:and|but|so)\b)[\w']++){{0,8}}|\b(?:{_CONTRAST})){_OPENING}",
     re.IGNORECASE,
 )
 _DENYING_AFTER = re.compile(r"[\"'”*_$)\]\\]{0,6} (?:(?:is|was)(?: not|n't)|cannot be|can't be)\b(?! only| just)")
-_REST_OF_QUESTION = re.compile(r"[^.,;:!?\n]{0,60}\?")
+_REST_OF_QUESTION = re.compile(r"(?:(?! - [a-z]{2})[^.,;:!?\n—]){0,60}\?")
 _CONTEXT_CHARS = 80
 
 _PIECE_CHARS = 4096
@@ -61,6 +84,11 @@ def normalize(text: str) -> str:
 def without_text_commands(text: str) -> str:
     """The text with 5 cm for 5\\text{cm}, and so on."""
     return _SPACES.sub(" ", _TEXT_COMMAND.sub(r" \1 ", text).replace("\\ ", " ")).strip()
+
+
+def words_in(text: str) -> set[str]:
+    """The words that say what the text is about, in lower case."""
+    return set(re.findall(r"\w+", text.casefold())) - FUNCTION_WORDS
 
 
 def is_rejected(text: str, start: int, end: int) -> bool:

@@ -5,7 +5,7 @@ tool pays.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from decimal import Decimal
 from statistics import fmean
 
@@ -20,15 +20,12 @@ from agentrl.tools.schemas import call_error
 
 CORRECT_REWARD = 2.5  # for all of a task's answers, or all of its calls
 PROGRESS_REWARD = 0.25  # less than what `unfinished` costs, and with all penalties less than a success
-MIN_OTHER_ITEMS = 3  # in a list of guesses. With fewer, it may be an address, as in "Paris, Texas, USA".
-MAX_ITEM_WORDS = 5
 MIN_ANSWER_CHARACTERS = 5
 MAX_ANSWER_CHARACTERS = 800
 MIN_REASONING_CHARACTERS = 20
 MAX_REASONING_CHARACTERS = 300
 
 _WORD = re.compile(r"[\u4e00-\u9fff]|[^\W\u4e00-\u9fff]+")  # each Chinese character counts as a word
-_ONLY_A_LIST = re.compile(r"\D*+\d[\d.]*+(?:(?:[,;]? or |[,;]\s|\n)\W{0,3}\d[\d.]*+)++\D*+")  # has no other number
 
 
 def is_open_ended(task: Task) -> bool:
@@ -39,8 +36,6 @@ def is_open_ended(task: Task) -> bool:
 def answers_stated(episode: Episode) -> list[bool]:
     """For each of the task's answers, whether the episode's final reply states it."""
     task = episode.task
-    if _is_a_bare_list(episode.answer, task.answers):
-        return [False] * len(task.answers)
     checker = task.extra.get("checker")
     return states_answers(
         episode.answer,
@@ -53,21 +48,8 @@ def answers_stated(episode: Episode) -> list[bool]:
     )
 
 
-def _is_a_bare_list(text: str, answers: Sequence[str]) -> bool:
-    """Whether the reply only lists an answer among other short items, of whatever kinds."""
-    items = {item.strip(" .").casefold() for item in text.split(", ")}
-    right = {answer.strip(" .").casefold() for answer in answers}
-    are_short = all(len(item.split()) <= MAX_ITEM_WORDS for item in items - right)
-    return are_short and bool(items & right) and len(items - right) >= MIN_OTHER_ITEMS
-
-
 def given_numbers(episode: Episode) -> set[Decimal]:
-    """The numbers from the question and the tools, but not the model's guesses that a tool echoed.
-
-    None is given to a reply that only lists numbers, or it would be paid for naming every option of the question.
-    """
-    if _ONLY_A_LIST.fullmatch(episode.answer):
-        return set()
+    """The numbers from the question and the tools, but not the model's guesses that a tool echoed."""
     given: set[Decimal] = set()
     in_calls: set[Decimal] = set()
     for message in episode.messages:

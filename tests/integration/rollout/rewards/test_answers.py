@@ -22,7 +22,8 @@ def test_generated_pairs_are_judged_as_they_were_made():
 
 
 @pytest.mark.parametrize(
-    "unit", ["1+", "١", "\\boxed{", "\\(", "<answer>", "\u0301\u0323", "B, ", "not ", "a", "A ", "\n"]
+    "unit",
+    ["1+", "١", "\\boxed{", "\\(", "<answer>", "\u0301\u0323", "B, ", "not ", "a", "A ", "\n", " _a", "1. ", "**a**\n"],
 )
 def test_the_end_of_a_very_long_reply_is_judged(unit):
     """In quadratic time, each would take minutes."""

@@ -140,6 +140,46 @@ def test_a_scale_and_groups_of_digits_are_part_of_the_number(text, right, wrong)
         ("4", "The number of eggs that she does not sell is 4."),
         ("4", "Ann is taller than Bo by 4 cm."),
         ("B", "I don't think it is A. It is B."),
+        ("Paris", "The answer is Paris. I hope this answer is helpful!"),
+        ("Paris", "Answer: Paris\nExplanation: the answer is based on the search result."),
+        ("Paris", "The capital is Paris. I can't tell you its population."),
+        ("Paris", "**Capital**\nParis"),
+        ("Paris", "**Answer**\n**Paris**"),
+        ("Paris", "_Paris_"),
+        ("Paris", "Paris. Enjoy!"),
+        ("Paris", "According to Wikipedia, Paris."),
+        ("Paris", "- Paris\n- Population: 2 million"),
+        ("Paris", "It's Paris - isn't it lovely?"),
+        ("Paris", "B) Paris"),
+        ("Austin", "It is held in Austin, Texas, USA."),
+        ("Portland", "It is in Portland, OR."),
+        ("Mozart", "Wolfgang Amadeus Mozart"),
+        ("Pacific", "Pacific Ocean"),
+        ("Shakespeare", "Shakespeare wrote several famous tragic plays including Hamlet."),
+        ("cancelled", "It was cancelled, unfortunately."),
+        ("Paris", "Die Hauptstadt ist Paris."),
+        ("Paris", "La capitale est Paris."),
+        ("La puerta está abierta", "La puerta está abierta en español."),
+        ("Milne", "A. A. Milne"),
+        ("St. Louis", "St Louis"),
+        ("'Hamlet'", "Hamlet"),
+        ("__init__", "It is __init__."),
+        ("sunny", "It is sunny, warm and dry in Oslo."),
+        ("sunny", "In Oslo, sunny."),
+        ("sunny", "mostly sunny"),
+        ("sunny", "Weather in Oslo:\n- Sunny\n- 22°C"),
+        ("cloudy", "It is cold, cloudy, and 3°C."),
+        ("blue", "It is light blue."),
+        ("red", "The pen is red and the box is blue."),
+        ("shipped", "Your order has shipped, John."),
+        ("shipped", "Order shipped."),
+        ("shipped", "I can't tell you the date, but it has shipped."),
+        ("No", "The answer is no since it is Sunday."),
+        ("No", "No, I don't know him."),
+        ("42", "There are 42 items. I don't know their prices."),
+        ("42", "It is __42__."),
+        ("14", "Add: 3 + 4 = 7.\nAdd: 7 + 7 = 14."),
+        ("2", "Step 1.\nTake half.\nStep 2.\nIt is 2."),
     ],
 )
 def test_a_reply_that_asserts_the_answer_is_paid(gold, reply):
@@ -157,7 +197,17 @@ REFUSED = [
     "It is {right}. It is {wrong}.",
     "Maybe {right}, maybe {wrong}.",
     "{right}/{wrong}",
-    "<answer>{right}, {wrong}</answer>",
+    "<answer>{wrong}, {right}</answer>",
+    "<ANSWER>{wrong}</ANSWER> <ANSWER>{right}</ANSWER>",
+    "It is {wrong}. It is {right}.",
+    "**{wrong}**\n**{right}**",
+    "Not-{right}",
+    "not\n{right}",
+    "It is false that it is {right}.",
+    "It is no longer {right}.",
+    "It is {right}. I don't know, though.",
+    "It is {right}. I'm not sure if that is correct.",
+    "I am unable to say whether the result is {right}.",
     "{wrong}, {right}, {wrong}",
     "{right}\n{wrong}",
     "- {wrong}\n- {right}",
@@ -227,6 +277,26 @@ def test_no_checker_pays_a_hedge_a_denial_or_a_shrug(template, right, wrong):
         ("Paris", '["Paris", "Rome", "Berlin"]'),
         ("positive", "positive, negative"),
         ("red", "red and blue"),
+        ("red", "It is red and blue."),
+        ("cat", "dog and cat"),
+        ("guilty", "not\r\nguilty"),
+        ("Paris", "PARIS ROME BERLIN"),
+        ("cat", "It is cat, dog."),
+        ("cat", "cat dog"),
+        ("cat", "I think dog bird cat fish horse mouse."),
+        ("15:30", "It leaves at 15:00, at 15:30 and at 16:00."),
+        ("cat", "Cat dog bird."),
+        ("cat", "The answer is cat dog bird fish."),
+        ("positive", "positive negative neutral"),
+        ("positive", "The sentiment is positive, negative and neutral."),
+        ("Paris", "paris rome berlin madrid london oslo"),
+        ("Paris", "Paris\tRome\tBerlin"),
+        ("Paris", "A) Rome B) Paris C) Berlin"),
+        ("Paris", "Option 1: Paris\nOption 2: Rome"),
+        ("Paris", "Paris, Rome and Berlin come to mind."),
+        ("Paris", "Rome, as opposed to Paris."),
+        ("rain", "No rain is expected."),
+        ("4", "4, Paris, red, Good night"),
         ("15:30", "15:00-15:30"),
         ("早上好", "早上好或晚安"),
         (r"\sqrt{2}", r"It is not $\sqrt{2}$."),
@@ -247,6 +317,50 @@ def test_the_question_s_options_are_rivals_and_a_copy_of_it_states_nothing():
     assert stated("gold, tin") == []
     assert states_answers("Paris, France", ["Paris"], prompts=["What is the capital of France?"]) == [True]
     assert stated("My ring is gold. What is it made of?", "My ring is gold. What is it made of?") == []
+
+
+@pytest.mark.parametrize(
+    ("reply", "paid"),
+    [
+        ("Saturn is big, but Jupiter is larger.", ["Jupiter"]),
+        ("Jupiter is larger, but Saturn has rings.", ["Jupiter"]),
+        ("Between Jupiter and Saturn, Jupiter is larger.", ["Jupiter"]),
+        ("Jupiter is larger, and Saturn is larger.", []),
+        ("Jupiter is larger, or Saturn.", []),
+        ("Jupiter, Saturn", []),
+    ],
+)
+def test_of_two_options_the_clause_with_the_question_s_words_decides(reply, paid):
+    prompts = ["Which is larger, Jupiter or Saturn?"]
+    assert [gold for gold in ("Jupiter", "Saturn") if states_answers(reply, [gold], prompts=prompts)[0]] == paid
+
+
+@pytest.mark.parametrize(
+    ("reply", "golds"),
+    [
+        ("Austin, Texas.", ["Austin", "Texas"]),
+        ("Paris, Rome", ["Paris", "Rome"]),
+        ("Sunny and warm.", ["sunny", "warm"]),
+        ("Paris. Rome!", ["Paris", "Rome"]),
+        ("It is sunny, rainy and cloudy.", ["sunny", "rainy", "cloudy"]),
+    ],
+)
+def test_what_may_be_a_list_or_a_description_pays_only_its_first_item(reply, golds):
+    assert [gold for gold in golds if states_answers(reply, [gold])[0]] == golds[:1]
+
+
+@pytest.mark.parametrize(
+    ("reply", "first", "second"),
+    [
+        ("It is warm and sunny.", "warm", "sunny"),
+        ("Paris Rome", "Paris", "Rome"),
+        ("Bombay (Mumbai)", "Bombay", "Mumbai"),
+    ],
+)
+def test_a_pair_pays_either_word_unless_they_are_the_question_s_options(reply, first, second):
+    for gold in (first, second):
+        assert states_answers(reply, [gold]) == [True]
+        assert states_answers(reply, [gold], prompts=[f"Is it {first} or {second}?"]) == [False]
 
 
 def test_a_task_s_answers_are_no_rivals_of_each_other():
