@@ -1,7 +1,8 @@
 """Training and evaluation from Python. Keywords are the settings, with a dict for a section."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Literal, overload
 
@@ -35,7 +36,8 @@ def train(**settings: Any) -> Run | None:
 
     Bad input raises `InputError`, and a run that fails `RunError`. An interrupt saves the run, and is then raised.
     """
-    return background.call(partial(_train, parse_run(keywords=recipe_from(settings))))
+    with _short_traceback():
+        return background.call(partial(_train, parse_run(keywords=recipe_from(settings))))
 
 
 @overload
@@ -44,8 +46,9 @@ async def train_async(*, dry_run: Literal[True], **settings: Any) -> None: ...
 async def train_async(**settings: Any) -> Run: ...
 async def train_async(**settings: Any) -> Run | None:
     """`train`, without blocking the event loop. Your async functions run in that loop. Cancelling it saves the run."""
-    config = parse_run(keywords=recipe_from(settings, asyncio.get_running_loop()))
-    return await background.call_async(partial(_train, config))
+    with _short_traceback():
+        config = parse_run(keywords=recipe_from(settings, asyncio.get_running_loop()))
+        return await background.call_async(partial(_train, config))
 
 
 def evaluate(**settings: Any) -> Json:
@@ -53,12 +56,23 @@ def evaluate(**settings: Any) -> Json:
 
     It takes the keywords of `train`, and `against`, `samples`, `answers`, `syntax` and `out` as the command does.
     """
-    return background.call(_evaluation(recipe_from(settings)))
+    with _short_traceback():
+        return background.call(_evaluation(recipe_from(settings)))
 
 
 async def evaluate_async(**settings: Any) -> Json:
     """`evaluate`, without blocking the event loop. Your async functions run in that loop."""
-    return await background.call_async(_evaluation(recipe_from(settings, asyncio.get_running_loop())))
+    with _short_traceback():
+        return await background.call_async(_evaluation(recipe_from(settings, asyncio.get_running_loop())))
+
+
+@contextlib.contextmanager
+def _short_traceback() -> Iterator[None]:
+    """The message of bad input says it all, and a notebook would put dozens of our frames above it."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(str(error)) from None
 
 
 def _train(config: Config) -> Run | None:

@@ -25,6 +25,21 @@ Keywords = Mapping[str, Any]  # nested as in a recipe, which "config" may name
 MAX_ERROR_CHARS = 300
 COMPARED_GROUP = 8  # the default group where rollouts are compared, and no group grows
 
+# The names that TRL and ART give to the commonest settings.
+_NAMES_ELSEWHERE = {
+    "base_model": "model",
+    "train_dataset": "data",
+    "eval_dataset": "eval.data",
+    "reward_funcs": "reward.functions",
+    "environment_factory": "env",
+    "output_dir": "out",
+    "max_steps": "steps",
+    "learning_rate": "optim.lr",
+    "num_generations": "group",
+    "max_completion_length": "rollout.max_new_tokens",
+    "peft_config": "the section lora",
+}
+
 
 class _Parsed(NamedTuple):
     settings: Any
@@ -68,6 +83,11 @@ def parse_evaluation(flags: Sequence[str] = (), keywords: Keywords | None = None
     if not named & {"env", "config", "eval.data"} and not config.agent.is_set:
         raise InputError("data needs a value: pass the tasks to evaluate on as --data")
     return dataclasses.replace(config, data=config.eval.data)
+
+
+def require_setting(name: str) -> None:
+    """Raises InputError unless a run has a setting of this dotted name, or it is a key in one."""
+    _require_known({setting.name: setting for setting in all_settings(Config())}, name)
 
 
 def parse_settings(kind: type[ConfigT], flags: Sequence[str], prog: str) -> ConfigT:
@@ -150,6 +170,8 @@ def _require_known(known: KnownSettings, name: str, where: str = "") -> None:
     if any(setting.is_mapping and name.startswith(f"{setting.name}.") for setting in known.values()):
         return
 
+    if name in _NAMES_ELSEWHERE:
+        raise InputError(f"{where}unknown setting {name}. Here it is {_NAMES_ELSEWHERE[name]}.")
     if name in MERGED:
         raise InputError(f"{where}{name} is no longer a setting. Use {MERGED[name]}.")
     in_section = [other for other in known if other.startswith(f"{name}.")]
@@ -193,7 +215,8 @@ def _flatten(known: KnownSettings, section: Mapping[Any, Any], prefix: str = "")
     for key, value in section.items():
         name = f"{prefix}{key}"
         is_mapping_setting = name in known and known[name].is_mapping
-        if isinstance(value, dict) and not is_mapping_setting:
+        is_section = any(other.startswith(f"{name}.") for other in known)
+        if isinstance(value, dict) and not is_mapping_setting and (value or is_section):
             yield from _flatten(known, value, f"{name}.")
         else:
             yield name, value

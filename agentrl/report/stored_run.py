@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 
 from agentrl.episode import Episode, Json
+from agentrl.errors import InputError
+from agentrl.runs.checkpoints import Checkpoints
 from agentrl.runs.episodes import read_episodes
 from agentrl.runs.monitor.summary import summary
 from agentrl.runs.records import episode_files, read_info, read_metrics
@@ -22,8 +24,13 @@ class Run:
 
     @property
     def model(self) -> Path:
-        """The folder of the trained model."""
-        return self.folder / "model"
+        """The folder of the trained model or, while the run is unfinished, of its last checkpoint."""
+        if read_info(self.folder).get("finished") is not None:
+            return self.folder / "model"
+        checkpoints = Checkpoints(self.folder / "checkpoints", warm_steps=0).by_position()
+        if not checkpoints:
+            raise InputError(f"the run in {self.folder} is unfinished, and has no checkpoint")
+        return checkpoints[max(checkpoints)]
 
     @property
     def best(self) -> Path | None:
@@ -37,6 +44,8 @@ class Run:
 
     def episodes(self, phase: str | None = None, step: int | None = None) -> list[Episode]:
         """The stored episodes, in the order of the run. `phase` is "train" or "eval"."""
+        if phase not in (None, "train", "eval"):
+            raise InputError(f'phase must be "train" or "eval", not {phase!r}')
         files = [file for file in episode_files(self.folder) if phase in (None, file.phase)]
         return [episode for file in files if step in (None, file.step) for episode in read_episodes(file.path)]
 
@@ -47,7 +56,7 @@ class Run:
         files = episode_files(self.folder)
         episodes = read_episodes(files[-1].path) if files else ()
         sample = max(episodes, key=lambda episode: bool(episode.calls), default=None)
-        return summary(self.metrics, sample, self._named_as)
+        return summary(self.metrics, sample, self._named_as, read_info(self.folder).get("finished") is not None)
 
     def _repr_html_(self) -> str:
         """The report, in a frame that can't reach the notebook. All episodes would make the notebook's file huge."""

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from agentrl.config.config import Config
+from agentrl.config.parsing import require_setting
 from agentrl.data.native import task_to_row
 from agentrl.environment import Environment, Tool
 from agentrl.episode import Task
@@ -48,6 +49,8 @@ class _KeywordReader:
             return given_file(setting, value.encode(), ".txt") if setting in TEXTS and _is_text(value) else value
         if value is None or isinstance(value, bool):
             return value
+        if setting == "eval" and not isinstance(value, Mapping):
+            raise InputError('eval is a section of settings. Write eval={"data": ...}.')
         if setting in ROWS:
             return given_file(setting, self._encode_rows(setting, value), ".jsonl")
         if isinstance(value, Mapping):
@@ -142,6 +145,8 @@ def _plain_value(setting: str, value: Any) -> Any:
         with contextlib.suppress(TypeError, ValueError):
             return to_json_value(value)
 
+    if setting not in ("reward", "agent") and not setting.startswith("mix."):
+        require_setting(setting)
     message = f"{setting} takes no {type(value).__name__}."
     if setting == "reward":
         message += ' Write reward={"functions": [...]}.'

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import difflib
 import logging
 import math
 from collections.abc import AsyncIterator
@@ -131,6 +132,10 @@ def _with_result(episode: Episode, result: Any, scorer: Scorer) -> Episode:
         key = next(iter(others))
         hint = suggest(key, RESULT_KEYS)
         raise CallFault(f'the agent\'s result has "{key}", but no "reward", "answer" or "success".{hint}')
+
+    for key, value in others.items():
+        if isinstance(value, int | float) and difflib.get_close_matches(key, set(RESULT_KEYS) - set(fields), 1, 0.85):
+            raise CallFault(f'the agent\'s result has "{key}".{suggest(key, RESULT_KEYS)}')
 
     reward = fields.get("reward")
     if reward is not None and not (isinstance(reward, int | float) and math.isfinite(reward)):

@@ -5,11 +5,11 @@ import inspect
 import logging
 import math
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from agentrl.episode import Episode
-from agentrl.errors import Failure, brief, user_traceback
+from agentrl.errors import Failure, InputError, brief, user_traceback
 from agentrl.system.timeouts.faults import CallFault, CallTimeout
 from agentrl.system.timeouts.supervisor import Supervisor
 
@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 QUICK_SECONDS = 0.1  # calls that are quicker than this are made one after another
 MAX_THREADS = 64
+_NOT_A_LIST = "it must return a list, with a score for each episode."
 
 Parts = dict[str, float]  # an episode's score by name. A plain number has one part, which is named as the term.
 Outcome = Parts | Exception
@@ -56,6 +57,11 @@ class FunctionTerm:
         self._signature = inspect.signature(function)
         self._takes_one = list(self._signature.parameters)[:1] == ["episode"]
         self._is_async = inspect.iscoroutinefunction(function)
+        if not _takes_episodes(self._signature):
+            raise InputError(
+                f"the reward {name}{self._signature} must take one argument. Write `def {name}(episode)`, and read "
+                "episode.answer for the reply and episode.task for the row. `(episodes)` takes a list."
+            )
 
     @property
     def may_have_parts(self) -> bool:
@@ -144,9 +150,13 @@ class FunctionTerm:
     async def _score_batch(self, episodes: Sequence[Episode]) -> list[Parts] | Exception:
         try:
             scores = await self._call(episodes)
-            parts = [] if isinstance(scores, Mapping) else [self._parts(score) for score in scores]
+            parts = (
+                []
+                if isinstance(scores, Mapping) or not isinstance(scores, Iterable)
+                else [self._parts(score) for score in scores]
+            )
             if len(parts) != len(episodes):
-                raise ValueError("it must return a list, with a score for each episode")
+                raise ValueError(_NOT_A_LIST)
             return parts
         except Exception as error:
             return error
@@ -176,9 +186,19 @@ class FunctionTerm:
         if isinstance(error, CallFault):
             return Failure(episode.task.id, str(error))
         reason = f"the reward {self.name} failed: {brief(error)}"
-        if "'list' object" in str(error) and not self._takes_one:
+        if not self._takes_one and ("'list' object" in str(error) or _NOT_A_LIST in str(error)):
             reason += ' To get one episode at a time, name the parameter "episode".'
         return Failure(episode.task.id, reason, user_traceback(error))
+
+
+def _takes_episodes(signature: inspect.Signature) -> bool:
+    """TRL's `(completions, **kwargs)` would take them too, and score them as if they were texts."""
+    try:
+        signature.bind("episodes")
+    except TypeError:
+        return False
+    first, *others = signature.parameters
+    return not others or first not in ("completions", "prompts")
 
 
 def _is_worth_retrying(outcome: object) -> bool:

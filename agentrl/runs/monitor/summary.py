@@ -15,7 +15,7 @@ _MAX_BAR_WIDTH = 2
 _MIN_COLUMN_WIDTH = 7
 
 
-def summary(history: Sequence[Json], sample: Episode | None, path: Path) -> str:
+def summary(history: Sequence[Json], sample: Episode | None, path: Path, is_finished: bool = True) -> str:
     """The learning curve, the evaluations, a sample episode, and where in the run folder `path` the model is."""
     steps = [line for line in history if line["phase"] == "train"]
     evals = on_latest_tasks(history)
@@ -27,7 +27,7 @@ def summary(history: Sequence[Json], sample: Episode | None, path: Path) -> str:
         lines += _evaluation_section(evals)
     if sample:
         lines += [*sample_lines(sample), ""]
-    lines.append(f"The model is in {path / 'model'}")
+    lines.append(f"The model is in {path / 'model'}" if is_finished else f"The run in {path} is unfinished.")
     best = best_step(history)
     if best is not None and best != history[-1]["step"] and (path / "best").is_dir():
         lines.append(f"That of the best evaluation, at step {best}, is in {path / 'best'}")

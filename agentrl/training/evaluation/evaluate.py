@@ -16,6 +16,7 @@ from agentrl.model.distributed import interrupts
 from agentrl.rollout.failures import name_tasks
 from agentrl.runs.episodes import encode
 from agentrl.runs.folder import claiming
+from agentrl.runs.monitor.metrics import term_means
 from agentrl.runs.records import RESULTS_FILE
 from agentrl.system.files.atomic import write_lines
 from agentrl.training.evaluation.prediction_files import Predictions, read_predictions, stored_results
@@ -86,7 +87,7 @@ async def _evaluate(config: Config, options: EvalOptions, all_tasks: Sequence[Ta
         if out:
             write_lines(out / EPISODES_FILE, encode(groups, None, "eval-0"))
         results = judge_groups(groups)
-        report = build_report(results, options.samples)
+        report = build_report(results, options.samples) | term_means([each for group in groups for each in group])
         attempted = len(tasks) * options.samples
     report["dropped"] = attempted - sum(len(result.verdicts) for result in results)
     judged = {result.task.id for result in results}

@@ -18,7 +18,7 @@ from agentrl.config.parsing import parse_run
 from agentrl.data.tasks import read_tasks
 from agentrl.training.keywords import recipe_from
 from tests.helpers.library import ROWS, Toy, low_ids, toy_keywords, trained_steps
-from tests.helpers.runs import record, toy_flags
+from tests.helpers.runs import record, stop_after, toy_flags
 
 
 class Caller(Environment):
@@ -46,7 +46,7 @@ def test_python_and_the_command_give_the_same_run_and_the_same_scores(cli, tiny,
     printed = json.loads(cli("eval", "--model", run.model, "--against", tiny(), *flags, "--json")[1])
     scores = agentrl.evaluate(model=run.model, against=tiny(), env=Toy, data=ROWS, rollout={"max_new_tokens": 6})
     assert scores == printed
-    assert scores["reward"] == pytest.approx(run.metrics[-1]["reward"])
+    assert scores["reward"] == scores["reward/low_ids"] == pytest.approx(run.metrics[-1]["reward"])
 
 
 def test_closures_see_and_change_what_they_close_over(terse, tmp_path):
@@ -134,6 +134,16 @@ def test_a_resumed_run_takes_the_objects_again_and_keeps_its_rows(cli, tiny, tmp
     assert [change["name"] for change in json.loads((moved / "run.json").read_text())["changes"]] == ["steps"]
 
 
+def test_the_model_of_an_unfinished_run_is_its_last_checkpoint(tiny, tmp_path, monkeypatch):
+    keywords = toy_keywords(tiny(), tmp_path / "run", resume=True, checkpoint={"every": 1})
+    run = agentrl.train(**keywords | {"steps": 1})
+    stop_after(monkeypatch, "train", 3)
+    with pytest.raises(SystemExit):
+        agentrl.train(**keywords)
+    assert run.model == tmp_path / "run/checkpoints/000002"
+    assert "is unfinished" in str(run)
+
+
 def test_a_run_on_rows_alone_resumes_from_the_command(cli, tiny, tmp_path):
     toy_flags(tmp_path, tiny())
     agentrl.train(**toy_keywords(tiny(), tmp_path / "run", env=tmp_path / "toy.py", steps=1))
@@ -192,6 +202,12 @@ def untyped(item):
     ("changes", "message"),
     [
         ({"stepz": 1}, "unknown setting stepz. Did you mean steps?"),
+        ({"rollot": {}}, "unknown setting rollot"),
+        ({"learning_rate": 1e-5}, "Here it is optim.lr"),
+        ({"reward_funcs": [low_ids]}, "Here it is reward.functions"),
+        ({"eval": ROWS}, 'Write eval={"data"'),
+        ({"reward": {"functions": [lambda completions, **kwargs: [1.0]]}}, "must take one argument"),
+        ({"reward": {"functions": [lambda episode, gold: 1.0]}}, "must take one argument"),
         ({"steps": -1}, "steps must be at least 0"),
         ({"optim": 0.1}, "It is a section"),
         ({"config": "nothing"}, "there is no file nothing"),

@@ -333,3 +333,8 @@ def test_256_agents_at_once_lose_no_episode(tmp_path):
 
     assert len({episode.answer for episode in group}) == 256
     assert all(len(episode.turns) == 2 and episode.messages[2]["content"] == episode.answer for episode in group)
+
+
+def test_a_misspelt_reward_beside_a_success_is_not_taken_for_state(tmp_path):
+    with pytest.raises(RunError, match="Did you mean reward"):
+        play_agent(tmp_path, 'say(llm, task.messages); return {"rewrd": 1, "success": True}', ["Hi"] * 2)
