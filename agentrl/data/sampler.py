@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from agentrl.data.native import task_to_row
-from agentrl.episode import Task
+from agentrl.episode import Json, Task
 from agentrl.errors import RunError
 
 _DIGEST_CHARS = 16
@@ -30,6 +30,14 @@ class SamplerState:
     drawn: int = 0  # tasks taken from the order, retired ones included
     retired: frozenset[ContentKey] = frozenset()  # the tasks that are not drawn again
     carried: tuple[ContentKey, ...] = ()  # those that are drawn, but whose rollouts are still going on
+
+    def to_json(self) -> Json:
+        return {"drawn": self.drawn, "retired": sorted(self.retired), "carried": self.carried}
+
+    @classmethod
+    def from_json(cls, fields: Json) -> "SamplerState":
+        retired, carried = ([(env, key) for env, key in fields[name]] for name in ("retired", "carried"))
+        return cls(fields["drawn"], frozenset(retired), tuple(carried))
 
     def retiring(self, tasks: Sequence[Task]) -> "SamplerState":
         return replace(self, retired=self.retired | set(map(content_key, tasks)))

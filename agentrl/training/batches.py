@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
 from agentrl.data.sampler import SamplerState
 from agentrl.episode import Episode, Json
 from agentrl.runs import episodes
@@ -34,7 +32,7 @@ def write_batches(trainer_folder: Path, batches: Mapping[int, RolloutBatch]) -> 
         path.parent.mkdir(exist_ok=True)
         write_lines(path.with_suffix(".jsonl"), episodes.encode(batch.groups, None, f"train-{step}"))
         fields = {
-            "sampler_state": TypeAdapter(SamplerState).dump_python(batch.sampler_state, mode="json"),
+            "sampler_state": batch.sampler_state.to_json(),
             "metrics": batch.metrics,
             "task_scores": batch.task_scores,
             "is_barren": batch.is_barren,
@@ -50,7 +48,7 @@ def read_batches(trainer_folder: Path) -> dict[int, RolloutBatch]:
         groups = itertools.groupby(episodes.read_stored(path.with_suffix(".jsonl")), lambda stored: stored.group_id)
         batches[int(path.stem)] = RolloutBatch(
             groups=[[stored.episode for stored in group] for _, group in groups],
-            sampler_state=TypeAdapter(SamplerState).validate_python(fields["sampler_state"]),
+            sampler_state=SamplerState.from_json(fields["sampler_state"]),
             metrics=fields["metrics"],
             task_scores=[(reward, success) for reward, success in fields["task_scores"]],
             is_barren=fields["is_barren"],

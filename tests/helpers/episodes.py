@@ -7,7 +7,6 @@ import json
 
 from agentrl import Episode, StopReason, Task, Turn
 from agentrl.chat.template import Chat
-from agentrl.config.parsing import parse_config
 from agentrl.config.settings import RewardSettings, RolloutSettings
 from agentrl.config.upgrade import MINIMIND_TERMS
 from agentrl.rollout.fixed_policies import try_fixed_policies
@@ -74,6 +73,8 @@ def play(runner, replies, task=None):
 
 def fixed_earnings(*flags, split="heldout", count=24, tasks=None):
     """By fixed policy, what it earns on the environment that the flags choose, with its tools really run."""
+    from agentrl.config.parsing import parse_config  # late, since `make gpu` runs on hosts without its parser
+
     config = parse_config([*flags, "--rollout.max_tokens=90000"])
     tasks = tasks or load_split(config, config.sources()[""], split, "data")[:count]
     with open_env_specs(config, samples=False) as env_specs:

@@ -19,7 +19,12 @@ def test_an_install_trains_outside_the_checkout(tiny, tmp_path, way):
         return result.stdout
 
     source, venv = tmp_path / "source", tmp_path / "venv"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))
+    leftovers = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+
+    def ignored(folder, names):
+        return leftovers(folder, names) | ({"runs"} if Path(folder) == ROOT else set())
+
+    shutil.copytree(ROOT, source, ignore=ignored)
     if way == "wheel":
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", source)
         [target] = tmp_path.glob("*.whl")

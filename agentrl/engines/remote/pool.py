@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from agentrl.engines.remote.identity import ModelIdentity
 from agentrl.engines.remote.protocol import WeightTransfer
 from agentrl.engines.remote.retries import ServerUnreachable, TransientError, backoff_seconds
-from agentrl.engines.remote.server import RemoteServer
+from agentrl.engines.remote.server import RemoteServer, StartedServer
 from agentrl.errors import RunError
 
 log = logging.getLogger(__name__)
@@ -121,7 +121,7 @@ class ServerPool:
     def _rejoin(self, server: RemoteServer, wait_for_startup: bool) -> None:
         """Brings a lost server back with the current weights, or raises `RunError`."""
         if server.process:
-            if not server.process.is_running():
+            if not _is_alive(server.process, wait_for_startup):
                 server.process.start()
                 server.is_asleep = False
             if wait_for_startup:
@@ -160,3 +160,14 @@ class ServerPool:
                 has_warned = True
             time.sleep(backoff_seconds(1))
         raise RunError(self._final_failure)
+
+
+def _is_alive(process: StartedServer, wait: bool) -> bool:
+    """A server that was just killed refuses connections a moment before it has exited. Only a `wait` tells."""
+    if wait and process.is_running():
+        try:
+            process.wait_until_ready()
+        except RunError:
+            if process.is_running():
+                raise
+    return process.is_running()

@@ -112,3 +112,28 @@ def test_when_all_servers_stay_away_the_run_fails(servers, policy, tmp_path):
 
         with pytest.raises(RunError, match="12 of 12 episodes failed: cannot reach"):
             sample_groups(engine)
+
+
+def test_a_server_that_has_not_finished_dying_is_started_again(servers, policy, tmp_path):
+    server = servers[0]
+
+    class Dying:
+        state = "dying"
+
+        def is_running(self):
+            return self.state != "dead"
+
+        def wait_until_ready(self):
+            if self.state == "dying":
+                self.state = "dead"
+                raise RunError("the server exited")
+
+        def start(self):
+            self.state = "started"
+            del server.answer
+
+    with engine_on([server], policy, tmp_path) as engine:
+        engine._pool.servers[0].process = process = Dying()
+        server.answer = never_answer
+        assert all(sample_groups(engine))
+    assert process.state == "started"

@@ -146,7 +146,11 @@ def test_checkpoints_resume_on_another_number_of_ranks(runs, tmp_path):
             run_here(command)
     run_on(
         3,
-        [c for n in names for c in (again(n, "one", FSDP), again(n, "fsdp"), again(n, "one", "--debug"))],
+        [
+            c
+            for n in names
+            for c in (again(n, "one", FSDP), again(n, "fsdp"), again(n, "one", "--debug", "--show_sample=true"))
+        ],
     )
     for name in names:
         for other in ("ddp0", "fsdp1", "one1", "fsdp0", "one2"):
