@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from agentrl.errors import brief
-from agentrl.model.cpu import llama
+from agentrl.model.cpu import bf16, llama
 from agentrl.model.device import upload
 from agentrl.model.tree import attention
 from agentrl.model.tree.flex import FlexLayout
@@ -85,6 +85,19 @@ def try_fused_layers(model: Any, score_tree: Callable[[], Tensor]) -> None:
         return
     if not torch.allclose(score_tree(), expected, atol=FP32_LOGPROB_TOLERANCE):
         llama.unfuse_layers(model)
+
+
+@torch.no_grad()
+def try_bf16_products(model: Any, score_tree: Callable[[], Tensor]) -> bool:
+    """Multiply the frozen weights in bf16, if that holds them and the model's code allows. Returns whether."""
+    expected = score_tree()
+    try:
+        with bf16.storing_in_bf16(model):
+            check_logprobs(score_tree(), expected, torch.bfloat16)
+    except (NotImplementedError, RuntimeError) as error:  # the second, where its code reads a weight by itself
+        log.info("Multiplying in fp32, and not in bf16: %s.", error)
+        return False
+    return True
 
 
 def flex_attention_works(config: Any, device: torch.device, dtype: torch.dtype) -> bool:

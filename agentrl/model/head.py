@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from agentrl.model import tensor_cores
+from agentrl.model.cpu import bf16
 from agentrl.model.cpu.onednn import linear
 from agentrl.model.device import upload
 from agentrl.model.lora import FusedLoraLinear
@@ -68,6 +69,8 @@ def _project(head: Any, states: Tensor) -> Tensor:
         return product if head.bias is None else product + head.bias
 
     with torch.autocast(states.device.type, enabled=False):
+        if getattr(head, "in_bf16", False):
+            return bf16.with_exact_top(head(states), states, head.weight, head.bias)
         if isinstance(head, torch.nn.Linear):
             return linear(states, _fp32_weight(head), _fp32_bias(head))
         if isinstance(head, FusedLoraLinear):
@@ -179,11 +182,21 @@ def _score_with_frozen_head(
         target_logprobs = logprobs[rows, targets]
         entropy = -torch.einsum("nv,nv->n", probs, logprobs.clamp_(min=MIN_LOGPROB))[rows]
 
-        weight = _fp32_weight(model.get_output_embeddings())
+        head = model.get_output_embeddings()
+        weight = head.weight if getattr(head, "in_bf16", False) else _fp32_weight(head)
         scale = _logit_scale(model.config.get_text_config())
-        mean_row = linear(probs, weight.T)  # [states, hidden]
+        mean_row = _mean_row(probs, weight)  # [states, hidden]
         gradient = (weight[targets] - mean_row[rows]) * (scale / temperature)  # [targets, hidden]
 
     # Hand the gradient to autograd, by adding a term that is worth zero and has that gradient.
     surrogate = (states.float().index_select(0, rows) * gradient).sum(-1)
     return HeadOutput(target_logprobs + (surrogate - surrogate.detach()), entropy)
+
+
+def _mean_row(probs: Tensor, weight: Tensor) -> Tensor:
+    """`probs @ weight`. It may overwrite `probs`."""
+    if weight.dtype == probs.dtype:
+        return linear(probs, weight.T)
+    # The likeliest token's row is added in fp32, since it is about to be subtracted from its near equal.
+    largest, token = probs.max(-1, keepdim=True)
+    return linear(probs.scatter_(1, token, 0.0), weight.T).addcmul_(largest, weight[token[:, 0]].float())

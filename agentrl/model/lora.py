@@ -27,6 +27,7 @@ from agentrl.model.quantize import dequantized
 
 ADAPTER = "default"  # peft's name for a model's only adapter
 LLAMA_MLP_CALLS = ("down_proj", "act_fn", "gate_proj", "up_proj")  # all that it calls, unless someone has patched it
+SILU_TYPES = (SiLUActivation, torch.nn.SiLU)
 # peft refuses an adapter on the `out_proj` of these, since Mamba's fused kernel reads its weight directly.
 MAMBA_TYPES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 
@@ -108,7 +109,7 @@ def is_llama_mlp(module: Any) -> bool:
     code = getattr(module.forward, "__code__", None)
     if code is None or code.co_code != LlamaMLP.forward.__code__.co_code or code.co_names != LLAMA_MLP_CALLS:
         return False
-    return type(module.act_fn) in (SiLUActivation, torch.nn.SiLU)
+    return type(module.act_fn) in SILU_TYPES
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from agentrl.config.settings import ComputeSettings, LoraSettings
 from agentrl.errors import InputError
 from agentrl.model import fast_paths, head
 from agentrl.model.context import rope_threshold
+from agentrl.model.cpu import bf16
 from agentrl.model.device import upload
 from agentrl.model.lora import Layers
 from agentrl.model.moe import load_balancing_loss
@@ -85,6 +86,7 @@ class Policy(Weights):
         budget: how many tokens a micro-batch may have.
         context: the most tokens in a row, if longer ones would change the model's rotary embedding.
         tokens_computed: how many tokens have ever gone through the model.
+        has_bf16_products: whether the frozen weights are multiplied in bf16, though `dtype` is fp32.
         experts_per_token: 0, unless the model is a mixture of experts.
     """
 
@@ -101,6 +103,7 @@ class Policy(Weights):
         self.config = self.model.config.get_text_config()
         self.experts_per_token: int = getattr(self.config, "num_experts_per_tok", None) or 0
         self.context = rope_threshold(self.config)
+        self.has_bf16_products = False
         self.tokens_computed = 0
         self.budget = compute.micro_batch_tokens
         self._always_recompute = compute.activation_checkpointing
@@ -113,6 +116,12 @@ class Policy(Weights):
         if self.uses_tree and self.device.type == "cpu" and self.dtype == torch.float32:
             fast_paths.try_fused_layers(self.model, self._probe_tree)
         self._enable_compiled_kernels(compute)
+
+    def use_bf16_products(self) -> None:
+        """Multiply the frozen weights in bf16, if this CPU is faster at that. The model must then not be merged."""
+        is_possible = self.uses_tree and self.lora.rank and not self.lora.quantize and not self.experts_per_token
+        if is_possible and self.device.type == "cpu" and self.dtype == torch.float32 and bf16.is_fast():
+            self.has_bf16_products = fast_paths.try_bf16_products(self.model, self._probe_tree)
 
     def score(self, rows: Sequence[Row], temperature: float = 1.0, read: Read = "logprobs") -> Scores:
         """Score the rows all at once, however many tokens they have."""

@@ -167,7 +167,7 @@ def _return_to_start(loaded: LoadedRun, folder: RunFolder) -> None:
     folder.begin(
         run.config,
         loaded.inference.runner.chat.tokenizer,
-        half_precision=loaded.policy.dtype.itemsize < 4,
+        half_precision=loaded.policy.dtype.itemsize < 4 or loaded.policy.has_bf16_products,
         digests=run.digests,
         changes=run.start.changes,
         splits_by_prompt=splits_by_prompt(folder),

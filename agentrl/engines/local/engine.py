@@ -1,6 +1,7 @@
 """The local engine: continuous batching and speculative decoding in the trainer's own process."""
 
 import asyncio
+import bisect
 import contextlib
 import dataclasses
 import functools
@@ -22,6 +23,7 @@ from agentrl.engines.local.speculation import NgramDrafter
 from agentrl.episode import Turn
 from agentrl.errors import RunError, brief
 from agentrl.model.policy import Policy
+from agentrl.model.tree.trie import count_distinct_tokens
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,7 @@ STEP_PAUSE_SECONDS = 0.001
 CPU_PASS_OVERHEAD_TOKENS = 8
 GPU_PASS_OVERHEAD_TOKENS = 256
 MAX_STEPS_BETWEEN_ADMISSIONS = 16  # so that other episodes don't wait for a reply that runs on and on
+MIN_CPU_BATCH = 16  # requests run side by side however long they are, since fewer would only wait for the weights
 
 RowsByRequest = dict[DecodeRequest, list[int]]  # each request's rows in a step's logits
 
@@ -56,6 +59,7 @@ class LocalEngine:
         self._running_at_last_admission = 0
         self._steps_since_admission = 0
         self._open_episodes = 0
+        self._is_full = False  # whether the last admission left requests waiting
         self._is_paused = False
         self._decode_task: asyncio.Task[None] | None = None
 
@@ -147,7 +151,7 @@ class LocalEngine:
         requests join only each time the batch has halved or has run for a while, and only once every open episode has
         asked.
         """
-        if not self._settings.repeatable:
+        if not self._settings.repeatable and not self._is_full:
             return True
         has_halved = 2 * len(self._running) <= self._running_at_last_admission
         return has_halved or self._steps_since_admission >= MAX_STEPS_BETWEEN_ADMISSIONS
@@ -159,10 +163,27 @@ class LocalEngine:
 
     def _admit_waiting(self) -> None:
         # In an order that does not depend on when they arrived.
-        self._running += sorted(self._waiting, key=lambda request: (request.prompt_ids, request.sampling.seed))
-        self._waiting = []
+        self._waiting.sort(key=lambda request: (request.prompt_ids, request.sampling.seed))
+        count = self._count_admissible()
+        self._running += self._waiting[:count]
+        self._waiting = self._waiting[count:]
+        self._is_full = bool(self._waiting)
         self._running_at_last_admission = len(self._running)
         self._steps_since_admission = 0
+
+    def _count_admissible(self) -> int:
+        """On a CPU, as many waiting requests as the KV cache holds, so that memory does not grow with the batch."""
+        running = [request.prompt_ids for request in self._running]
+        waiting = [request.prompt_ids for request in self._waiting]
+        capacity = self._settings.cache_tokens
+        if self._version is None or self._policy.device.type != "cpu" or sum(map(len, running + waiting)) <= capacity:
+            return len(waiting)
+
+        def tokens_with(count: int) -> int:
+            return count_distinct_tokens(running + waiting[:count])
+
+        fitting = bisect.bisect_right(range(1, len(waiting) + 1), capacity, key=tokens_with)
+        return max(fitting, 0 if len(running) >= MIN_CPU_BATCH else min(MIN_CPU_BATCH - len(running), len(waiting)))
 
     @torch.inference_mode()
     def _step(self, requests: list[DecodeRequest]) -> None:

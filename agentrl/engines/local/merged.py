@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from agentrl.model import tensor_cores
-from agentrl.model.cpu import fbgemm, llama, onednn
+from agentrl.model.cpu import llama, onednn, packing
 from agentrl.model.lora import AFFINE_TYPES, FusedLoraLinear, merged_weight
 from agentrl.model.policy import Policy
 from agentrl.model.tree import attention
@@ -77,17 +77,18 @@ def _add_replacements(module: torch.nn.Module, memo: dict[int, Any]) -> None:
 
 def _fuse(*layers: Any) -> torch.nn.Module:
     """Linear layers that take the same input, as one matrix product. Their outputs come side by side."""
-    packed = fbgemm.pack_frozen([getattr(layer, "base_layer", layer) for layer in layers])
+    packed = packing.pack_frozen([getattr(layer, "base_layer", layer) for layer in layers])
     return _MergedLinear(*layers) if packed is None else _FrozenLinear(packed, *layers)
 
 
 class _FrozenLinear(torch.nn.Module):
-    """Frozen weights that fp16 holds. Their adapters stay apart, since it would not hold the sum."""
+    """Frozen weights that half precision holds. Their adapters stay apart, since it would not hold the sum."""
 
-    def __init__(self, packed: fbgemm.PackedLinear, *layers: Any) -> None:
+    def __init__(self, product: packing.PackedProduct, *layers: Any) -> None:
         super().__init__()
-        self._packed = packed
+        self._product = product
         self._layers = layers
+        self.in_bf16 = getattr(layers[0], "in_bf16", False)
 
         # The layers' adapters as one, whose `up` has each one's on its diagonal.
         downs = []
@@ -101,10 +102,14 @@ class _FrozenLinear(torch.nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        return _merged_weights(self._layers)  # for the rare model that reads it
+        return _merged_weights(self._layers)  # for the head, and the rare model that reads it
+
+    @property
+    def bias(self) -> Tensor | None:
+        return None if self._layers[0].bias is None else torch.cat([layer.bias for layer in self._layers])
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs = fbgemm.linear_kernel(inputs, self._packed)
+        outputs = self._product(inputs)
         if len(self._up):
             outputs.view(-1, outputs.shape[-1]).addmm_(inputs.reshape(-1, inputs.shape[-1]) @ self._down, self._up)
         return outputs
@@ -168,8 +173,10 @@ class _FusedDecoderLayer(torch.nn.Module):
         self._head_counts = [projection.out_features // attn.head_dim for projection in qkv]
         self._qkv_proj = _fuse(*qkv).forward
         self._o_proj = _fuse(attn.o_proj).forward
-        self._gate_up_proj = _fuse(layer.mlp.gate_proj, layer.mlp.up_proj).forward
-        self._down_proj = _fuse(layer.mlp.down_proj).forward
+        mlp = llama.mlp_parts(layer)
+        self._gate_up_proj = _fuse(*mlp.gate_and_up).forward
+        self._down_proj = _fuse(mlp.down).forward
+        self._residual_scale = llama.residual_scale(layer)
 
         self._attention_norm = _InferenceRMSNorm(layer.input_layernorm)
         self._mlp_norm = _InferenceRMSNorm(layer.post_attention_layernorm)
@@ -180,8 +187,9 @@ class _FusedDecoderLayer(torch.nn.Module):
 
     def forward(self, hidden: Tensor, *, position_embeddings: Any, layout: attention.Blocks, **_: Any) -> Tensor:
         """Takes and returns [1, tokens, hidden]."""
-        hidden = self._attention(self._attention_norm(hidden), position_embeddings, layout).add_(hidden)
-        return self._mlp(self._mlp_norm(hidden)).add_(hidden)
+        attended = self._attention(self._attention_norm(hidden), position_embeddings, layout)
+        hidden = hidden.add(attended, alpha=self._residual_scale)
+        return hidden.add_(self._mlp(self._mlp_norm(hidden)), alpha=self._residual_scale)
 
     def _attention(self, hidden: Tensor, position_embeddings: Any, layout: attention.Blocks) -> Tensor:
         num_tokens = hidden.shape[1]

@@ -4,16 +4,37 @@ Any other pass, and any other model, runs transformers' own code.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from agentrl.model.lora import AFFINE_TYPES, apply_to_same_input, is_llama_mlp
+from agentrl.model.lora import AFFINE_TYPES, SILU_TYPES, FusedLoraLinear, apply_to_same_input, is_llama_mlp
 from agentrl.model.tree.attention import AttentionLayout, window_of
 
 # By name, since a probe can't show that another model differs only at far positions or large values.
-SUPPORTED_LAYERS = {"LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"}
+SUPPORTED_LAYERS = {
+    f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Granite", "GraniteMoeHybrid")
+}
+
+
+class MlpParts(NamedTuple):
+    """A SwiGLU MLP, `down(silu(gate) * up)`."""
+
+    gate_and_up: tuple[Any, ...]  # two linear layers, or one whose output has both side by side
+    down: Any
+
+
+def mlp_parts(layer: Any) -> MlpParts:
+    if hasattr(layer, "shared_mlp"):  # Granite 4
+        return MlpParts((layer.shared_mlp.input_linear,), layer.shared_mlp.output_linear)
+    return MlpParts((layer.mlp.gate_proj, layer.mlp.up_proj), layer.mlp.down_proj)
+
+
+def residual_scale(layer: Any) -> float:
+    """The factor on what attention and the MLP add to the hidden states."""
+    return getattr(layer, "residual_multiplier", 1.0)
 
 
 class _RMSNormFunction(torch.autograd.Function):
@@ -75,7 +96,6 @@ class FusedDecoderLayer:
     """A mixin that takes over the forward pass of one of the `SUPPORTED_LAYERS`, and keeps its parts and weights."""
 
     self_attn: Any
-    mlp: Any
     input_layernorm: Any
     post_attention_layernorm: Any
 
@@ -86,8 +106,16 @@ class FusedDecoderLayer:
             return super().forward(x, *arguments, **options)  # type: ignore[misc]
 
         cos, signed_sin = rotary_factors(*options["position_embeddings"])
-        x = x + self._self_attention(_rms_norm(x, self.input_layernorm), cos, signed_sin, layout)
-        return x + self.mlp(_rms_norm(x, self.post_attention_layernorm))
+        scale = residual_scale(self)
+        x = x.add(self._self_attention(_rms_norm(x, self.input_layernorm), cos, signed_sin, layout), alpha=scale)
+        return x.add(self._mlp(_rms_norm(x, self.post_attention_layernorm)), alpha=scale)
+
+    def _mlp(self, x: Tensor) -> Tensor:
+        if hasattr(self, "mlp"):
+            return self.mlp(x)
+        (gate_and_up,), down = mlp_parts(self)
+        gate, up = gate_and_up(x).chunk(2, -1)
+        return down(up, gate) if isinstance(down, FusedLoraLinear) else down(F.silu(gate) * up)
 
     def _self_attention(self, x: Tensor, cos: Tensor, signed_sin: Tensor, layout: AttentionLayout) -> Tensor:
         attention = self.self_attn
@@ -127,9 +155,17 @@ def unfuse_layers(model: torch.nn.Module) -> None:
 
 
 def _is_supported(module: Any) -> bool:
-    if type(module).__name__ not in SUPPORTED_LAYERS or not is_llama_mlp(module.mlp):
+    if type(module).__name__ not in SUPPORTED_LAYERS:
         return False
-    projections = [part for name, part in module.named_modules() if name.endswith("_proj")]
+    if hasattr(module, "shared_mlp"):  # Granite 4 may have Mamba layers, experts, and no rotary embedding
+        is_dense = module.self_attn is not None and not module.has_experts
+        if not is_dense or module.self_attn.config.position_embedding_type != "rope":
+            return False
+        if type(module.shared_mlp.activation) not in SILU_TYPES:
+            return False
+    elif not is_llama_mlp(module.mlp):
+        return False
+    projections = [part for name, part in module.named_modules() if name.endswith(("_proj", "_linear"))]
     return all(type(projection) in AFFINE_TYPES for projection in projections)
 
 

@@ -3,7 +3,8 @@
 torch sends them to MKL, which leaves AVX-512 unused on AMD's processors and can then take twice as long as oneDNN.
 Without AVX-512, MKL is the faster.
 
-Throughout, `x` is [..., in_features] and `weight` is [out_features, in_features], as for `F.linear`.
+Throughout, `x` is [..., in_features] and `weight` is [out_features, in_features], as for `F.linear`. A weight may be
+in bf16, as `bf16.py` explains. `x` and the result are in fp32 even then.
 """
 
 from typing import Any
@@ -15,6 +16,9 @@ from torch import Tensor
 
 def linear_kernel(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` by oneDNN, without a gradient. The weight may be a transposed view, or come from `pack_weight`."""
+    if weight.dtype != x.dtype:
+        output = linear_kernel(x.to(weight.dtype), weight).to(x.dtype)
+        return output if bias is None else output.add_(bias)
     if not (weight.is_mkldnn or weight.is_contiguous() or weight.T.is_contiguous()):
         weight = weight.contiguous()  # or oneDNN takes a kernel that is hundreds of times slower
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
@@ -60,7 +64,7 @@ def add_product_(total: Tensor, x: Tensor, weight: Tensor) -> None:
 
 def is_eager_cpu_fp32(x: Tensor, weight: Tensor) -> bool:
     """Whether the tuned layers can take this product: in fp32 on a CPU, not empty, with no autocast or compiler."""
-    if not x.is_cpu or x.dtype != torch.float32 or weight.dtype != torch.float32:
+    if not x.is_cpu or x.dtype != torch.float32 or weight.dtype not in (torch.float32, torch.bfloat16):
         return False
     if torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling():
         return False
@@ -102,7 +106,13 @@ class TunedLinear(torch.nn.Linear):
         return linear(x, self.weight, self.bias)
 
 
-LINEAR_TYPES = (torch.nn.Linear, TunedLinear)  # compare types exactly: other subclasses may compute anything
+class Bf16Linear(TunedLinear):
+    """One whose frozen weight is in bf16, though its input and output are in fp32."""
+
+    in_bf16 = True
+
+
+LINEAR_TYPES = (torch.nn.Linear, TunedLinear, Bf16Linear)  # by exact type: other subclasses may compute anything
 
 
 def tune_linear_layers(model: torch.nn.Module) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import random
 import weakref
 from collections import Counter
 from dataclasses import replace
@@ -201,3 +202,16 @@ def test_half_precision_logprobs_are_close_to_those_of_fp32(tiny, precision):
         ids = turn.prompt_ids + turn.output_ids
         expected = plain_logprobs(reference, ids, range(len(ids) - 3, len(ids)))
         assert turn.logprobs == pytest.approx(expected.tolist(), abs=0.1)
+
+
+@pytest.mark.parametrize("repeatable", [True, False])
+def test_the_kv_cache_does_not_grow_with_the_number_of_prompts(tiny, repeatable):
+    policy = make_policy(tiny())
+    rng = random.Random(0)
+    prompts = [tuple(rng.choices(range(3, 200), k=20)) for _ in range(150)]
+    engine = LocalEngine(LocalSettings(cache_tokens=400, repeatable=repeatable))
+
+    turns = sample(policy, prompts, engine)
+    assert engine.cache._num_slots < 1000  # the prompts have 3,000 tokens
+    assert_scored_like_flat(policy, turns[::10])
+    assert [turn.output_ids for turn in turns] == [turn.output_ids for turn in sample(policy, prompts)]

@@ -9,7 +9,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from agentrl.config.settings import ComputeSettings, LoraSettings
 from agentrl.engines.local.merged import sampling_model
-from agentrl.model.cpu import fbgemm, onednn
+from agentrl.model.cpu import onednn, packing
 from agentrl.model.cpu.llama import FusedDecoderLayer
 from agentrl.model.lora import Layers
 from agentrl.model.policy import Policy
@@ -51,6 +51,8 @@ def assert_trains_and_samples_like_the_plain_model(policy):
         ("qwen3", {"head_dim": 32, "rms_norm_eps": 0.01}),
         ("sliding", {}),
         ("mixed_windows", {}),
+        ("scaled_logits", {"residual_multiplier": 0.3, "attention_multiplier": 0.1}),
+        ("granite4", {}),
     ],
 )
 def test_fused_layers_give_the_models_own_logprobs_and_gradients(tiny, tmp_path, kind, changes, rank):
@@ -68,7 +70,7 @@ def fp16_products(policy):
     return operations.count("linear_dynamic_fp16")
 
 
-@pytest.mark.skipif(not fbgemm.AVAILABLE, reason="this build of torch has no FBGEMM")
+@pytest.mark.skipif(not packing.AVAILABLE, reason="this build of torch has no FBGEMM")
 @pytest.mark.parametrize(("kind", "changes"), [("llama", {"attention_bias": True, "mlp_bias": True}), ("moe", {})])
 def test_a_model_published_in_bf16_is_sampled_exactly_from_half_the_bytes(tiny, tmp_path, kind, changes):
     policy = make_policy(save_with_noisy_norms(tiny(kind), tmp_path, torch.bfloat16, **changes))
@@ -79,22 +81,22 @@ def test_a_model_published_in_bf16_is_sampled_exactly_from_half_the_bytes(tiny, 
         nudge(policy)
 
 
-@pytest.mark.skipif(not fbgemm.AVAILABLE, reason="this build of torch has no FBGEMM")
+@pytest.mark.skipif(not packing.AVAILABLE, reason="this build of torch has no FBGEMM")
 def test_adapters_on_one_model_share_its_packed_weights_for_as_long_as_it_lives(tiny, tmp_path):
     folder = save_with_noisy_norms(tiny(), tmp_path, torch.bfloat16)
     base = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     gc.collect()
-    entries_before = len(fbgemm._PACKED)
+    entries_before = len(packing._PACKED)
 
-    def packings(base):
+    def count_packings(base):
         with Operations() as operations:
             sampling_model(Policy(folder, LoraSettings(rank=4), ComputeSettings(device="cpu"), base))
         return operations.count("prepack_fp16")
 
-    assert [packings(base), packings(base)] == [2 * 4 + 1, 0]
+    assert [count_packings(base), count_packings(base)] == [2 * 4 + 1, 0]
     del base
     gc.collect()
-    assert len(fbgemm._PACKED) == entries_before
+    assert len(packing._PACKED) == entries_before
 
 
 @pytest.mark.parametrize(("dtype", "rank"), [(torch.float32, 4), (torch.bfloat16, 0)])
@@ -113,7 +115,14 @@ def test_fused_layers_serve_adapters_on_some_layers_only(tiny, tmp_path, layers,
     assert_trains_and_samples_like_the_plain_model(policy)
 
 
-@pytest.mark.parametrize(("kind", "changes"), [("llama", {"hidden_act": "gelu"}), ("scaled_logits", {})])
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {"hidden_act": "gelu"}),
+        ("granite4", {"hidden_act": "gelu"}),
+        ("granite4", {"position_embedding_type": "nope"}),
+    ],
+)
 def test_a_model_that_computes_something_else_keeps_its_own_layers(tiny, tmp_path, kind, changes):
     policy = make_policy(save_with_noisy_norms(tiny(kind), tmp_path, **changes))
 

@@ -1,0 +1,67 @@
+"""Frozen linear layers in half the bytes, packed for sampling.
+
+A decode step on a CPU mostly waits for the weights to come from memory. Most models are published in bf16, whose values
+fp16 can hold. So torch's FBGEMM stores them in fp16 and multiplies in fp32, with the same result. Layers that are
+multiplied in bf16 anyway are packed for oneDNN.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from agentrl.model.cpu import onednn
+
+PackedProduct = Callable[[Tensor], Tensor]  # `F.linear` with fixed weights, without a gradient
+FP16_UNDERFLOW = 2.0**-25  # half of fp16's smallest step, and about what fp32 itself rounds off a weight of 0.5
+_CHECKED_ROWS = 256  # at a time, so that they stay in the processor's cache
+
+# Frozen weights never change, so they are packed once for all steps, and for all adapters on the same model.
+# The keys are the first weight's memory, and then the addresses of all.
+_PACKED: "weakref.WeakKeyDictionary[torch.UntypedStorage, dict[tuple[int, ...], PackedProduct | None]]"
+_PACKED = weakref.WeakKeyDictionary()
+
+
+def _pack_fp16(weight: Tensor, bias: Tensor | None) -> PackedProduct:
+    packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+    return lambda x: torch.ops.quantized.linear_dynamic_fp16.default(x, packed)
+
+
+def kernels_work() -> bool:
+    """Whether this build of torch has the kernels, and they multiply rightly."""
+    x = torch.arange(24.0, device="cpu").view(3, 8) / 7
+    weight = torch.arange(40.0, device="cpu").view(5, 8)
+    bias = weight[:, 0].clone()
+    try:
+        result = _pack_fp16(weight, bias)(x)
+    except (AttributeError, RuntimeError):
+        return False
+    return torch.allclose(result, F.linear(x, weight, bias))
+
+
+AVAILABLE = kernels_work()
+
+
+def pack_frozen(layers: Sequence[Any]) -> PackedProduct | None:
+    """Linear layers that take the same input, as one. None if any is trained, or if fp16 would round a weight."""
+    if any(parameter.requires_grad for layer in layers for parameter in layer.parameters()):
+        return None
+    by_addresses = _PACKED.setdefault(layers[0].weight.untyped_storage(), {})
+    addresses = tuple(layer.weight.data_ptr() for layer in layers)
+    if addresses not in by_addresses:
+        by_addresses[addresses] = _pack(layers)
+    return by_addresses[addresses]
+
+
+def _pack(layers: Sequence[Any]) -> PackedProduct | None:
+    weight = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight.detach()
+    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+    if weight.dtype == torch.bfloat16:
+        return functools.partial(onednn.linear_kernel, weight=onednn.pack_weight(weight), bias=bias)
+    if not AVAILABLE or any((rows.half() - rows).abs_().max() > FP16_UNDERFLOW for rows in weight.split(_CHECKED_ROWS)):
+        return None
+    return _pack_fp16(weight, bias)

@@ -1,0 +1,112 @@
+"""Products in bf16, against the same model in fp32."""
+
+import pytest
+import torch
+
+import agentrl
+from agentrl.model.cpu import bf16, onednn
+from agentrl.runs.records import read_info
+from tests.helpers.engines import PROMPTS, Operations, sample
+from tests.helpers.library import toy_keywords
+from tests.helpers.models import gradients, make_policy, plain_logprobs, plain_model, tiny_tokenizer
+from tests.helpers.runs import record, stop_after
+from tests.helpers.trees import flat_logprobs, forked_rows
+from tests.unit.model.test_llama import save_with_noisy_norms
+
+pytestmark = pytest.mark.skipif(not onednn.PREFERRED, reason="oneDNN multiplies bf16 only with AVX-512")
+
+
+@pytest.fixture(autouse=True)
+def has_bf16(monkeypatch):
+    """Without the instructions the products are emulated, with the same results."""
+    monkeypatch.setattr(bf16, "is_fast", lambda: True)
+
+
+@pytest.fixture
+def published(tiny, tmp_path):
+    def save(kind="granite4", dtype=torch.bfloat16, **changes):
+        tiny_tokenizer().save_pretrained(tmp_path / "base")
+        return save_with_noisy_norms(tiny(kind), tmp_path / "base", dtype, **changes)
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [("granite4", {}), ("llama", {"attention_bias": True, "mlp_bias": True}), ("llama", {"hidden_act": "gelu"})],
+)
+def test_log_probs_gradients_and_samples_are_those_of_fp32_but_for_rounding(published, kind, changes):
+    policy = make_policy(published(kind, **changes))
+    flat = plain_model(policy)
+    policy.use_bf16_products()
+    assert policy.has_bf16_products
+
+    rows = forked_rows()
+    expected, actual = flat_logprobs(flat, rows, 0.7), policy.score(rows, 0.7).logprobs
+    assert 0 < (actual - expected).abs().mean() < 0.01 * expected.std()
+    advantages = torch.randn_like(expected)
+    (advantages * expected).mean().backward()
+    (advantages * actual).mean().backward()
+    for name, gradient in gradients(flat).items():
+        assert (gradients(policy.model)[name] - gradient).norm() < 0.03 * gradient.norm(), name
+
+    with Operations() as operations:
+        turns = sample(policy, PROMPTS, temperature=1.0)
+    assert not operations.count("linear_dynamic_fp16")
+    for turn in turns:
+        ids = turn.prompt_ids + turn.output_ids
+        exact = plain_logprobs(flat, ids, range(len(turn.prompt_ids), len(ids)))
+        assert (torch.tensor(turn.logprobs) - exact).abs().mean() < 0.02
+
+
+@pytest.mark.parametrize("vocab", [500, 128 * 80])
+def test_the_largest_logits_are_exact_where_bf16_would_be_coarse(vocab):
+    torch.manual_seed(0)
+    weight, states, bias = torch.randn(vocab, 64).bfloat16(), torch.randn(5, 64), torch.randn(vocab)
+    exact = states @ weight.float().T + bias
+    rounded = onednn.linear_kernel(states, weight, bias)
+    top = exact.topk(bf16.EXACT_LOGITS // 2).indices
+
+    assert (rounded - exact).gather(1, top).abs().max() > 0.03
+    assert (bf16.with_exact_top(rounded, states, weight, bias) - exact).gather(1, top).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize(("dtype", "rank"), [(torch.float32, 4), (torch.bfloat16, 0)])
+def test_weights_that_bf16_would_round_stay_as_they_are(published, dtype, rank):
+    policy = make_policy(published(dtype=dtype), rank)
+    before = policy.score(forked_rows()).logprobs
+    policy.use_bf16_products()
+    assert not policy.has_bf16_products
+    assert torch.equal(policy.score(forked_rows()).logprobs, before)
+
+
+def test_a_model_whose_code_reads_a_weight_itself_goes_back_to_fp32(published):
+    policy = make_policy(published("llama", hidden_act="gelu"))
+    mlp = policy.model.model.layers[1].mlp
+    mlp.forward = lambda x: x @ mlp.up_proj.weight.T @ mlp.down_proj.weight.T
+    before = policy.score(forked_rows()).logprobs
+    policy.use_bf16_products()
+    assert not policy.has_bf16_products
+    assert torch.equal(policy.score(forked_rows()).logprobs, before)
+
+
+def test_a_run_takes_them_by_default_resumes_exactly_and_keeps_the_precision_it_began_with(published, tmp_path):
+    model = published()
+
+    def train(name, **changes):
+        keywords = toy_keywords(model, tmp_path / name, steps=4, optim={}, checkpoint={"every": 1}, resume=True)
+        return agentrl.train(**keywords | changes).folder
+
+    unbroken = train("unbroken")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+        stop_after(patch, "train", 3)
+        train("run")
+    assert record(train("run")) == record(unbroken)
+    assert read_info(unbroken)["half_precision"]
+
+    exact = train("exact", compute={"precision": "fp32"})
+    assert max(line.get("logprob_gap") or 0 for line in record(exact)[0]) < 1e-4
+    with pytest.MonkeyPatch.context() as patch:  # as on another processor
+        patch.setattr(bf16, "is_fast", lambda: False)
+        train("moved", steps=1)
+    assert not read_info(train("moved"))["half_precision"]
