@@ -44,7 +44,7 @@ FIRST_ORDINARY_TOKEN = 100  # the special tokens have lower ids
 def settings_of(workload: str) -> Config:
     from agentrl.config.parsing import parse_config  # late, since `make gpu` runs on hosts without its parser
 
-    return parse_config([RECIPE, *WORKLOAD_FLAGS[workload]])
+    return parse_config([RECIPE, "--compute.precision=fp32", *WORKLOAD_FLAGS[workload]])  # as its contenders compute
 
 
 def first_tasks(count: int, config: Config = SETTINGS) -> list[Task]:

@@ -358,7 +358,8 @@ class ComputeSettings:
     device: str = "auto"
     """The device to run on: cpu, cuda, cuda:N or mps. auto takes CUDA if there is a GPU, and the CPU otherwise."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Floating-point precision. auto is half precision on CUDA and fp32 elsewhere. fp16 uses loss scaling."""
+    """Floating-point precision. auto is half precision on CUDA, and fp32 elsewhere. On a CPU with bf16 instructions, it
+    multiplies frozen weights in bf16 while it trains. fp16 uses loss scaling."""
     micro_batch_tokens: int = bounded(1024, least=1)
     """Token budget of one forward pass in training, where a shared prefix counts once. Lower it to save memory.
     Gradients are accumulated, so the result stays the same."""
@@ -477,7 +478,8 @@ class LocalSettings:
     """Form the same sampling batches however long tools take, so that a run is reproducible bit for bit. Sampling then
     waits for slow tools."""
     cache_tokens: int = bounded(16384, least=1)
-    """Size of the KV cache, in tokens. Above it, the least recently used that no running reply needs are evicted."""
+    """Size of the KV cache, in tokens. Above it, the least recently used that no running reply needs are evicted. On
+    a CPU, replies beyond the first 16 also wait until it has room for their prompts."""
 
 
 @dataclass(frozen=True)
