@@ -136,7 +136,8 @@ def _is_text(value: str) -> bool:
     """A path seldom has a space, and then it ends in a suffix or exists."""
     if "\n" in value or "{" in value:
         return True
-    return " " in value and not re.search(r"\.[A-Za-z]\w{0,5}$", value) and not os.path.exists(value)  # noqa: PTH110 (Path raises at a long name)
+    has_suffix = re.search(r"\.[A-Za-z]\w{0,5}$", value)
+    return " " in value and not has_suffix and not os.path.exists(value)  # noqa: PTH110 (Path raises at a long name)
 
 
 def _plain_value(setting: str, value: Any) -> Any:
