@@ -183,7 +183,8 @@ class LocalEngine:
             return count_distinct_tokens(running + waiting[:count])
 
         fitting = bisect.bisect_right(range(1, len(waiting) + 1), capacity, key=tokens_with)
-        return max(fitting, 0 if len(running) >= MIN_CPU_BATCH else min(MIN_CPU_BATCH - len(running), len(waiting)))
+        at_least = min(MIN_CPU_BATCH - len(running), len(waiting))
+        return max(fitting, at_least)
 
     @torch.inference_mode()
     def _step(self, requests: list[DecodeRequest]) -> None:

@@ -106,7 +106,7 @@ class _FrozenLinear(torch.nn.Module):
 
     @property
     def bias(self) -> Tensor | None:
-        return None if self._layers[0].bias is None else torch.cat([layer.bias for layer in self._layers])
+        return packing.joined_bias(self._layers)
 
     def forward(self, inputs: Tensor) -> Tensor:
         outputs = self._product(inputs)
@@ -121,9 +121,7 @@ class _MergedLinear(torch.nn.Module):
     def __init__(self, *layers: Any) -> None:
         super().__init__()
         self.packed = onednn.pack_weight(_merged_weights(layers))
-
-        has_bias = layers[0].bias is not None
-        self.bias = torch.cat([layer.bias for layer in layers]) if has_bias else None
+        self.bias = packing.joined_bias(layers)
 
     @property
     def weight(self) -> Tensor:

@@ -57,9 +57,14 @@ def pack_frozen(layers: Sequence[Any]) -> PackedProduct | None:
     return by_addresses[addresses]
 
 
+def joined_bias(layers: Sequence[Any]) -> Tensor | None:
+    """The bias of linear layers whose outputs come side by side."""
+    return None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+
+
 def _pack(layers: Sequence[Any]) -> PackedProduct | None:
     weight = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight.detach()
-    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+    bias = joined_bias(layers)
     if weight.dtype == torch.bfloat16:
         return functools.partial(onednn.linear_kernel, weight=onednn.pack_weight(weight), bias=bias)
     if not AVAILABLE or any((rows.half() - rows).abs_().max() > FP16_UNDERFLOW for rows in weight.split(_CHECKED_ROWS)):
