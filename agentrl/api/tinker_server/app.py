@@ -62,7 +62,7 @@ async def _sweep_forever(sessions: SessionRegistry, limits: Limits) -> None:
 
 
 async def _unknown_route(request: web.Request) -> web.Response:
-    hint = ". The base URL must end in /v1." if f"/v1{request.path}" in (*routes.APIS, routes.MODELS_ROUTE) else ""
+    hint = ". The base URL must end in /v1." if f"/v1{request.path}" in routes.ROUTES else ""
     raise HttpError(HTTPStatus.NOT_FOUND, f"agentrl serve does not support {request.method} {request.path[:200]}{hint}")
 
 

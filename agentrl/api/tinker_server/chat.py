@@ -37,12 +37,13 @@ class ChatRoutes:
             self._chat = error  # Tinker's routes need no template
 
     async def handle(self, request: web.Request) -> web.Response:
-        return await routes.handle(request, self._name, self._complete)
+        return await routes.handle(request, self._name, self)
 
-    async def _complete(self, request: ChatRequest) -> Completion:
-        chat = self._chat
-        if isinstance(chat, InputError):
-            raise ApiError(str(chat))
+    def count_tokens(self, request: ChatRequest) -> int:
+        return len(build_prompt(self._required_chat(), request, thinking=bool(request.thinking)).ids)
+
+    async def complete(self, request: ChatRequest) -> Completion:
+        chat = self._required_chat()
         if request.biased:
             raise ApiError("agentrl supports no penalties and no logit_bias", code="unsupported")
 
@@ -65,6 +66,11 @@ class ChatRoutes:
         if "error" in result:
             raise ApiError(result["error"], HTTPStatus.INTERNAL_SERVER_ERROR)
         return read_answer(chat, request, prompt, result["turn"], secrets.token_hex(12)).completion
+
+    def _required_chat(self) -> Chat:
+        if isinstance(self._chat, InputError):
+            raise ApiError(str(self._chat))
+        return self._chat
 
     def _sample(self, batch: Sequence[ReplyRequest]) -> list[Json]:
         [turns] = self._weights.generate([batch])

@@ -22,6 +22,9 @@ class ApiAgentSession(AgentSession):
         self._temperature = source.temperature
         self._api_messages: dict[Exchange, Message] = {}
 
+    def count_tokens(self, request: ChatRequest) -> int:
+        raise ApiError("agentrl can't count the tokens of a model behind an API", code="unsupported")
+
     async def _answer(self, request: ChatRequest) -> Exchange:
         parent = find_parent(self.exchanges, request)
         try:

@@ -41,7 +41,7 @@ class Exchange:
 def find_parent(exchanges: Sequence[Exchange], request: ChatRequest) -> Exchange | None:
     """The exchange whose messages and reply the request repeats, with only results or the user's words after them."""
     replies = [index for index, message in enumerate(request.messages) if message["role"] == "assistant"]
-    if not replies:
+    if not replies or replies[-1] == len(request.messages) - 1:
         return None
     repeated = request.messages[: replies[-1] + 1]
 

@@ -1,7 +1,6 @@
 """The loopback server that agents under training call. A request's key says which episode it belongs to."""
 
 import contextlib
-import functools
 import secrets
 from collections.abc import AsyncIterator, Iterator
 from http import HTTPStatus
@@ -11,11 +10,24 @@ from aiohttp import web
 from agentrl.environment import Endpoint
 from agentrl.rollout.agents.session import AgentSession
 from agentrl.rollout.chat_api import routes
-from agentrl.rollout.chat_api.requests import ApiError
+from agentrl.rollout.chat_api.requests import ApiError, ChatRequest, Completion
 from agentrl.system import http_server
 
 MODEL_NAME = "agentrl"  # no real name, since SDKs change their requests for the names that they know
 MAX_BODY_BYTES = 32 * 2**20
+
+
+class _Retried:
+    """A session, as it answers a request that its client marks as a second try."""
+
+    def __init__(self, session: AgentSession) -> None:
+        self._session = session
+
+    def count_tokens(self, request: ChatRequest) -> int:
+        return self._session.count_tokens(request)
+
+    async def complete(self, request: ChatRequest) -> Completion:
+        return await self._session.complete(request, is_retry=True)
 
 
 class AgentServer:
@@ -47,7 +59,7 @@ class AgentServer:
             return routes.refusal(request.path, ApiError(message, HTTPStatus.UNAUTHORIZED, "invalid_api_key"))
 
         is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"  # OpenAI's and Anthropic's SDKs send it
-        return await routes.handle(request, MODEL_NAME, functools.partial(session.complete, is_retry=is_retry))
+        return await routes.handle(request, MODEL_NAME, _Retried(session) if is_retry else session)
 
 
 @contextlib.asynccontextmanager

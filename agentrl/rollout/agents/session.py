@@ -13,7 +13,7 @@ from typing import Any
 from agentrl.config.settings import RolloutSettings
 from agentrl.episode import StopReason
 from agentrl.rollout.agents.branches import Exchange, continued_prompt, find_parent, first_difference
-from agentrl.rollout.chat_api.completion import build_prompt, read_answer, shown_tools
+from agentrl.rollout.chat_api.completion import Prompt, build_prompt, read_answer, shown_tools
 from agentrl.rollout.chat_api.requests import ApiError, ChatRequest, Completion, ContextFull
 from agentrl.rollout.sources import TokenSource
 from agentrl.system.secrets import redacted
@@ -31,6 +31,10 @@ class _Attempt:
     task: asyncio.Task[Exchange]
     waiting_clients: int = 0
     was_delivered: bool = False
+
+
+def _without_keys(request: ChatRequest) -> ChatRequest:
+    return dataclasses.replace(request, messages=redacted(request.messages), tools=redacted(request.tools))
 
 
 class AgentSession(ABC):
@@ -71,7 +75,7 @@ class AgentSession(ABC):
 
     async def complete(self, request: ChatRequest, is_retry: bool = False) -> Completion:
         """A request that repeats another gets a new sample, unless it `is_retry` or the other's answer was lost."""
-        request = dataclasses.replace(request, messages=redacted(request.messages), tools=redacted(request.tools))
+        request = _without_keys(request)
         attempt = self._attempt_to_reuse(request, is_retry)
         if attempt is None:
             attempt = _Attempt(request, asyncio.create_task(self._exchange(request)))
@@ -94,6 +98,10 @@ class AgentSession(ABC):
             attempt.was_delivered = True
             self.exchanges.append(exchange)
         return exchange.answer.completion
+
+    @abstractmethod
+    def count_tokens(self, request: ChatRequest) -> int:
+        """The length of the request's prompt. Asking for it takes no turn."""
 
     def close(self) -> None:
         """Stops the sampling of answers that nobody waits for."""
@@ -154,14 +162,21 @@ class PolicySession(AgentSession):
         self._thinking = source.framing.thinking
         self._prompts: Counter[bytes] = Counter()  # how often each was sampled from, by its digest
 
-    async def _answer(self, request: ChatRequest) -> Exchange:
+    def count_tokens(self, request: ChatRequest) -> int:
+        prompt, _ = self._prompt_and_parent(_without_keys(request))
+        return len(prompt.ids)
+
+    def _prompt_and_parent(self, request: ChatRequest) -> tuple[Prompt, Exchange | None]:
         parent = find_parent(self.exchanges, request)
         prompt = continued_prompt(self._chat, request, parent, self._thinking) if parent else None
         if prompt is None:
-            parent = None
-            prompt = build_prompt(self._chat, request, self._thinking)
-            if self.exchanges and not self.difference:
-                self.difference = first_difference(self.exchanges[-1], request)
+            return build_prompt(self._chat, request, self._thinking), None
+        return prompt, parent
+
+    async def _answer(self, request: ChatRequest) -> Exchange:
+        prompt, parent = self._prompt_and_parent(request)
+        if self.exchanges and not parent and not self.difference:
+            self.difference = first_difference(self.exchanges[-1], request)
         try:
             room = prompt.room(request, self._settings.max_new_tokens, self._settings.max_tokens)
         except ContextFull:

@@ -11,6 +11,7 @@ from agentrl.rollout.chat_api.requests import (
     Completion,
     Event,
     assistant_message,
+    conversation,
     refuse_unsupported,
     required,
     sent_tools,
@@ -19,14 +20,18 @@ from agentrl.rollout.chat_api.requests import (
     tool_call,
     tool_schema,
     typed,
-    without_call_ids,
 )
 from agentrl.system.files import strict_json
 
 SUPPORTED = (
     *("model", "messages", "system", "tools", "tool_choice", "stop_sequences", "stream", "max_tokens"),
-    *("temperature", "top_p", "top_k", "thinking", "metadata", "service_tier", "cache_control"),
+    *("temperature", "top_p", "top_k", "thinking", "output_config"),
+    # These concern Anthropic's billing, caches and machines.
+    *("metadata", "service_tier", "cache_control", "speed", "inference_geo", "billing_policy", "diagnostics"),
+    "context_management",  # it allows the server to drop old parts of the conversation, which ours never does
 )
+# Claude Code begins its system prompt with a block for Anthropic's billing, which is not meant for the model.
+BILLING_BLOCK = "x-anthropic-billing-header:"
 TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 ERROR_TYPES = {
     HTTPStatus.BAD_REQUEST: "invalid_request_error",
@@ -41,10 +46,9 @@ def read_request(body: Json) -> ChatRequest:
     if body.get("thread"):
         raise ApiError("agentrl keeps no threads. Send the whole history: for the tool runner, pass thread=False.")
     refuse_unsupported(body, SUPPORTED, only_as={})
+    refuse_unsupported(typed(body, "output_config", dict, {}), ["effort", "task_budget"], only_as={})
 
-    messages: list[Message] = []
-    if body.get("system"):
-        messages.append({"role": "system", "content": text_of(body["system"])})
+    messages = _system_messages(body["system"]) if body.get("system") else []
     for message in required(body, "messages", list):
         messages += _read_message(message)
 
@@ -61,7 +65,7 @@ def read_request(body: Json) -> ChatRequest:
     tool_choice: Any = TOOL_CHOICES[choice["type"]]
 
     return ChatRequest(
-        messages=without_call_ids(messages),
+        messages=conversation(messages),
         tools=tools,
         tool_choice=tool_choice,
         required_tool=required(choice, "name", str) if choice["type"] == "tool" else None,
@@ -75,14 +79,23 @@ def read_request(body: Json) -> ChatRequest:
     )
 
 
+def _system_messages(content: Any) -> list[Message]:
+    texts = [text_of([block]) for block in content] if isinstance(content, list) else [text_of(content)]
+    if len(texts) > 1 and texts[0].startswith(BILLING_BLOCK):
+        del texts[0]
+    return [{"role": "system", "content": text} for text in texts]
+
+
 def _read_message(message: Any) -> list[Message]:
     """A user's message may hold tool results, each of which is a message of its own for a chat template."""
     role = required(message, "role", str)
+    if role == "system":
+        return _system_messages(message.get("content"))
     blocks = required(message, "content", (str, list))
     if isinstance(blocks, str):
         blocks = [{"type": "text", "text": blocks}]
     if role not in ("user", "assistant"):
-        raise ApiError("a message's role is user or assistant")
+        raise ApiError("a message's role is system, user or assistant")
 
     texts = []
     thoughts = []
@@ -108,6 +121,10 @@ def _read_message(message: Any) -> list[Message]:
     if texts or not messages:
         messages.append({"role": "user", "content": "".join(texts)})
     return messages
+
+
+def write_count(tokens: int) -> Json:
+    return {"input_tokens": tokens}
 
 
 def write_response(completion: Completion, body: Json) -> Json:

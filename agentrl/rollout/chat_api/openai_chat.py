@@ -12,6 +12,7 @@ from agentrl.rollout.chat_api.requests import (
     Completion,
     Event,
     assistant_message,
+    conversation,
     refuse_unsupported,
     required,
     sent_tools,
@@ -20,16 +21,19 @@ from agentrl.rollout.chat_api.requests import (
     tool_call,
     tool_schema,
     typed,
-    without_call_ids,
 )
 from agentrl.system.files import strict_json
 
 # These only concern OpenAI's billing, storage and caches.
-BOOKKEEPING = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
+BOOKKEEPING = (
+    *("user", "metadata", "client_metadata", "store", "service_tier", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+)
 BIASES = ("frequency_penalty", "presence_penalty", "logit_bias")
 SUPPORTED = (
     *("model", "messages", "tools", "tool_choice", "parallel_tool_calls", "stop", "stream", "stream_options"),
     *("max_tokens", "max_completion_tokens", "temperature", "top_p", "top_k", "seed", "reasoning_effort"),
+    *("verbosity", "prediction"),  # a hint that only OpenAI's models know, and one that only speeds them up
     *BIASES,
     *BOOKKEEPING,
 )
@@ -43,7 +47,7 @@ def read_request(body: Json) -> ChatRequest:
         tools.append(tool_schema(required(tool, "function", dict)))
 
     return ChatRequest(
-        messages=without_call_ids([_read_message(message) for message in required(body, "messages", list)]),
+        messages=conversation([_read_message(message) for message in required(body, "messages", list)]),
         tools=tools,
         **read_tool_choice(body),
         stop=stop_strings(typed(body, "stop", (str, list))),

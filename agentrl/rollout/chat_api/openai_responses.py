@@ -12,6 +12,7 @@ from agentrl.rollout.chat_api.requests import (
     Completion,
     Event,
     assistant_message,
+    conversation,
     refuse_unsupported,
     required,
     sent_tools,
@@ -19,7 +20,7 @@ from agentrl.rollout.chat_api.requests import (
     tool_call,
     tool_schema,
     typed,
-    without_call_ids,
+    within_limit,
 )
 from agentrl.system.files import strict_json
 
@@ -50,20 +51,41 @@ def read_request(body: Json) -> ChatRequest:
     for item in items:
         _add_item(messages, item)
 
-    tools = []
-    for tool in sent_tools(body):
-        openai_chat.require_function(tool)
-        tools.append(tool_schema(tool))
-
     return ChatRequest(
-        messages=without_call_ids(messages),
-        tools=tools,
+        messages=conversation(messages),
+        tools=[tool_schema(tool) for tool in _functions(body)],
         **openai_chat.read_tool_choice(body),
         max_tokens=typed(body, "max_output_tokens", int),
         temperature=typed(body, "temperature", (int, float)),
         top_p=typed(body, "top_p", (int, float)),
         thinking=openai_chat.wants_thinking(typed(typed(body, "reasoning", dict, {}), "effort", str)),
     )
+
+
+def _functions(body: Json) -> list[Json]:
+    """The tools that the model is shown. Those of a namespace get its name before their own.
+
+    A web search is the provider's to run. We have none, so the model is not offered it.
+    """
+    functions = []
+    for tool in sent_tools(body):
+        kind = typed(tool, "type", str, "function")
+        if kind == "namespace":
+            namespace = required(tool, "name", str)
+            for member in sent_tools(tool):
+                openai_chat.require_function(member)
+                own_names = {"namespace": namespace, "name": required(member, "name", str)}
+                functions.append(member | {"name": _full_name(own_names), "own_names": own_names})
+        elif not kind.startswith("web_search"):
+            openai_chat.require_function(tool)
+            functions.append(tool | {"own_names": {"name": required(tool, "name", str)}})
+    return within_limit(functions)
+
+
+def _full_name(source: Json) -> str:
+    namespace = typed(source, "namespace", str)
+    name = required(source, "name", str)
+    return f"{namespace}__{name}" if namespace else name
 
 
 def _add_item(messages: list[Message], item: Any) -> None:
@@ -73,7 +95,7 @@ def _add_item(messages: list[Message], item: Any) -> None:
         content = text_of(item.get("output"), TEXT_PARTS)
         messages.append({"role": "tool", "content": content, "tool_call_id": required(item, "call_id", str)})
     elif kind == "function_call":
-        call = tool_call(required(item, "call_id", str), required(item, "name", str), required(item, "arguments", str))
+        call = tool_call(required(item, "call_id", str), _full_name(item), required(item, "arguments", str))
         _open_reply(messages).setdefault("tool_calls", []).append(call)
     elif kind == "reasoning":
         reasoning = text_of(item.get("content") or item.get("summary"), ("reasoning_text", "summary_text"))
@@ -96,6 +118,10 @@ def _open_reply(messages: list[Message]) -> Message:
     return messages[-1]
 
 
+def write_count(tokens: int) -> Json:
+    return {"object": "response.input_tokens", "input_tokens": tokens}
+
+
 def write_response(completion: Completion, body: Json) -> Json:
     return {
         "id": f"resp_{completion.id}",
@@ -105,7 +131,7 @@ def write_response(completion: Completion, body: Json) -> Json:
         "status": "incomplete" if completion.cut_off else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if completion.cut_off else None,
         "error": None,
-        "output": _output_items(completion),
+        "output": _output_items(completion, body),
         "tools": body.get("tools") or [],
         "tool_choice": body.get("tool_choice") or "auto",
         "parallel_tool_calls": body.get("parallel_tool_calls") is not False,
@@ -119,7 +145,7 @@ def write_response(completion: Completion, body: Json) -> Json:
     }
 
 
-def _output_items(completion: Completion) -> list[Json]:
+def _output_items(completion: Completion, body: Json) -> list[Json]:
     items: list[Json] = []
     if completion.reasoning:
         content = [{"type": "reasoning_text", "text": completion.reasoning}]
@@ -129,9 +155,11 @@ def _output_items(completion: Completion) -> list[Json]:
         message["status"] = "incomplete" if completion.cut_off else "completed"
         message["content"] = [{"type": "output_text", "text": completion.content, "annotations": []}]
         items.append(message)
+    own_names = {tool["name"]: tool["own_names"] for tool in _functions(body)}
     for call in completion.calls:
         item = {"type": "function_call", "id": f"fc_{call.id}", "call_id": f"call_{call.id}", "status": "completed"}
-        items.append(item | {"name": call.name, "arguments": strict_json.dumps(call.arguments)})
+        item |= own_names.get(call.name, {"name": call.name})
+        items.append(item | {"arguments": strict_json.dumps(call.arguments)})
     return items
 
 

@@ -1,10 +1,11 @@
 """What the three APIs have in common: a request, its completion, and a refusal."""
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from agentrl.chat.codec import describe_length
 from agentrl.data.conversations import name_tool_results
@@ -62,8 +63,6 @@ class ChatRequest:
             raise ApiError("there are no messages")
         if len(self.messages) > MAX_MESSAGES:
             raise ApiError(f"a request can have at most {MAX_MESSAGES:,} messages")
-        if self.messages[-1]["role"] == "assistant":
-            raise ApiError("the last message is the assistant's. agentrl can't continue a reply that was begun for it.")
         names = [tool["function"]["name"] for tool in self.tools]
         if self.tool_choice == "required" and not names:
             raise ApiError("tool_choice asks for a call, but there are no tools")
@@ -93,6 +92,16 @@ class Completion:
     stop_string: str | None  # the one that ended it
     prompt_tokens: int
     output_tokens: int
+
+
+class ChatModel(Protocol):
+    """What stands behind the routes. Both methods may raise ApiError."""
+
+    async def complete(self, request: ChatRequest) -> Completion:
+        """Samples a reply."""
+
+    def count_tokens(self, request: ChatRequest) -> int:
+        """The length of the prompt from which it would be sampled."""
 
 
 class Event(NamedTuple):
@@ -157,7 +166,10 @@ def stop_strings(value: str | list[Any] | None) -> tuple[str, ...]:
 
 
 def sent_tools(body: Json) -> list[Any]:
-    tools = typed(body, "tools", list, [])
+    return within_limit(typed(body, "tools", list, []))
+
+
+def within_limit(tools: list[Any]) -> list[Any]:
     if len(tools) > MAX_TOOLS:
         raise ApiError(f"a request can have at most {MAX_TOOLS:,} tools")
     return tools
@@ -197,8 +209,37 @@ def assistant_message(content: str, reasoning: str | None, calls: Sequence[Json]
     return message
 
 
-def without_call_ids(messages: list[Message]) -> list[Message]:
-    """The conversation as an environment has it: results are named, and stand in the order of their calls."""
+def conversation(messages: list[Message]) -> list[Message]:
+    """A client's messages in the form that an environment's have, and that every chat template takes."""
+    return _with_one_system_message(_without_call_ids(messages))
+
+
+def _with_one_system_message(messages: list[Message]) -> list[Message]:
+    """Templates refuse or drop a second system message. So those at the start are joined.
+
+    A later one becomes the user's words where it stands. Moved to the start, it would change every earlier prompt.
+    """
+    merged: list[Message] = []
+    for role, run in itertools.groupby(messages, lambda message: message["role"]):
+        if role != "system":
+            merged += run
+            continue
+        texts = [message["content"] for message in run]
+        if not merged:
+            merged.append({"role": "system", "content": _paragraphs(texts)})
+        elif merged[-1]["role"] == "user":
+            merged[-1] = {"role": "user", "content": _paragraphs([merged[-1]["content"], *texts])}
+        elif any(texts):
+            merged.append({"role": "user", "content": _paragraphs(texts)})
+    return merged
+
+
+def _paragraphs(texts: Sequence[str]) -> str:
+    return "\n\n".join(text for text in texts if text)
+
+
+def _without_call_ids(messages: list[Message]) -> list[Message]:
+    """Results are named, and stand in the order of their calls."""
     name_tool_results(messages)
     plain: list[Message] = []
     order: dict[str, int] = {}  # of the last reply's calls, by id

@@ -1,18 +1,18 @@
 """From an HTTP request to its answer."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from http import HTTPStatus
 
 from aiohttp import web
 
 from agentrl.rollout.chat_api import anthropic, openai_chat, openai_responses
-from agentrl.rollout.chat_api.requests import ApiError, ChatRequest, Completion, Event, typed
+from agentrl.rollout.chat_api.requests import ApiError, ChatModel, Event, typed
 from agentrl.system.files import strict_json
 
 APIS = {"/v1/chat/completions": openai_chat, "/v1/responses": openai_responses, "/v1/messages": anthropic}
+COUNTING_APIS = {"/v1/responses/input_tokens": openai_responses, "/v1/messages/count_tokens": anthropic}
 MODELS_ROUTE = "/v1/models"
-
-Complete = Callable[[ChatRequest], Awaitable[Completion]]
+ROUTES = (*APIS, *COUNTING_APIS, MODELS_ROUTE)
 
 
 def sent_key(headers: Mapping[str, str]) -> str:
@@ -20,34 +20,40 @@ def sent_key(headers: Mapping[str, str]) -> str:
     return headers.get("x-api-key") or headers.get("authorization", "").removeprefix("Bearer ")
 
 
-async def handle(request: web.Request, model: str, complete: Complete) -> web.Response:
+async def handle(request: web.Request, name: str, model: ChatModel) -> web.Response:
     """Answers a request whose key is known to be right. Its body may have the application's `client_max_size`."""
     try:
         body = await request.read()
     except web.HTTPRequestEntityTooLarge:
         message = f"a request can have at most {request.client_max_size:,} bytes"
         return refusal(request.path, ApiError(message, HTTPStatus.REQUEST_ENTITY_TOO_LARGE))
-    return await answer(request.method, request.path, body, model, complete)
+    return await answer(request.method, request.path, body, name, model)
 
 
-async def answer(method: str, path: str, raw_body: bytes, model: str, complete: Complete) -> web.Response:
-    """Answers a request that has been read. The one `model` answers to any name."""
+async def answer(method: str, path: str, raw_body: bytes, name: str, model: ChatModel) -> web.Response:
+    """Answers a request that has been read. The `model` answers to its `name`, and to any other."""
     if method == "GET" and path == MODELS_ROUTE:
-        return _json_answer(HTTPStatus.OK, _model_list(model))
-    if method != "POST" or path not in APIS:
-        routes = ", ".join([*APIS, MODELS_ROUTE])
+        return _json_answer(HTTPStatus.OK, _model_list(name))
+    api = APIS.get(path) or COUNTING_APIS.get(path)
+    if method != "POST" or not api:
+        routes = ", ".join(ROUTES)
         return refusal(path, ApiError(f"agentrl has no {method} {path[:200]}. It has {routes}.", HTTPStatus.NOT_FOUND))
 
-    api = APIS[path]
     try:
         try:
             body = strict_json.loads(raw_body.decode())
         except ValueError as error:
             raise ApiError(f"the body is not valid JSON: {error}") from None
         is_streamed = typed(body, "stream", bool)
-        body["model"] = typed(body, "model", str, model)
+        body["model"] = typed(body, "model", str, name)
 
-        completion = await complete(api.read_request(body))
+        request = api.read_request(body)
+        if path in COUNTING_APIS:
+            return _json_answer(HTTPStatus.OK, api.write_count(model.count_tokens(request)))
+        if request.messages[-1]["role"] == "assistant":
+            raise ApiError("the last message is the assistant's. agentrl can't continue a reply that was begun for it.")
+
+        completion = await model.complete(request)
         if not is_streamed:
             return _json_answer(HTTPStatus.OK, api.write_response(completion, body))
         events = "".join(_event_text(event) for event in api.write_events(completion, body))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import types
 
 import pytest
 
@@ -44,7 +45,8 @@ def post(chat, body):
     async def complete(request):
         build_prompt(chat, request, thinking=False).room(request, 10, MAX_TOKENS)
 
-    answer = asyncio.run(routes.answer("POST", "/v1/chat/completions", json.dumps(body).encode(), "m", complete))
+    model = types.SimpleNamespace(complete=complete)
+    answer = asyncio.run(routes.answer("POST", "/v1/chat/completions", json.dumps(body).encode(), "m", model))
     return answer.status, json.loads(answer.body)["error"]
 
 
