@@ -55,17 +55,17 @@ class Database:
 
     def select(self, sql: str, most_rows: int, seconds: float) -> list[Row]:
         """The query's first rows. Raises sqlite3.Error if it is wrong, would write, or takes too long."""
-        deadline = time.monotonic() + seconds
+        deadline = time.thread_time() + seconds  # CPU time, so that a busy machine changes no reward
         # Read-only mode alone would still allow ATTACH and VACUUM INTO, which reach other files.
         self._connection.set_authorizer(_allow_only_reading)
-        self._connection.set_progress_handler(lambda: time.monotonic() > deadline, 1000)
+        self._connection.set_progress_handler(lambda: time.thread_time() > deadline, 1000)
         try:
             with contextlib.closing(self._connection.execute(sql)) as cursor:
                 if cursor.description is None:
                     raise sqlite3.ProgrammingError("this is not a query")
                 return cursor.fetchmany(most_rows)
         except sqlite3.OperationalError:
-            if time.monotonic() > deadline:
+            if time.thread_time() > deadline:
                 raise sqlite3.OperationalError(f"the query took more than {seconds:g} seconds") from None
             raise
 

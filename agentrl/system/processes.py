@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Protocol
 
 from agentrl.errors import InputError
+from agentrl.system.timeouts.ticks import ticks
 
 
 def require_linux(what: str, advice: str) -> None:
@@ -82,12 +83,13 @@ def read_line(pipe: IO[bytes], timeout: float) -> bytes | None:
         lines: list[bytes] = []
         reader = threading.Thread(target=lambda: lines.append(pipe.readline()), daemon=True)
         reader.start()
-        reader.join(timeout)
+        for tick in ticks(timeout):
+            reader.join(tick)
         return lines[0] if lines else None
 
     with selectors.DefaultSelector() as selector:
         selector.register(pipe, selectors.EVENT_READ)
-        if not selector.select(timeout):
+        if not any(map(selector.select, ticks(timeout))):
             return None
     return pipe.readline()
 

@@ -82,7 +82,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class _Server(ThreadingHTTPServer):
-    request_queue_size = 128
+    request_queue_size = 1024
 
 
 @contextlib.contextmanager

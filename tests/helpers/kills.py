@@ -17,12 +17,22 @@ import agentrl.training.loop  # noqa: F401
 from agentrl.cli import main
 
 
+def stopped_while(until, pid):
+    """Stops the process if `until` still holds then. Otherwise a busy machine could let the moment pass."""
+    os.kill(pid, signal.SIGSTOP)
+    os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+    if until():
+        return True
+    os.kill(pid, signal.SIGCONT)
+    return False
+
+
 def attempt(flags, until):
     """True if it was killed when `until` came true, False if it finished first."""
     if not (pid := os.fork()):
         os.dup2(2, 1)
         os._exit(main(flags))
-    while not until():
+    while not (until() and stopped_while(until, pid)):
         ended, status = os.waitpid(pid, os.WNOHANG)
         if ended:
             assert status == 0

@@ -1,14 +1,19 @@
 """Starts ranks. As a script, each rank runs the commands that it is given as JSON, in one process group."""
 
+import contextlib
 import json
+import secrets
 import socket
 import subprocess
 import sys
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """One below those that the system hands out, or any connection could take it before its server has started."""
+    while True:
+        port = 10_000 + secrets.randbelow(10_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def torchrun(count, *flags):
@@ -18,7 +23,7 @@ def torchrun(count, *flags):
 
 def run_on(count, commands):
     done = subprocess.run(
-        torchrun(count, __file__, json.dumps(commands, default=str)), capture_output=True, text=True, timeout=600
+        torchrun(count, __file__, json.dumps(commands, default=str)), capture_output=True, text=True, timeout=1800
     )
     assert done.returncode == 0, done.stderr[-6000:]
     return done

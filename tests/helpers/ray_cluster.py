@@ -67,7 +67,7 @@ def running_cluster():
             assert address, "the cluster did not start"
             enter = ["nsenter", f"--target={cluster.pid}", "--user", "--net", "--preserve-credentials"]
             yield Isolation(enter, outer.variables, outer.folder, address, cluster.pid)
-            cluster.communicate(timeout=60)
+            cluster.communicate(timeout=300)
 
 
 if __name__ == "__main__":

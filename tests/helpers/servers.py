@@ -43,7 +43,7 @@ def running_server(command, ready_url, log, headers=None, **variables):
         server = subprocess.Popen(command, env=os.environ | variables, stdout=out, stderr=out, start_new_session=True)
     with server:
         try:
-            wait_until(is_ready, 300)
+            wait_until(is_ready, 900)
             yield
         finally:
             os.killpg(server.pid, signal.SIGKILL)

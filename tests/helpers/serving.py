@@ -30,9 +30,9 @@ class RunningServer:
 
 
 @contextlib.contextmanager
-def start_server(model, out, *flags, key=KEY, stderr=None):
+def start_server(model, out, *flags, key=KEY, stderr=None, program=("-m", "agentrl")):
     """Run agentrl serve for the length of the block."""
-    command = [sys.executable, "-m", "agentrl", "serve", "--model", model, "--out", out, "--port=0", *flags]
+    command = [sys.executable, *program, "serve", "--model", model, "--out", out, "--port=0", *flags]
     env = os.environ | {"AGENTRL_API_KEY": key}
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True, env=env) as process:
         try:
@@ -81,7 +81,7 @@ class HttpClient:
 
     def post(self, route, **body):
         # Not json=, which refuses the NaN that one test sends.
-        return requests.post(self.api_url + route, data=json.dumps(body), headers={"X-API-Key": KEY}, timeout=60)
+        return requests.post(self.api_url + route, data=json.dumps(body), headers={"X-API-Key": KEY}, timeout=300)
 
     def send(self, route, **body):
         """Post with the model's id and the next sequence number, unless `body` has its own."""
@@ -123,7 +123,7 @@ def lossy_proxy(server_url):
         def do_POST(self):
             body = self.rfile.read(int(self.headers.get("content-length", 0)))
             url = server_url + self.path
-            response = requests.request(self.command, url, data=body, headers=dict(self.headers), timeout=60)
+            response = requests.request(self.command, url, data=body, headers=dict(self.headers), timeout=300)
 
             status = response.status_code
             request = ProxiedRequest(self.path, body)
@@ -142,7 +142,10 @@ def lossy_proxy(server_url):
         def log_message(self, *_):
             pass
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
+    class Proxy(http.server.ThreadingHTTPServer):
+        request_queue_size = 1024
+
+    with Proxy(("127.0.0.1", 0), Handler) as proxy:
         threading.Thread(target=proxy.serve_forever, daemon=True).start()
         try:
             yield LossyProxy(f"http://127.0.0.1:{proxy.server_port}", lost)

@@ -45,7 +45,7 @@ def users_router(python, worker_url):
 
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as router:
         try:
-            wait_until(knows_the_worker, 120)
+            wait_until(knows_the_worker)
             yield url
         finally:
             router.kill()

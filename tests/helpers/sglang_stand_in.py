@@ -31,12 +31,14 @@ class StandInServer(ThreadingHTTPServer):
     - `(status, body)`, to answer with as it is,
     - "abort", to report the request as aborted,
     - "drop", to close the connection without an answer,
-    - "hang", to answer late,
+    - "hang", to answer only as the server closes,
     - "uneven", to give a log-prob too few,
     - "restart", to forget its weights and reply.
 
     A test may also replace `answer`.
     """
+
+    request_queue_size = 1024  # past the default of 5, a connection waits a second for the client's next try
 
     def __init__(self, policy):
         super().__init__(("127.0.0.1", 0), StandInHandler)
@@ -85,7 +87,7 @@ class StandInServer(ThreadingHTTPServer):
         if action == "drop":
             return None
         if action == "hang":
-            self.closing.wait(10)
+            self.closing.wait()
         if action == "restart":
             self.forget_weights()
 
@@ -140,6 +142,13 @@ class StandInHandler(BaseHTTPRequestHandler):
 def never_answer(route, body):
     """In place of `StandInServer.answer`, it makes the server look down."""
     return None
+
+
+def let_time_out(engine, index=0):
+    """The clock of one server's client jumps by an hour, so that its requests under way time out."""
+    loop = engine._pool.servers[index].api.client._loop
+    clock = loop.time
+    loop.call_soon_threadsafe(setattr, loop, "time", lambda: clock() + 3600)
 
 
 def skip_backoff(monkeypatch):

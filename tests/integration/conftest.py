@@ -12,6 +12,6 @@ def browser():
 
     path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     require(path, "needs Chromium on the PATH")
-    expect.set_options(timeout=30_000)
+    expect.set_options(timeout=120_000)
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path) as chromium:
         yield chromium

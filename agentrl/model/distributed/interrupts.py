@@ -17,6 +17,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from agentrl.errors import Interrupted
+from agentrl.system.timeouts.ticks import ticks
 
 T = TypeVar("T")
 
@@ -140,7 +141,8 @@ def _handle(number: int, frame: FrameType | None) -> None:
 
 def _remind_if_blocked(request: StopRequest, number: int) -> None:
     """If the loop is held up, as by a long forward pass, the signal strikes wherever the main thread is."""
-    time.sleep(LOOP_SECONDS)
+    for tick in ticks(LOOP_SECONDS):
+        time.sleep(tick)
     if request.exiting:
         return
     request.is_overdue = True

@@ -17,7 +17,7 @@ from agentrl.rollout.chat_api.completion import Prompt, build_prompt, read_answe
 from agentrl.rollout.chat_api.requests import ApiError, ChatRequest, Completion, ContextFull
 from agentrl.rollout.sources import TokenSource
 from agentrl.system.secrets import redacted
-from agentrl.system.timeouts.supervisor import TICKS
+from agentrl.system.timeouts.ticks import TICKS
 
 # An agent that is refused at a limit may still hand in its result. One that goes on asking for this long is stopped.
 INSISTING_SECONDS = 2.0

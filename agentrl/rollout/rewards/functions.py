@@ -12,6 +12,7 @@ from agentrl.episode import Episode
 from agentrl.errors import Failure, InputError, brief, user_traceback
 from agentrl.system.timeouts.faults import CallFault, CallTimeout
 from agentrl.system.timeouts.supervisor import Supervisor
+from agentrl.system.timeouts.ticks import ticks
 
 log = logging.getLogger(__name__)
 
@@ -134,7 +135,9 @@ class FunctionTerm:
             call = asyncio.create_task(score(episode))
             calls.append(call)
             if all_quick:
-                await asyncio.wait([call], timeout=QUICK_SECONDS)
+                for tick in ticks(QUICK_SECONDS):
+                    if not call.done():
+                        await asyncio.wait([call], timeout=tick)
                 all_quick = call.done()
         return await asyncio.gather(*calls)
 

@@ -14,10 +14,10 @@ from agentrl.errors import Interrupted
 from agentrl.system.timeouts.coroutines import WatchedCoroutine, watch_users_tasks
 from agentrl.system.timeouts.faults import Aborted, CallFault, CallTimeout
 from agentrl.system.timeouts.threads import UserThread
+from agentrl.system.timeouts.ticks import ticks
 from agentrl.system.timeouts.watchdog import Watch
 
 GRACE_SECONDS = 1.0  # for a call that was told to stop, to run its `finally` blocks
-TICKS = 10  # into which a wait is divided
 
 
 @dataclass
@@ -175,16 +175,13 @@ class Supervisor:
 
 
 async def _wait(future: asyncio.Future[None], seconds: float, shielded: bool) -> None:
-    """Waits for the future, at most `seconds`. If `shielded`, a cancellation takes effect only afterwards.
-
-    The time is counted in ticks. When other code blocks the loop, however long, this call loses only one of them.
-    """
+    """Waits for the future, at most `seconds`. If `shielded`, a cancellation takes effect only afterwards."""
     cancellation = None
-    for _ in range(TICKS):
+    for tick in ticks(seconds):
         if future.done():
             break
         try:
-            await asyncio.wait([future], timeout=seconds / TICKS)
+            await asyncio.wait([future], timeout=tick)
         except asyncio.CancelledError as error:
             if not shielded:
                 raise

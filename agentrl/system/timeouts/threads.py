@@ -6,7 +6,6 @@ import ctypes
 import queue
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -15,6 +14,7 @@ from typing import Any
 from agentrl.errors import user_place_in_stack
 from agentrl.system.cleanup import at_cleanup
 from agentrl.system.timeouts.faults import Aborted
+from agentrl.system.timeouts.ticks import ticks
 
 JOIN_SECONDS = 1.0  # for all stopped threads to end. One that is stuck in a call into C can't be ended.
 
@@ -80,6 +80,7 @@ def _join_stopped_threads() -> None:
     with _stopped_lock:
         threads = list(_stopped)
         _stopped.clear()
-    deadline = time.monotonic() + JOIN_SECONDS
-    for thread in threads:
-        thread.join(max(0.0, deadline - time.monotonic()))
+    for tick in ticks(JOIN_SECONDS):
+        running = [thread for thread in threads if thread.is_alive()]
+        for thread in running:
+            thread.join(tick / len(running))

@@ -19,6 +19,7 @@ from agentrl.errors import user_place_in_stack
 from agentrl.system.cleanup import at_cleanup
 from agentrl.system.timeouts.faults import Aborted
 from agentrl.system.timeouts.threads import abort_thread
+from agentrl.system.timeouts.ticks import TICKS
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +41,14 @@ class Watch:
     may_block: bool
 
 
-@dataclass(frozen=True)
+@dataclass
 class Stretch:
     """A user's code as it runs on the event loop, from one `await` to the next."""
 
     watch: Watch
     thread_id: int
     began: float
+    watched_seconds: float = 0.0  # without the time for which the whole process stood still
 
     @property
     def seconds(self) -> float:
@@ -54,7 +56,7 @@ class Stretch:
 
     @property
     def is_overdue(self) -> bool:
-        return self.seconds > self.watch.timeout
+        return self.watched_seconds > self.watch.timeout
 
     @property
     def takes_signals(self) -> bool:
@@ -125,8 +127,12 @@ class _Watchdog:
 
     def _keep_watch(self) -> None:
         sightings: dict[str, _Sightings] = {}  # by line
+        polled_at = time.monotonic()
         while not self._stopping.wait(POLL_SECONDS):
+            previous_poll, polled_at = polled_at, time.monotonic()
             for stretch in list(_stretches.values()):
+                tick = max(stretch.watch.timeout / TICKS, POLL_SECONDS)
+                stretch.watched_seconds += min(polled_at - previous_poll, stretch.seconds, tick)
                 if stretch.seconds > SHORT_SECONDS and not stretch.watch.may_block:
                     _count_sighting(stretch, sightings)
                 if stretch.is_overdue:

@@ -18,6 +18,7 @@ from typing import Any
 from agentrl.config.settings import SandboxSettings
 from agentrl.errors import InputError, RunError
 from agentrl.system.processes import kill_tree, require_linux
+from agentrl.system.timeouts.ticks import TICKS
 
 log = logging.getLogger(__name__)
 
@@ -139,13 +140,15 @@ class Guest:
 
     def _wait_for(self, pipe: int, event: int) -> None:
         """Waits until the pipe is ready, and takes the wait from the program's time."""
-        start = time.monotonic()
         with selectors.DefaultSelector() as selector:
             selector.register(pipe, event)
-            ready = self._seconds_left > 0 and selector.select(self._seconds_left)
-        self._seconds_left -= time.monotonic() - start
-        if not ready:
-            raise OverLimit(f"{TOO_SLOW} {self._timeout:g} seconds")
+            while self._seconds_left > 0:
+                start, tick = time.monotonic(), min(self._seconds_left, self._timeout / TICKS)
+                ready = selector.select(tick)
+                self._seconds_left -= min(time.monotonic() - start, tick)
+                if ready:
+                    return
+        raise OverLimit(f"{TOO_SLOW} {self._timeout:g} seconds")
 
 
 @dataclass(frozen=True)

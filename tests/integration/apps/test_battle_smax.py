@@ -33,13 +33,14 @@ IDLE = 'def act(allies, enemies):\n    return ["stop"] * len(allies)'
 def smax():
     is_installed = importlib.util.find_spec("jaxmarl") and shutil.which("bwrap")
     require(is_installed, "needs bubblewrap, and make install EXTRAS=battle")
-    with open_battle(BattleSettings(), lambda: open_sandbox(SandboxSettings(timeout=3))) as tool:
+    with open_battle(BattleSettings(), lambda: open_sandbox(SandboxSettings(timeout=60))) as tool:
         yield tool
 
 
-def fresh(tool, **settings):
+def fresh(tool, seconds=60, **settings):
     """The tool on the same warm worker, with these settings and no cached results."""
-    referee = Referee(BattleSettings(**settings), tool.run._pool, tool.run._simulator_arguments)
+    arguments = tool.run._simulator_arguments | {"sandbox": dataclasses.asdict(SandboxSettings(timeout=seconds))}
+    referee = Referee(BattleSettings(**settings), tool.run._pool, arguments)
     return dataclasses.replace(tool, run=referee)
 
 
@@ -108,7 +109,7 @@ def test_a_bad_script_gains_nothing_and_disturbs_nothing(smax, script, reason):
 
     with readable_file() as file, socket.create_server(("127.0.0.1", 0)) as listener:
         script = script.format(file=str(file), address=listener.getsockname())
-        episode = play_script(fresh(smax, shaping=1.0), script)
+        episode = play_script(fresh(smax, 3 if reason == "over 3 seconds" else 60, shaping=1.0), script)
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()

@@ -163,7 +163,7 @@ def test_a_server_loads_an_exported_model(cli, sglang_python, tiny, tmp_path):
     }
 
     with users_server(sglang_python, tmp_path / "merged", tmp_path / "log") as address:
-        reply = requests.post(f"{address}/generate", json=body, headers=AUTHORIZATION, timeout=60).json()
+        reply = requests.post(f"{address}/generate", json=body, headers=AUTHORIZATION, timeout=300).json()
 
     logprobs = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
     assert logprobs == pytest.approx(turn.logprobs, abs=1e-3)

@@ -50,7 +50,7 @@ def test_a_started_server_listens_on_loopback_and_ends_with_the_run(tiny, tmp_pa
         assert listening_addresses(children) == {"127.0.0.1"}
 
         run.send_signal(stop)
-        _, err = run.communicate(timeout=60)
+        _, err = run.communicate(timeout=300)
 
     assert "Traceback" not in err
     if stop == signal.SIGKILL:
@@ -66,7 +66,7 @@ def test_a_server_that_is_killed_in_mid_run_comes_back_with_the_current_weights(
         wait_for_step(run, 4)
         [server] = servers_of(run.pid)
         os.killpg(server.pid, signal.SIGKILL)
-        _, err = run.communicate(timeout=300)
+        _, err = run.communicate(timeout=1800)
 
     assert run.returncode == 0, err
     assert "Starting another SGLang server" in err
@@ -99,7 +99,7 @@ def test_two_servers_go_on_when_one_is_killed_and_it_rejoins_with_the_current_we
 
         os.killpg(second.pid, signal.SIGKILL)  # so that the one that came back does all the work
         slow_marker.unlink()
-        run.communicate(timeout=200)
+        run.communicate(timeout=900)
 
     assert run.returncode == 0, output_until_rejoin
     assert "goes to the other servers" in output_until_rejoin

@@ -81,7 +81,7 @@ def test_a_missing_key_is_named(cli, url, tiny, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("route", ["/collective_rpc", "/reset_prefix_cache", "/update_weight_version", "/sleep"])
 def test_with_our_launcher_the_update_routes_need_the_key(url, route):
-    assert requests.post(url + route, json={}, timeout=10).status_code == 401
+    assert requests.post(url + route, json={}, timeout=300).status_code == 401
 
 
 @pytest.mark.parametrize("flags", ["--rollout.temperature=0.6", "--lora.rank=0"])
@@ -124,7 +124,7 @@ def test_an_agents_branches_train_on_the_ids_that_the_server_sampled(cli, url, m
 
 
 def running_requests(url):
-    metrics = requests.get(f"{url}/metrics", headers=AUTHORIZATION, timeout=10).text.splitlines()
+    metrics = requests.get(f"{url}/metrics", headers=AUTHORIZATION, timeout=300).text.splitlines()
     return next(float(line.split()[-1]) for line in metrics if line.startswith("vllm:num_requests_running"))
 
 

@@ -160,8 +160,8 @@ def test_an_endless_call_fails_its_episode_and_leaves_no_process():
     scenarios = scenarios_of("base")
     task = next(task for task in tasks_of("bfcl", "all") if "power" in scenarios[task.id].functions)
     children = psutil.Process().children()
-    scripts = [(task, [calling("power", base=9, exponent=exponent)]) for exponent in (999_999_999, 2)]
-    endless, other = play_together("bfcl", scripts, call_seconds=1)
+    endless = play_one("bfcl", task, [calling("power", base=9, exponent=999_999_999)], call_seconds=1)
+    other = play_one("bfcl", task, [calling("power", base=9, exponent=2)], call_seconds=300)
 
     assert (endless.success, endless.state["failure"]) == (False, "timeout")
     assert json.loads(other.messages[-1]["content"]) == {"result": 81}

@@ -15,6 +15,7 @@ from agentrl import Call, Reply
 from agentrl.errors import Failure
 from tests.helpers.episodes import ask
 from tests.helpers.files import ROOT
+from tests.helpers.launching import free_port
 from tests.helpers.other_envs import play_one, play_together, tasks_of, train_one_step
 from tests.helpers.processes import require, wait_until
 from tests.helpers.recipes import refusal_before_loading
@@ -22,11 +23,6 @@ from tests.helpers.recipes import refusal_before_loading
 PYTHON = ROOT / ".venv-openenv/bin/python"
 NO_TELEMETRY = {"GRADIO_ANALYTICS_ENABLED": "False", "HF_HUB_OFFLINE": "1", "FASTMCP_CHECK_FOR_UPDATES": "off"}
 COUNT_TO_FIVE = ask(extra={"reset": {"target": 5}})
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @contextlib.contextmanager
@@ -41,7 +37,7 @@ def serving(script):
 
     with subprocess.Popen([PYTHON, script, "--port", str(port)], env=os.environ | NO_TELEMETRY) as server:
         try:
-            wait_until(is_listening, seconds=180)
+            wait_until(is_listening, seconds=900)
             yield f"http://127.0.0.1:{port}"
         finally:
             server.kill()

@@ -18,7 +18,7 @@ FEW = {"train_tasks": 2, "heldout_tasks": 2}
 @pytest.fixture(scope="module", autouse=True)
 def tools():
     require_package("reasoning_gym")
-    with open_env_tools(parse_config(["--env=reasoning", "--tool.timeout=4"])) as tools:
+    with open_env_tools(parse_config(["--env=reasoning", "--tool.timeout=300"])) as tools:
         yield tools
 
 
@@ -75,10 +75,11 @@ def test_every_scorer_that_evaluates_its_answer_is_guarded():
     assert found == find_environment("reasoning").module.EVALUATING
 
 
-def test_an_answer_that_takes_for_ever_scores_zero(tools):
+def test_an_answer_that_takes_for_ever_scores_zero():
     task = tasks_of("reasoning", "train", generator="countdown", **FEW)[0]
-    episode = play_one("reasoning", task, ["9**9**9"], tools, generator="countdown")
-    assert (episode.reward, episode.state["error"]) == (0, "timed out after 4 seconds")
+    with open_env_tools(parse_config(["--env=reasoning", "--tool.timeout=1"])) as tools:
+        episode = play_one("reasoning", task, ["9**9**9"], tools, generator="countdown")
+    assert (episode.reward, episode.state["error"]) == (0, "timed out after 1 seconds")
 
 
 @pytest.mark.parametrize(

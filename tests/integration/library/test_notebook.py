@@ -46,7 +46,8 @@ def stopping(episode):
     if os.path.exists("run/episodes/train-000002.jsonl") and not os.path.exists("stopped"):
         open("stopped", "w").close()
         os.kill(os.getpid(), signal.SIGINT)
-        time.sleep(2)
+        while True:  # until the run stops it
+            time.sleep(0.05)
 
 keywords = toy_keywords({model!r}, "run", reward={{"functions": [stopping]}})
 {call}(**keywords)

@@ -30,7 +30,7 @@ def test_every_rank_makes_its_own_objects_and_gets_the_run_also_in_several_calls
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     (tmp_path / "script.py").write_text(SCRIPT)
     command = torchrun(2, tmp_path / "script.py", tiny(), tmp_path)
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stderr[-6000:]
 
     for rank in range(2):

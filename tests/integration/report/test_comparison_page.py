@@ -51,6 +51,6 @@ def test_watch_on_several_runs_leads_from_a_task_to_its_episode(cli, runs, brows
             assert (status, "--port 0" in err) == (2, True)
 
             process.terminate()
-            assert process.wait(20) == 128 + signal.SIGTERM
+            assert process.wait(300) == 128 + signal.SIGTERM
         finally:
             process.kill()

@@ -10,6 +10,7 @@ import pytest
 
 from agentrl import Call, run_calls
 from agentrl.errors import InputError, RunError
+from tests.helpers.launching import free_port
 from tests.helpers.processes import alive, wait_until
 from tests.helpers.tooling import call_tool, open_plugin
 
@@ -46,11 +47,6 @@ else:
 '''
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 def is_listening(port):
     try:
         with socket.create_connection(("127.0.0.1", port)):
@@ -76,12 +72,12 @@ def test_a_stdio_server_is_started_replaced_after_a_fault_and_ended(tmp_path, mo
 
         pid_file = tmp_path / "pid"
         assert "timed out" in call_tool(tools, "unruly", how="spin", file=str(pid_file))["error"]
-        wait_until(lambda: not alive(int(pid_file.read_text())), 5)
+        wait_until(lambda: not alive(int(pid_file.read_text())))
 
         assert call_tool(tools, "unruly", how="crash") == {"error": "the tool crashed"}
         last_pid = int(call_tool(tools, "unruly", how="pid"))
 
-    wait_until(lambda: not alive(last_pid), 5)
+    wait_until(lambda: not alive(last_pid))
 
 
 def test_a_call_to_an_http_server_is_cancelled_when_it_times_out_and_other_calls_go_on(tmp_path):
@@ -97,7 +93,7 @@ def test_a_call_to_an_http_server_is_cancelled_when_it_times_out_and_other_calls
             with open_plugin(url, timeout=2, workers=2) as tools:
                 messages = asyncio.run(run_calls(calls, tools))
                 assert [message["content"] for message in messages] == ['{"error": "timed out after 2 seconds"}', "5"]
-                wait_until(cancelled_file.exists, 5)
+                wait_until(cancelled_file.exists)
 
                 assert list(call_tool(tools, "unruly", how="flood")) == ["error"]
                 assert call_tool(tools, "add", a=1, b=1) == "2"

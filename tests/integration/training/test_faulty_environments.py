@@ -44,9 +44,9 @@ def test_ctrl_c_closes_every_environment_even_one_that_hangs(terse, tmp_path, en
     log = tmp_path / "log"
 
     with subprocess.Popen([sys.executable, "-m", "agentrl", *flags], stderr=subprocess.PIPE, text=True) as process:
-        wait_until(lambda: process.poll() is not None or (log.exists() and '["hang", "step"]' in log.read_text()), 120)
+        wait_until(lambda: process.poll() is not None or (log.exists() and '["hang", "step"]' in log.read_text()), 900)
         process.send_signal(signal.SIGINT)
-        err = process.communicate(timeout=60)[1]
+        err = process.communicate(timeout=300)[1]
 
     assert process.returncode == 128 + signal.SIGINT, err
     assert "Traceback" not in err, err

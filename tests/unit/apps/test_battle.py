@@ -26,8 +26,8 @@ with pathlib.Path(sys.argv[1]).open("a") as log:
     print(json.dumps(request), file=log)
 print("starting the game")
 if request["script"] == "hang":
-    pathlib.Path(sys.argv[1] + ".pid").write_text(str(subprocess.Popen(["sleep", "99"]).pid))
-    time.sleep(99)
+    pathlib.Path(sys.argv[1] + ".pid").write_text(str(subprocess.Popen(["sleep", "999"]).pid))
+    time.sleep(999)
 sys.exit("no licence") if request["script"] == "exit" else print(request["script"])
 """
 
@@ -148,7 +148,7 @@ def test_a_script_that_ran_out_of_time_gets_another_chance(tmp_path):
     ],
 )
 def test_a_failure_of_the_simulator_drops_the_episode(tmp_path, caplog, script, message):
-    with custom_simulator(tmp_path, timeout=3) as tool:
+    with custom_simulator(tmp_path, timeout=3 if script == "hang" else 120) as tool:
         runner = battle_runner(tool)
         engine = Script(runner.chat, [code_block(script), code_block('{"win_rate": 0.5}')])
         [group] = asyncio.run(runner.sample(engine, [battle_task()], 2, "seed"))
@@ -157,7 +157,7 @@ def test_a_failure_of_the_simulator_drops_the_episode(tmp_path, caplog, script, 
     assert message in caplog.text
     if script == "hang":
         child_pid = int((tmp_path / "asked.pid").read_text())
-        wait_until(lambda: not alive(child_pid), 10)
+        wait_until(lambda: not alive(child_pid))
 
 
 @pytest.mark.parametrize(

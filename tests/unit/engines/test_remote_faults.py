@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -13,12 +14,18 @@ from tests.helpers.episodes import ask, call, make_runner
 from tests.helpers.files import shared
 from tests.helpers.models import VOCAB, make_policy, plain_model
 from tests.helpers.processes import wait_until
-from tests.helpers.sglang_stand_in import engine_on, never_answer, running_stand_in, skip_backoff
+from tests.helpers.sglang_stand_in import engine_on, let_time_out, never_answer, running_stand_in, skip_backoff
 
 
 @pytest.fixture
 def policy(tiny):
     return make_policy(tiny())
+
+
+@pytest.fixture(autouse=True)
+def generous_limits(monkeypatch):
+    monkeypatch.setattr("agentrl.engines.sglang.api.ABORT_SECONDS", 300)
+    monkeypatch.setattr("agentrl.engines.remote.transport.KEEPALIVE_SECONDS", 300)
 
 
 @pytest.fixture
@@ -42,8 +49,12 @@ def generate(engine, ids=(5, 6)):
 def test_a_failed_request_is_tried_again_from_a_clean_start(server, connect, fault):
     server.script = [fault, [8, 2]]
 
-    with connect(timeout=1) as engine:
-        turn = generate(engine)
+    with connect() as engine, ThreadPoolExecutor(1) as thread:
+        reply = thread.submit(generate, engine)
+        if fault == "hang":
+            wait_until(lambda: fault not in server.script)
+            let_time_out(engine)
+        turn = reply.result()
 
     assert turn.output_ids == (8, 2)
     assert turn.logprobs == (-0.5, -0.5)

@@ -9,7 +9,7 @@ from agentrl.engines.engine import SamplingParams
 from agentrl.errors import RunError
 from tests.helpers.episodes import ask, make_runner
 from tests.helpers.models import make_policy
-from tests.helpers.sglang_stand_in import engine_on, never_answer, running_stand_in, skip_backoff
+from tests.helpers.sglang_stand_in import engine_on, let_time_out, never_answer, running_stand_in, skip_backoff
 
 REPLIES = [[7, 2], [8, 9, 2]] * 200
 
@@ -49,9 +49,13 @@ def test_a_lost_servers_work_moves_and_it_rejoins_only_with_the_current_weights(
     real_answer = first.answer
 
     def stay_silent(route, body):
-        first.closing.wait(2)
+        if route != "/generate":
+            return real_answer(route, body)
+        waiting.wait()
+        first.closing.wait()
 
-    with engine_on(servers, policy, tmp_path, retries=0, timeout=1) as engine:
+    with engine_on(servers, policy, tmp_path, retries=0) as engine:
+        waiting = threading.Barrier(6, action=lambda: let_time_out(engine))  # once all its requests have arrived
         first.answer = stay_silent if fault == "silent" else never_answer
         assert [len(group) for group in sample_groups(engine)] == [3] * 4
 
@@ -80,13 +84,13 @@ def test_new_weights_wait_for_the_replies_under_way(servers, policy, tmp_path):
     def hold_replies(route, body):
         if route == "/generate":
             request_arrived.set()
-            may_reply.wait(20)
+            may_reply.wait(300)
         return real_answer(route, body)
 
     async def update_between_two_requests(engine):
         sampling = SamplingParams(1.0, 9, frozenset([2]))
         early = asyncio.create_task(engine.generate((5,), sampling))
-        await asyncio.to_thread(request_arrived.wait, 20)
+        await asyncio.to_thread(request_arrived.wait, 300)
 
         update = asyncio.create_task(engine.update_weights(policy, 1))
         late = asyncio.create_task(engine.generate((5,), sampling))

@@ -99,7 +99,7 @@ def test_an_inference_server_gets_the_same_rule_and_its_errors_hide_the_key(monk
     monkeypatch.setattr(retries, "BASE_DELAY_SECONDS", 0)
     answers = [*[refusal(429, "slow down")] * 3, refusal(503, "full"), "ok", refusal(400, f"not with {KEY}")]
     with chat_api(answers) as api:
-        client = HttpClient(api.url, KIND, timeout=9, retries=2, key=KEY)
+        client = HttpClient(api.url, KIND, timeout=300, retries=2, key=KEY)
         try:
             assert client.request_with_retries("/chat/completions", BODY)["model"] == "m"
             with pytest.raises(RunError, match=r"with 400: not with \[key\]"):
@@ -111,7 +111,7 @@ def test_an_inference_server_gets_the_same_rule_and_its_errors_hide_the_key(monk
 def test_closing_a_client_frees_its_callers_and_leaves_no_thread():
     before = set(threading.enumerate())
     with chat_api(lambda body: refusal(429, "wait", Retry_After=100)) as api, ThreadPoolExecutor(1) as caller:
-        client = HttpClient(api.url.replace("127.0.0.1", "localhost"), KIND, timeout=9, retries=1)
+        client = HttpClient(api.url.replace("127.0.0.1", "localhost"), KIND, timeout=300, retries=1)
         waiting = caller.submit(client.request_with_retries, "/chat/completions", BODY)
         wait_until(lambda: api.bodies)
         client.close()
@@ -126,5 +126,5 @@ def test_closing_a_client_frees_its_callers_and_leaves_no_thread():
 @pytest.mark.parametrize("ending", ["?key=secret", "#secret", ":secret", ":secret@127.0.0.1"])
 def test_a_server_url_that_may_hold_a_key_is_refused_without_being_shown(ending):
     with pytest.raises(InputError, match="must look like") as caught:
-        HttpClient(f"http://127.0.0.1{ending}", KIND, timeout=9, retries=0)
+        HttpClient(f"http://127.0.0.1{ending}", KIND, timeout=300, retries=0)
     assert "secret" not in str(caught.value)

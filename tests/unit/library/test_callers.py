@@ -64,12 +64,12 @@ def test_a_cancelled_run_is_saved_and_resumes_to_the_same_end(tiny, tmp_path, pl
         async def reset(self, task):
             if (tmp_path / "run/episodes/train-000002.jsonl").exists():
                 has_stopped.set()
-                await asyncio.sleep(60)
+                await asyncio.sleep(600)
             return await super().reset(task)
 
     async def main():
         training = asyncio.create_task(agentrl.train_async(**toy_keywords(tiny(), tmp_path / "run", env=Stalling)))
-        assert await asyncio.to_thread(has_stopped.wait, 120)
+        assert await asyncio.to_thread(has_stopped.wait, 600)
         training.cancel()
         with pytest.raises(asyncio.CancelledError):
             await training
@@ -109,7 +109,9 @@ import gc, json, logging, os, pathlib, random, signal, sys, threading
 import numpy, psutil, torch, transformers, peft
 import agentrl
 import agentrl.library
+from agentrl.model.distributed import interrupts as stops
 from tests.helpers.library import toy_keywords
+from tests.helpers.processes import wait_until
 
 LOGGERS = [logging.getLogger(name) for name in ("", "agentrl", "asyncio")]
 
@@ -140,7 +142,7 @@ for number in (signal.SIGINT, signal.SIGTERM):
         calls.append(1)
         if len(calls) == 2:
             os.kill(os.getpid(), number)
-            threading.Event().wait(1)
+            wait_until(stops.requested)
         return -inputs.advantages * inputs.logprobs
     try:
         agentrl.train(**toy_keywords(model, folder / number.name, loss={"name": interrupts}, steps=50))

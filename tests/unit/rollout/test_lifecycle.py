@@ -13,6 +13,7 @@ from agentrl.config.settings import RewardSettings
 from agentrl.errors import InputError, RunError
 from agentrl.rollout.tool_errors import tool_error_rate
 from tests.helpers.episodes import Script, ask, call, make_runner, play
+from tests.helpers.processes import wait_until
 
 
 def tasks(*names):
@@ -27,12 +28,15 @@ def tracked(events):
     """An environment that fails as its task's id says, such as "step hangs"."""
 
     class Tracked(Environment):
+        is_hanging = False
+
         async def strike(self, place):
             if self.task.id == f"{place} raises":
                 raise KeyError("broken")
             if self.task.id == f"{place} exits":
                 sys.exit(0)
             if self.task.id == f"{place} hangs":
+                self.is_hanging = True
                 await asyncio.Event().wait()
 
         async def reset(self, task):
@@ -57,6 +61,10 @@ def tracked(events):
     return Tracked
 
 
+def limit_for(fault):
+    return 0.5 if fault == "hangs" else 300
+
+
 def assert_closed_once(events):
     opened = [env for event, env in events if event == "open"]
     assert opened
@@ -70,7 +78,7 @@ def assert_closed_once(events):
 )
 def test_a_fault_drops_one_episode_and_all_are_closed(caplog, place, fault, reason, tries):
     events = []
-    groups = sample(make_runner(env=tracked(events), timeout=0.3), ["a", f"{place} {fault}", "b"])
+    groups = sample(make_runner(env=tracked(events), timeout=limit_for(fault)), ["a", f"{place} {fault}", "b"])
 
     assert [[episode.success for episode in group] for group in groups] == [[True], [], [True]]
     [warning] = [message for message in caplog.messages if message.startswith("Dropped 1 of 3 episodes")]
@@ -84,7 +92,7 @@ def test_a_fault_drops_one_episode_and_all_are_closed(caplog, place, fault, reas
 @pytest.mark.parametrize("fault", ["raises", "exits", "hangs"])
 def test_a_fault_in_close_is_told_and_keeps_the_episode(caplog, fault):
     events = []
-    [[episode]] = sample(make_runner(env=tracked(events), timeout=0.3), [f"close {fault}"])
+    [[episode]] = sample(make_runner(env=tracked(events), timeout=limit_for(fault)), [f"close {fault}"])
 
     assert episode.success
     assert "An environment failed to close" in caplog.text
@@ -107,9 +115,12 @@ def test_a_cancelled_batch_closes_every_environment():
 
     async def main():
         engine = Script(runner.chat, itertools.repeat("Hi."))
-        await asyncio.wait_for(runner.sample(engine, tasks("reset hangs", "step hangs"), 3, "seed"), 0.2)
+        batch = asyncio.create_task(runner.sample(engine, tasks("reset hangs", "step hangs"), 3, "seed"))
+        await asyncio.to_thread(wait_until, lambda: sum(env.is_hanging for _, env in events) == 6)
+        batch.cancel()
+        await batch
 
-    with pytest.raises(TimeoutError):
+    with pytest.raises(asyncio.CancelledError):
         asyncio.run(main())
     assert len(events) == 12
     assert_closed_once(events)
@@ -125,7 +136,7 @@ def test_concurrency_bounds_the_open_environments():
 
 def test_the_trial_before_a_run_refuses_only_a_task_that_always_raises(caplog):
     events = []
-    runner = make_runner(env=tracked(events), timeout=0.3)
+    runner = make_runner(env=tracked(events), timeout=limit_for("hangs"))
 
     asyncio.run(runner.check(tasks("a", "b", "reset hangs", "reset exits")))
     assert "2 of 4 tasks failed to start" in caplog.text
@@ -170,7 +181,7 @@ def test_a_connection_is_used_and_closed_on_the_thread_that_opened_it(caplog, en
 
 
 def test_sync_steps_run_side_by_side():
-    everyone = threading.Barrier(4, timeout=20)
+    everyone = threading.Barrier(4, timeout=120)
 
     class Meeting(SyncDatabase):
         def step(self, reply):

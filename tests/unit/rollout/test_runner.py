@@ -78,7 +78,7 @@ def test_no_episode_waits_for_anothers_tool():
     released = asyncio.Event()
 
     async def wait(arguments):
-        await asyncio.wait_for(released.wait(), 10)
+        await asyncio.wait_for(released.wait(), 120)
         return "released"
 
     runner = make_runner([Tool("wait", "", {}, wait), tool(1), tool(lambda _: released.set(), "release")])

@@ -28,6 +28,12 @@ async def use_all_that_is_shared(text):
     supervisor.stop()
 
 
+def assert_nothing_is_left(before):
+    """A thread or a process of an earlier test may have ended meanwhile."""
+    threads, children, handlers = traces()
+    assert (threads - before[0], children - before[1], handlers) == (set(), set(), before[2])
+
+
 @pytest.fixture
 def before():
     with cleaning_up():  # of what earlier tests have started
@@ -40,7 +46,7 @@ def test_two_runs_in_turn_leave_no_thread_process_handler_or_task_factory(before
     async def run(text):
         with cleaning_up():
             await use_all_that_is_shared(text)
-            assert len(psutil.Process().children()) == len(before[1]) + 1
+            assert len(traces()[1] - before[1]) == 1
         assert asyncio.get_running_loop().get_task_factory() is None
 
     for text in (f"a{on_main_thread}", f"again{on_main_thread}"):
@@ -49,7 +55,7 @@ def test_two_runs_in_turn_leave_no_thread_process_handler_or_task_factory(before
         else:
             with ThreadPoolExecutor(1) as thread:
                 thread.submit(asyncio.run, run(text)).result()
-        assert traces() == before
+        assert_nothing_is_left(before)
 
 
 def test_a_run_that_ends_takes_nothing_from_one_on_another_thread(before):
@@ -58,15 +64,15 @@ def test_a_run_that_ends_takes_nothing_from_one_on_another_thread(before):
     def longer_run():
         with cleaning_up():
             has_begun.set()
-            may_end.wait(60)
+            may_end.wait(300)
 
     with ThreadPoolExecutor(1) as thread:
         thread.submit(longer_run)
-        has_begun.wait(60)
+        has_begun.wait(300)
         with cleaning_up(), cleaning_up():
             asyncio.run(use_all_that_is_shared("an overlap"))
         children = traces()[1]
         may_end.set()
 
-    assert len(children) == len(before[1]) + 1
-    assert traces() == before
+    assert len(children - before[1]) == 1
+    assert_nothing_is_left(before)

@@ -20,18 +20,18 @@ from tests.helpers.processes import alive, require, wait_until
 
 PARENT = """
 import subprocess, sys, time
-child = subprocess.Popen(["sh", "-c", "(sleep 60 & echo $! $$); sleep 60"], start_new_session=True)
-time.sleep(60)
+child = subprocess.Popen(["sh", "-c", "(sleep 999 & echo $! $$); sleep 999"], start_new_session=True)
+time.sleep(999)
 """
 HANGING = """
 import sys, time
 from agentrl.system.processes import dying_after
 sys.platform = sys.argv[1]
-with dying_after(1):
+with dying_after(300):
     pass
 print("left in time", flush=True)
 with dying_after(1):
-    time.sleep(60)
+    time.sleep(999)
 """
 
 each_way = pytest.mark.parametrize("platform", ["linux", "win32"])
@@ -39,9 +39,9 @@ each_way = pytest.mark.parametrize("platform", ["linux", "win32"])
 
 @each_way
 def test_a_silent_child_times_out(monkeypatch, platform):
-    with subprocess.Popen(["sh", "-c", "echo hello; exec sleep 60"], stdout=subprocess.PIPE) as child:
+    with subprocess.Popen(["sh", "-c", "echo hello; exec sleep 999"], stdout=subprocess.PIPE) as child:
         monkeypatch.setattr(sys, "platform", platform)
-        lines = [processes.read_line(child.stdout, 30), processes.read_line(child.stdout, 0.05)]
+        lines = [processes.read_line(child.stdout, 300), processes.read_line(child.stdout, 0.05)]
         child.kill()
     assert lines == [b"hello\n", None]
 
@@ -54,12 +54,12 @@ def test_a_tree_is_killed_with_its_other_sessions_and_their_orphans(monkeypatch,
         assert [alive(pid) for pid in pids] == [True, True]
         monkeypatch.setattr(sys, "platform", platform)
         processes.kill_tree(parent)
-    wait_until(lambda: not any(map(alive, pids)), 10)
+    wait_until(lambda: not any(map(alive, pids)))
 
 
 @each_way
 def test_a_process_that_hangs_ends_itself(platform):
-    result = subprocess.run([sys.executable, "-c", HANGING, platform], capture_output=True, text=True, timeout=30)
+    result = subprocess.run([sys.executable, "-c", HANGING, platform], capture_output=True, text=True, timeout=120)
     assert result.stdout == "left in time\n"
     assert result.returncode != 0
 

@@ -35,7 +35,8 @@ def test_a_function_that_hangs_or_exits_costs_only_its_call():
     def leave() -> None:
         raise SystemExit(3)
 
-    hung, left = results([Call("hang", {}), Call("leave", {})], as_tools([hang, leave], ToolSettings(timeout=0.5)))
+    tools = as_tools([hang], ToolSettings(timeout=0.5)) + as_tools([leave], ToolSettings(timeout=300))
+    hung, left = results([Call("hang", {}), Call("leave", {})], tools)
     assert hung == '{"error": "timed out after 0.5 seconds"}'
     assert "sys.exit(3)" in left
 

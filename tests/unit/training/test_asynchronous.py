@@ -147,7 +147,7 @@ def test_the_next_batch_is_sampled_while_the_update_runs(cli, flags, server, tmp
 
     def learn_once_the_next_batch_is_sampled(trainer, batch, step):
         expected = EPISODES_PER_STEP * min(step + 1, STEPS)
-        wait_until(lambda: len(server.sampled_prompts()) == expected, 20)
+        wait_until(lambda: len(server.sampled_prompts()) == expected)
         return real_learn(trainer, batch, step)
 
     monkeypatch.setattr(Trainer, "learn", learn_once_the_next_batch_is_sampled)

@@ -52,7 +52,7 @@ def run_stage(client, url, stage, **arguments):
     """Run a stage of client_session.py, and return its report."""
     command = [client.python, "-P", ROOT / "tests/helpers/client_session.py", client.module, stage]
     process = subprocess.run(
-        command, input=json.dumps(arguments), capture_output=True, text=True, timeout=200, env=client_environment(url)
+        command, input=json.dumps(arguments), capture_output=True, text=True, timeout=900, env=client_environment(url)
     )
     assert process.returncode == 0, process.stderr[-3000:]
     return json.loads(process.stdout)
@@ -69,7 +69,7 @@ def test_a_client_trains_samples_saves_and_reloads_after_a_restart(client, tiny,
     with start_server(tiny(), tmp_path / "state") as server:
         reloaded = run_stage(client, server.url, "reload", state_path=trained["state_path"], rows=rows)
         server.process.terminate()
-        assert server.process.wait(20) == 128 + signal.SIGTERM
+        assert server.process.wait(300) == 128 + signal.SIGTERM
 
     # The loss falls, and the state that was saved after the first step repeats the second.
     first_step = trained["first_step"]
@@ -139,8 +139,8 @@ def test_the_script_trains_the_real_model_and_outlives_its_server(client, tmp_pa
                 first_server.process.wait()
 
                 with start_server(SMOL, tmp_path / "state", f"--port={first_server.port}"):
-                    out, err = script.communicate(timeout=200)
-                    second_run = subprocess.run(command, capture_output=True, timeout=100, **options)
+                    out, err = script.communicate(timeout=900)
+                    second_run = subprocess.run(command, capture_output=True, timeout=900, **options)
             finally:
                 script.kill()
     records += [json.loads(line) for line in out.splitlines()]

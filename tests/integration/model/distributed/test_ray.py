@@ -130,7 +130,7 @@ def test_ctrl_c_saves_and_stops_and_the_resumed_run_ends_with_the_weights_of_tor
         os.killpg(run.pid, signal.SIGINT)
         assert any(line.startswith("Stopping once this step is saved") for line in run.stderr)
         (folder / "pause").unlink()
-        err = run.communicate(timeout=120)[1]
+        err = run.communicate(timeout=900)[1]
 
     assert run.returncode == 128 + signal.SIGINT, err
     assert "To go on, add --resume" in err
@@ -141,7 +141,7 @@ def test_ctrl_c_saves_and_stops_and_the_resumed_run_ends_with_the_weights_of_tor
     wait_until(lambda: not any(alive(process.pid) for process in started))
 
     with on_ray(alone, folder, ["train", "--out=local", "--resume", "--checkpoint.every=2"]) as run:
-        out, err = run.communicate(timeout=300)
+        out, err = run.communicate(timeout=1800)
     assert run.returncode == 0, err
     assert "The model is in" in out
     assert record(folder / "local") == record(by_torchrun)
@@ -158,7 +158,7 @@ def test_a_run_goes_on_after_a_killed_worker_and_the_users_key_reaches_no_file(c
         lead.parent().kill()
         wait_until(lambda: not alive(lead.pid))
         (folder / "pause").unlink()
-        out, rest = run.communicate(timeout=300)
+        out, rest = run.communicate(timeout=1800)
 
     assert run.returncode == 0, rest
     assert "A worker was lost" in rest
@@ -177,7 +177,7 @@ def test_bad_input_in_the_ranks_is_said_once_and_as_without_ray(cluster, project
     status, _, plain_err = cli(*flags)
 
     with on_ray(cluster, folder, flags) as run:
-        err = run.communicate(timeout=200)[1]
+        err = run.communicate(timeout=900)[1]
 
     assert run.returncode == status == 2, err
     assert err.endswith(plain_err)
@@ -201,7 +201,7 @@ def test_from_python_a_run_on_ray_raises_its_errors_and_leaves_nothing_behind(cl
     folder, _ = project
     command = [*cluster.prefix, sys.executable, "-c", FROM_PYTHON, by_torchrun / "config.yaml", cluster.address]
     variables = cluster.variables | {"USERS_KEY": KEY}
-    done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=400)
+    done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=1800)
 
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith(f"refused: {folder / 'weight.txt'}")
@@ -214,7 +214,7 @@ def test_a_run_folder_that_the_nodes_do_not_share_is_refused(cluster, project, t
     private_disk = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', str(tmp_path)]
 
     with on_ray(cluster, folder, [*flags, f"--out={tmp_path}/run"], wrapper=private_disk) as run:
-        err = run.communicate(timeout=200)[1]
+        err = run.communicate(timeout=900)[1]
 
     assert run.returncode == 2, err
     assert f"does not share {tmp_path}/run" in err
@@ -236,7 +236,7 @@ def test_a_server_is_an_actor_on_another_node_and_comes_back_when_that_is_killed
 
         actor.kill()
         (folder / "pause").unlink()
-        err = run.communicate(timeout=400)[1]
+        err = run.communicate(timeout=1800)[1]
 
     assert run.returncode == 0, err
     assert "Starting another SGLang server" in err

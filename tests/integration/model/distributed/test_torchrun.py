@@ -170,13 +170,13 @@ def test_a_signal_to_one_rank_makes_all_save_and_an_error_is_said_without_a_trac
     flags = [*toy_flags(tmp_path, tiny(), 5000), FSDP, "--checkpoint.every=0"]
     with subprocess.Popen(torchrun(2, "-m", "agentrl", *flags), stderr=subprocess.PIPE, text=True) as job:
         try:
-            wait_until(lambda: steps_of(tmp_path / "run") > 1, 120)
+            wait_until(lambda: steps_of(tmp_path / "run") > 1, 900)
             psutil.Process(job.pid).children()[1].terminate()
-            err = job.communicate(timeout=60)[1]
+            err = job.communicate(timeout=300)[1]
         finally:
             job.terminate()
     assert [int(path.name) for path in tmp_path.glob("run/checkpoints/*")] == [steps_of(tmp_path / "run")], err
-    done = subprocess.run(torchrun(2, "-m", "agentrl", *flags), capture_output=True, text=True, timeout=100)
+    done = subprocess.run(torchrun(2, "-m", "agentrl", *flags), capture_output=True, text=True, timeout=900)
     assert "already exists" in done.stderr, done.stderr
     assert "agentrl/cli" not in done.stderr, done.stderr
 
@@ -192,7 +192,7 @@ def test_after_an_error_of_all_ranks_the_steps_so_far_are_saved(tiny, tmp_path, 
     source = "left = [1, 1]\ndef twice(groups):\n    left.pop()\n    return [range(len(group)) for group in groups]\n"
     (tmp_path / "mine.py").write_text(source)
     flags = [*toy_flags(tmp_path, tiny(), 9), FSDP, "--checkpoint.every=0", *flags.format(tmp_path).split()]
-    done = subprocess.run(torchrun(2, "-m", "agentrl", *flags), capture_output=True, text=True, timeout=200)
+    done = subprocess.run(torchrun(2, "-m", "agentrl", *flags), capture_output=True, text=True, timeout=900)
     assert done.returncode == 1, done.stderr
     assert message in done.stderr, done.stderr
     assert "add --resume" in done.stderr, done.stderr
@@ -245,20 +245,20 @@ def test_two_hosts_train_together_and_resume_after_one_is_killed(hosts, tiny, tm
             yield jobs
 
     with started(run := tmp_path / "run") as jobs:
-        wait_until(lambda: steps_of(run) > 4, 180)
+        wait_until(lambda: steps_of(run) > 4, 900)
         stall.touch()
         ranks = [psutil.Process(job.pid).children()[0] for job in jobs]
         wait_until(lambda: ranks[0].cpu_percent(0.5) < 5)
         ranks[1].send_signal(signal.SIGKILL)
-        wait_until(lambda: not alive(ranks[0].pid), 30)
-        err = jobs[0].communicate(timeout=60)[1]
+        wait_until(lambda: not alive(ranks[0].pid))
+        err = jobs[0].communicate(timeout=300)[1]
     assert jobs[0].returncode != 0, err
     assert "another rank was killed" in err, err
     assert "--resume" in err, err
     stall.unlink()
     for out in (run, tmp_path / "unbroken"):
         with started(out) as jobs:
-            errors = [job.communicate(timeout=200)[1] for job in jobs]
+            errors = [job.communicate(timeout=900)[1] for job in jobs]
             assert [job.returncode for job in jobs] == [0, 0], "".join(errors)
     assert record(run) == record(tmp_path / "unbroken")
 

@@ -55,4 +55,5 @@ def test_the_time_limit_holds_off_the_main_thread_and_the_next_reply_is_judged(m
     monkeypatch.setattr(expressions, "_math_verify", TimeLimited("agentrl.rollout.rewards.math_worker", cpu_seconds=1))
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(states_answers, r"\boxed{9^{9^{9^{9}}} + 1}", ["7"]).result() == [False]
+        monkeypatch.setattr(expressions._math_verify, "_cpu_seconds", 60)
         assert thread.submit(states_answers, r"\boxed{\sqrt{49}}", ["7"]).result() == [True]

@@ -31,7 +31,7 @@ def bubblewrap():
 def python_tool(**settings):
     """Gives a function that runs code and returns the tool's result. No process may be left afterwards."""
     before = set(psutil.Process().children(recursive=True))
-    with open_python(open_sandbox(SandboxSettings(**settings)), 2) as tool:
+    with open_python(open_sandbox(SandboxSettings(**{"timeout": 60} | settings)), 2) as tool:
         yield lambda code: asyncio.run(tool.run({"code": code}))
     assert set(psutil.Process().children(recursive=True)) <= before
 
@@ -55,7 +55,7 @@ def python_tool(**settings):
     ],
 )
 def test_a_call_returns_its_output_or_error_and_the_next_call_works(code, result):
-    with python_tool(timeout=2) as run:
+    with python_tool(timeout=2 if "ran for over" in result.get("error", "") else 60) as run:
         assert run(code) == result
         assert run("1 + 1") == {"output": "2"}
 
@@ -95,7 +95,7 @@ def test_processes_are_counted_and_none_outlives_the_call(processes):
         assert "BlockingIOError" in result["error"]
 
     memory_limit = f'"AS": {333 * 2**20}'  # it tells this test's sandboxes from any others
-    wait_until(lambda: not any_process_has(memory_limit), 10)
+    wait_until(lambda: not any_process_has(memory_limit), 60)
 
 
 def test_files_network_and_environment_are_out_of_reach(monkeypatch):
@@ -135,7 +135,7 @@ def test_a_killed_run_takes_its_sandbox_with_it():
         wait_until(lambda: len(descendants_with(cpu_limit, run.pid)) == 3)  # two of bubblewrap, and Python
         processes = descendants_with(cpu_limit, run.pid)
         run.kill()
-    wait_until(lambda: not any(alive(process.pid) for process in processes), 10)
+    wait_until(lambda: not any(alive(process.pid) for process in processes), 60)
 
 
 @pytest.mark.parametrize(

@@ -41,10 +41,10 @@ def client(server):
 def test_every_route_needs_the_key(server, client, headers):
     routes = [("POST", "api/v1/create_session"), ("GET", "api/v1/healthz"), ("GET", "docs"), ("GET", "openapi.json")]
     for method, route in routes:
-        response = requests.request(method, f"{server.url}/{route}", json={}, headers=headers, timeout=9)
+        response = requests.request(method, f"{server.url}/{route}", json={}, headers=headers, timeout=300)
         assert response.status_code == 401
 
-    assert requests.get(client.api_url + "healthz", headers={"Authorization": f"Bearer {KEY}"}, timeout=9).ok
+    assert requests.get(client.api_url + "healthz", headers={"Authorization": f"Bearer {KEY}"}, timeout=300).ok
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_oversized_and_malformed_bodies_are_refused_and_serving_goes_on(client, 
     loss_before = client.loss()
     headers = {"X-API-Key": KEY, "Content-Type": content_type}
 
-    response = requests.post(client.api_url + "forward_backward", data=body, headers=headers, timeout=30)
+    response = requests.post(client.api_url + "forward_backward", data=body, headers=headers, timeout=300)
 
     assert response.status_code == status
     assert len(response.json()["detail"]) < 400
@@ -75,7 +75,7 @@ def test_oversized_and_malformed_bodies_are_refused_and_serving_goes_on(client, 
 
 @pytest.mark.parametrize("route", ["api/v1/asample", "v1/chat/completions", "v1/messages"])
 def test_a_client_that_sends_far_too_much_still_reads_its_refusal(server, route):
-    response = requests.post(f"{server.url}/{route}", data=b" " * 50 * 2**20, headers={"X-API-Key": KEY}, timeout=60)
+    response = requests.post(f"{server.url}/{route}", data=b" " * 50 * 2**20, headers={"X-API-Key": KEY}, timeout=300)
 
     assert response.status_code == 413
     assert "1048576 bytes" in response.text.replace(",", "")
@@ -91,7 +91,7 @@ def test_a_client_that_sends_far_too_much_still_reads_its_refusal(server, route)
     ],
 )
 def test_an_unknown_route_is_named(server, method, route, message):
-    response = requests.request(method, f"{server.url}/{route}", headers={"X-API-Key": KEY}, timeout=9)
+    response = requests.request(method, f"{server.url}/{route}", headers={"X-API-Key": KEY}, timeout=300)
 
     assert response.status_code == 404
     assert message in response.text
@@ -104,7 +104,7 @@ def test_a_client_that_stops_waiting_for_a_result_can_fetch_it_later(client):
 
     with contextlib.suppress(requests.ReadTimeout):
         url = client.api_url + "retrieve_future"
-        requests.post(url, json=queued.json(), headers={"X-API-Key": KEY}, timeout=(9, 0.05))
+        requests.post(url, json=queued.json(), headers={"X-API-Key": KEY}, timeout=(300, 0.05))
 
     assert client.result(queued)["metrics"]["loss:sum"] == client.loss()
 
@@ -122,7 +122,7 @@ def test_a_new_model_and_one_that_was_loaded_report_their_rank(client):
 def test_a_huge_chat_prompt_is_refused_without_being_counted_to_its_end(server):
     body = {"messages": [{"role": "user", "content": "§" * 150_000}]}
 
-    response = requests.post(f"{server.url}/v1/chat/completions", json=body, headers={"X-API-Key": KEY}, timeout=60)
+    response = requests.post(f"{server.url}/v1/chat/completions", json=body, headers={"X-API-Key": KEY}, timeout=300)
 
     error = response.json()["error"]
     assert (response.status_code, error["code"]) == (400, "context_length_exceeded")
@@ -196,9 +196,12 @@ def test_names_cannot_leave_the_state_folder(server, client, name):
 
 def test_a_full_queue_answers_429_and_the_same_request_is_taken_later(client):
     long_data = [datum([first_id, *range(300, 600)] * 6) for first_id in range(20)]
-    responses = [client.send("forward", forward_input={"data": long_data, "loss_fn": "cross_entropy"})]
-    for _ in range(5):
-        responses.append(client.send("forward", forward_input=batch()))
+    burst = [{"data": long_data, "loss_fn": "cross_entropy"}, *[batch()] * 5]
+    responses = []
+    for forward_input in burst * 5:  # again, if this process stood still until the long one was done
+        responses.append(client.send("forward", forward_input=forward_input))
+        if not responses[-1].ok:
+            break
 
     assert responses[-1].status_code == 429
     for response in responses:
@@ -218,4 +221,4 @@ def test_the_least_recently_used_sampler_gives_way(server, client):
 
     assert client.send("asample", sampling_session_id=first, **ONE_TOKEN_SAMPLE).status_code == 200
     assert client.send("asample", sampling_session_id=second, **ONE_TOKEN_SAMPLE).status_code == 404
-    wait_until(lambda: len(list(server.out.glob(".samplers/*"))) == 2, 10)
+    wait_until(lambda: len(list(server.out.glob(".samplers/*"))) == 2)

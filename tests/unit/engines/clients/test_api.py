@@ -87,7 +87,7 @@ def test_retry_after_as_a_date():
 
 
 def test_concurrency_is_bounded():
-    together = threading.Barrier(3, timeout=10)
+    together = threading.Barrier(3, timeout=120)
     inside = []
     seen = []
 

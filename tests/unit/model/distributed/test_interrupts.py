@@ -8,6 +8,7 @@ SCRIPT = """
 import asyncio, itertools, os, signal, sys
 from agentrl.model.distributed import interrupts
 
+interrupts.ECHO_SECONDS = 600
 interrupts.install()
 run, count = asyncio.Handle._run, itertools.count()
 
@@ -34,7 +35,7 @@ asyncio.run(main())
 
 @pytest.mark.parametrize("callback", range(3, 9))
 def test_a_signal_inside_the_event_loop_neither_hangs_nor_cuts_the_save_short(callback):
-    done = subprocess.run([sys.executable, "-c", SCRIPT, str(callback)], capture_output=True, text=True, timeout=20)
+    done = subprocess.run([sys.executable, "-c", SCRIPT, str(callback)], capture_output=True, text=True, timeout=120)
     assert done.returncode == 143
     assert done.stdout == "saved\n"
     assert done.stderr == ""

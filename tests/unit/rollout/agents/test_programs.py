@@ -45,7 +45,8 @@ def test_a_fault_costs_one_episode_and_leaves_no_process(tmp_path, caplog, is_co
     tasks = [Task(name, ask().messages, extra={"pid_file": str(pid_file)}) for name in ("sound", fault)]
     agent = as_command(tmp_path, FAULTY) if is_command else FAULTY
 
-    [[episode], []] = play_agent(tmp_path, agent, itertools.repeat("Hi."), tasks, timeout=3 if fault == "hangs" else 60)
+    timeout = 3 if fault == "hangs" else 600
+    [[episode], []] = play_agent(tmp_path, agent, itertools.repeat("Hi."), tasks, timeout=timeout)
 
     assert (episode.rewards["agent"], episode.answer, episode.success) == (0.5, "42", True)
     assert episode.state == {"note": "kept"}
@@ -53,7 +54,7 @@ def test_a_fault_costs_one_episode_and_leaves_no_process(tmp_path, caplog, is_co
     assert reason in warning
     assert is_command or f"{tmp_path}/agent.py:" in warning
     assert "a word from the agent" in (tmp_path / "agent.log").read_text()
-    wait_until(lambda: not any(alive(int(pid)) for pid in pid_file.read_text().split()), 10)
+    wait_until(lambda: not any(alive(int(pid)) for pid in pid_file.read_text().split()))
 
 
 @pytest.mark.parametrize(
@@ -175,7 +176,7 @@ def test_killing_the_trainer_leaves_no_process_and_no_temporary_file(tmp_path, k
         finally:
             trainer.kill()
 
-    wait_until(lambda: not any(alive(int(pid)) for pid in pid_file.read_text().split()), 30)
+    wait_until(lambda: not any(alive(int(pid)) for pid in pid_file.read_text().split()))
     assert list(scratch.iterdir()) == []
 
 
@@ -323,7 +324,7 @@ def test_an_agent_that_cannot_start_is_bad_input(tmp_path, agent, message):
 def test_256_agents_at_once_lose_no_episode(tmp_path):
     body = """
     import threading
-    globals().setdefault("everyone", threading.Barrier(256, timeout=60))
+    globals().setdefault("everyone", threading.Barrier(256, timeout=300))
     first = say(llm, task.messages)
     everyone.wait()
     say(llm, [*task.messages, first, user(llm.api_key)])

@@ -18,7 +18,7 @@ from agentrl.rollout.rewards.scorer import Scorer, check_weights, unused_weight
 EPISODES = [Episode(Task(str(number), ()), (), (), StopReason.DONE) for number in range(4)]
 
 
-def score(*rewards, timeout=20, **weights):
+def score(*rewards, timeout=300, **weights):
     return asyncio.run(Scorer(rewards, RewardSettings(weights=weights, clip=100), timeout=timeout)(EPISODES))
 
 
@@ -44,7 +44,7 @@ def test_a_fault_on_one_episode_drops_only_that_one(fault, reason):
         return [one(episode) * len(episodes) for episode in episodes]
 
     for reward, expected in [(one, 1), (batch_size, 3)]:  # the sound episodes are still compared with each other
-        outcomes = score(reward, timeout=0.3)
+        outcomes = score(reward, timeout=0.5 if fault is hang else 300)
         failure = outcomes.pop(2)
         assert isinstance(failure, Failure)
         assert failure.task_id == "2"
@@ -82,7 +82,7 @@ def test_an_unknown_weight_is_refused_at_once_unless_it_may_name_a_part():
 
 
 def test_slow_sync_calls_overlap():
-    everyone = threading.Barrier(len(EPISODES), timeout=10)
+    everyone = threading.Barrier(len(EPISODES), timeout=120)
 
     def meet(episode):
         return everyone.wait()
@@ -90,7 +90,8 @@ def test_slow_sync_calls_overlap():
     assert sorted(episode.reward for episode in score(meet)) == [0, 1, 2, 3]
 
 
-def test_quick_sync_calls_are_made_in_order():
+def test_quick_sync_calls_are_made_in_order(monkeypatch):
+    monkeypatch.setattr("agentrl.rollout.rewards.functions.QUICK_SECONDS", 300)
     generator = random.Random(0)
     rewards = [episode.reward for episode in score(lambda episode: generator.random())]
 
