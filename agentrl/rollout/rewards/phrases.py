@@ -1,5 +1,6 @@
 """The checker `text`: whether a reply asserts a phrase where it first names it, and offers no other in its place."""
 
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -17,6 +18,7 @@ from agentrl.rollout.rewards.prose import (
     without_text_commands,
     words_in,
 )
+from agentrl.rollout.rewards.regions import may_lie_in
 
 # Each mention of an answer is replaced with a mark, so that its own words are never read as a negation or a list.
 _THIS = "\ue000"
@@ -48,14 +50,25 @@ _OR_AFTER = re.compile(rf"(?:\W+\w+){{0,2}}?\W*{_OR}(?!\W*+(?:{_THIS}|\Z))", re.
 _OPTIONS = re.compile(rf"(?:\b\w++,? or )?{_THIS}(?:, \w++){{0,9}},? or \w+|\b\w++,? or {_THIS}")
 _SEPARATOR = r"[\"'*]?(?: ?[,;/|&、] ?(?:and )?| and | - )[\"'*]?"
 _END_OF_LIST = r"[\"'*)\]}]*(?:[.!?。]|\Z)| are\b| \("
-_FILLER = r"(?i:yes|no|not|sure|ok|okay|well|so|too|hmm|thanks|hello|hi|done|correct|jr|answer|result"
-_FILLER += r"|however|therefore|(?:current|actual|certain|obvious|probab|definite|clear|final)ly)\b"
+_FILLER = r"(?i:yes|no|not|sure|ok|okay|well|so|too|hmm|thanks|hello|hi|done|correct|jr|sr|inc|ltd|llc|phd|answer"
+_FILLER += r"|result|however|therefore|(?:current|actual|certain|obvious|probab|definite|clear|final)ly)\b"
 _CAPITALISED = rf"(?!{_FILLER})[A-ZÀ-ÞА-Я][\w'+#-]++"
 _CONTENT_WORD = rf"(?!{_FILLER}|\w{{6,}}ly\b|(?i:{'|'.join(sorted(FUNCTION_WORDS))})\b)[^\W\d][\w'-]*+"
 _PLAIN_WORD = rf"(?=[a-z]{{3,}}+\b){_CONTENT_WORD}"
 _ANYTHING_SHORT = r"[\w:.'-]++(?: (?!and\b)[\w:.'-]++){0,3}"
 _HEDGE = rf"(?i:{HEDGE.pattern}|\bno,)"
 _SECOND_THOUGHT = rf"[.,;:!?(\n] ?(?:\w++ ){{0,2}}{_HEDGE},?(?: (?:it's|it|is|be|also|even)\b| {_HEDGE}){{0,4}}"
+_SAYS = r"(?:say|said|think|thought|believe|claim|argue|suggest|insist|guess|report|prefer|pick|choose|go with)s?"
+_VAGUE = r"(?:some|others?|another|many|a few|one)"
+_ITS = r"(?: (?:that|it's|it|is|was|would|be|the|an?)\b){0,4}"
+# What introduces somebody's view, as opposed to the reply's own
+_VIEW = (
+    rf"(?i:\b{_VAGUE}(?: \w++){{0,2}} {_SAYS}(?: [\w']++){{0,6}}?|(?<!\bI )(?<!\bwe )\b{_SAYS}{_ITS}"
+    rf"|\b(?:(?:for|to) {_VAGUE}|according to \w++|others|sometimes|other times|one hand|the other(?: hand)?)"
+    rf"[,:]?{_ITS}) [\"']?"
+)
+_VIEW_AFTER = rf"(?i:,? (?:according to|say|for) {_VAGUE}\b)"
+_ALSO_POSSIBLE = r"(?: is| would be| seems)(?: also| equally)? (?:possible|plausible|an? (?:possibility|option)\b)"
 _MANY = 4  # with so many beside it, the answer is in a list, whatever they are
 _WINDOW_CHARS = 200
 
@@ -231,14 +244,21 @@ def _is_listed(text: str, like: str, written: str, answer: str, prompt: str) -> 
         has_and = any("and" in mark for mark in left + right) or re.match(",? and ", after)
         most = 1 if left else 2
         return not has_and or len(left + right) > most or bool(left and not is_sentence)
-    if not left and right == [",", ","]:  # "in Austin, Texas, USA"
-        return not before.endswith(("in ", "In "))
-    if left + right not in ([","], ["-"]):
+    if left + right not in ([","], ["-"]) and (left or right != [",", ","]):
         return True
-    if right:  # "Austin, Texas"
-        return False
+    if right:
+        return not _says_where([written, *re.findall(like, after)[: len(right)]], before, prompt)
     pair = re.search(rf"(\b[Ii]n )?({like})\W+{_THIS}\W*\Z", before + _THIS + after)
-    return pair is not None and not pair[1] and pair[2] not in prompt
+    return pair is not None and not (pair[1] and may_lie_in(pair[2], written)) and pair[2] not in prompt
+
+
+def _says_where(names: Sequence[str], before: str, prompt: str) -> bool:
+    """Whether the later names only add to the first, as in "Paris, France" and "in Lyon, Rhône, France"."""
+    first, *between, last = names
+    if between and not before.endswith(("in ", "In ")):
+        return all(itertools.starmap(may_lie_in, itertools.pairwise(names)))
+    is_given = not between and last in prompt and first not in prompt  # with both, they may be the question's options
+    return is_given or may_lie_in(first, last)
 
 
 def _has_other_guess(text: str, like: str, written: str) -> bool:
@@ -261,6 +281,26 @@ def _has_other_guess(text: str, like: str, written: str) -> bool:
     for sentence in sentences:
         if sentence.startswith(lead) and sentence.endswith(tail):
             guesses.append(sentence.removeprefix(lead).removesuffix(tail))
-    if any(map(re.compile(like).fullmatch, guesses)):
+    if any(map(re.compile(like).fullmatch, guesses)) or _has_other_view(text, like):
         return True
     return re.search(rf"{_SECOND_THOUGHT} {like}(?! \w)", text[text.index(_THIS) :]) is not None
+
+
+def _has_other_view(text: str, like: str) -> bool:
+    """Whether the answer is one of several views, as in "Some say Paris, others say Rome", or one possibility."""
+    place = text.index(_THIS)
+    before, after = text[max(0, place - _WINDOW_CHARS) : place], text[place + 1 : place + _WINDOW_CHARS]
+    predicate = re.escape(re.split(r"[,;.!?\n]| and | but | while ", after)[0])  # " is the capital"
+    other = rf"\b{like}(?=[\"']?(?:{predicate})?(?:[,;.!?)\n]| and | but | while |\Z))"
+
+    if re.search(rf"\b{like}{_ALSO_POSSIBLE}|\A,? (?:as well as|and also) {other}", after):
+        return True
+    lead = re.escape(_CLAUSE_GAP.split(_SENTENCE_GAP.split(before)[-1])[-1])
+    if lead and re.match(rf"{predicate}[,;] (?i:{lead}){other}", after):  # "It is Paris, it is Rome"
+        return True
+    if not re.search(rf"{_VIEW}\Z", before) and not re.match(_VIEW_AFTER, after):
+        return False
+    is_vague = re.search(rf"(?i:\b{_VAGUE}\b)[^,;.]*\Z", before)
+    if is_vague and re.search(rf"\bbut{_ITS} {other}", after):
+        return True
+    return re.search(rf"{_VIEW}{other}|\b{like}{_VIEW_AFTER}", f"{before}\n{after}") is not None
