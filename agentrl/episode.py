@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 Json = dict[str, Any]
 Message = dict[str, Any]  # OpenAI's chat format, with call arguments as objects
+TopLogprobs = tuple[tuple[int, float], ...]  # the likeliest ids at one place, each with its log-prob
 
 SUCCESS_TERM = "success"
 NO_RESULT = "no_result"  # the term of an episode that a limit ended before its agent or environment gave any reward
@@ -66,6 +67,10 @@ class Turn:
     logprobs: tuple[float, ...]  # one per output id, at the sampling temperature
     finish: Literal["stop", "length"]
     policy_version: int
+    # Only an agent's requests lead to these three.
+    grammar: str | None = None  # that it had to follow. The log-probs are then among the tokens that this allowed.
+    top_logprobs: tuple[TopLogprobs, ...] = ()  # one per output id, if they were asked for
+    repeat: int = 0  # how often its episode had sampled from the same prompt before
 
 
 class StopReason(StrEnum):

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+from agentrl.chat.masks import Grammar
 from agentrl.episode import Turn
 
 if TYPE_CHECKING:
@@ -27,6 +28,9 @@ class SamplingParams:
     ends: Callable[[Sequence[int]], bool] | None = None  # whether the output ids so far are a complete reply
     top_k: int = 0  # 0 is no limit
     top_p: float = 1.0
+    grammar: Grammar | None = None  # tokens that it forbids are masked before all else, and so before the log-probs
+    top_logprobs: int = 0  # how many of the likeliest tokens to report at each place
+    on_progress: Callable[[Turn], None] | None = None  # gets the unfinished reply whenever that has grown
 
 
 class Engine(Protocol):

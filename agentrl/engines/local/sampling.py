@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from agentrl.engines.engine import SamplingParams
+from agentrl.episode import TopLogprobs
 from agentrl.model.device import upload
 
 BUCKET_SIZE = 128  # the vocabulary is searched in buckets of this many tokens
@@ -25,13 +26,14 @@ class LogitsTransform(NamedTuple):
     temperature: float
     top_k: int
     top_p: float
+    is_masked: bool = False  # by a grammar
+    top_logprobs: int = 0
 
     @classmethod
     def from_params(cls, sampling: SamplingParams) -> "LogitsTransform":
         """Greedy decoding ignores top-k and top-p."""
-        if not sampling.temperature:
-            return cls(temperature=0.0, top_k=0, top_p=1.0)
-        return cls(sampling.temperature, sampling.top_k, sampling.top_p)
+        top_k, top_p = (sampling.top_k, sampling.top_p) if sampling.temperature else (0, 1.0)
+        return cls(sampling.temperature, top_k, top_p, sampling.grammar is not None, sampling.top_logprobs)
 
     def apply(self, logits: Tensor) -> Tensor:
         """Scales and filters `logits`, [rows, vocab], which it overwrites."""
@@ -48,15 +50,17 @@ class SampledTokens(NamedTuple):
 
     ids: list[int]
     logprobs: list[float]
+    top_logprobs: list[TopLogprobs]  # empty unless they were asked for
 
 
-def sample_tokens(logits: Tensor, rows: Sequence[int], uniforms: Sequence[float] | None) -> SampledTokens:
+def sample_tokens(logits: Tensor, rows: Sequence[int], uniforms: Sequence[float] | None, top: int = 0) -> SampledTokens:
     """Samples one token for each entry of `rows`.
 
     Args:
         logits: [distinct sequences, vocab].
         rows: the row of `logits` for each sample. Several samples may share one.
         uniforms: a random number in [0, 1) for each sample, or None for greedy decoding.
+        top: how many of the likeliest tokens to report for each.
     """
     probs = logits.softmax(-1)
     row_index = upload(rows, logits.device, np.int64)
@@ -71,7 +75,15 @@ def sample_tokens(logits: Tensor, rows: Sequence[int], uniforms: Sequence[float]
     logprobs = token_probs.double().log().tolist()
     if not np.isfinite(logprobs).all():
         raise FloatingPointError("the model's logits are not finite; lower the learning rate or raise the precision")
-    return SampledTokens(ids.long().tolist(), np.array(logprobs, np.float32).tolist())
+    top_logprobs = _top_logprobs(probs[row_index], top) if top else []
+    return SampledTokens(ids.long().tolist(), np.array(logprobs, np.float32).tolist(), top_logprobs)
+
+
+def _top_logprobs(probs: Tensor, count: int) -> list[TopLogprobs]:
+    """Tokens that can't be sampled are left out."""
+    top = probs.topk(min(count, probs.shape[1]))
+    rows = zip(top.indices.tolist(), top.values.cpu().double().log().float().tolist(), strict=True)
+    return [tuple(pair for pair in zip(*row, strict=True) if pair[1] > -torch.inf) for row in rows]
 
 
 def _keep_top_k(logits: Tensor, top_k: int) -> Tensor:
