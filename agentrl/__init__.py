@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from agentrl.report.stored_run import Run
     from agentrl.rollout.rewards.terms import is_correct
     from agentrl.tools.calls import offered_tools, run_calls
+    from agentrl.tools.workspace.workspace import Workspace
 
 __all__ = [
     "Call",
@@ -42,6 +43,7 @@ __all__ = [
     "Task",
     "Tool",
     "Turn",
+    "Workspace",
     "evaluate",
     "evaluate_async",
     "is_correct",
@@ -67,6 +69,7 @@ _LATE = {
     "is_correct": "rollout.rewards.terms",
     "offered_tools": "tools.calls",
     "run_calls": "tools.calls",
+    "Workspace": "tools.workspace.workspace",
 }
 
 

@@ -17,6 +17,7 @@ from agentrl.data.source_row import SourceRow
 from agentrl.errors import InputError
 from agentrl.system.files.given import given_object, is_given, setting_of_file
 from agentrl.system.files.text import stream_text
+from agentrl.tools.workspace.task import holds_tasks, task_rows
 
 HUB = "hf:"  # the prefix of a data set on the Hugging Face hub
 
@@ -28,9 +29,9 @@ _COMMENT_BEFORE_JSON = re.compile(r"(?:(?:```|//|#).*\n\s*+)++[\[{]")
 
 
 def read_rows(source: str | Path, columns: ColumnSettings | None = None) -> Iterator[SourceRow]:
-    """Streams the rows of a file, of `hf:OWNER/NAME[:CONFIG][@SPLIT]`, or from Python. Raises InputError.
+    """Streams the rows of a file, a folder of Harbor's tasks, `hf:OWNER/NAME[:CONFIG][@SPLIT]`, or from Python.
 
-    `columns` help to find the header and the answers in a CSV file.
+    Raises InputError. `columns` help to find the header and the answers in a CSV file.
     """
     name = str(source)
     if is_given(name):
@@ -42,6 +43,9 @@ def read_rows(source: str | Path, columns: ColumnSettings | None = None) -> Iter
         from agentrl.data.arrow_rows import hub_rows  # pyarrow is slow to import
 
         yield from hub_rows(name.removeprefix(HUB))
+        return
+    if holds_tasks(source):
+        yield from (SourceRow(f"{name}, task {row['id']}", row) for row in task_rows(Path(source)))
         return
 
     try:

@@ -14,6 +14,7 @@ from agentrl.config.teacher import TeacherSettings
 from agentrl.system.files.given import is_given
 from agentrl.system.files.reading import file_digest
 from agentrl.tools.sources import SCHEMA_SUFFIXES
+from agentrl.tools.workspace.task import holds_tasks
 
 DIGEST_CHARS = 16
 
@@ -28,14 +29,14 @@ def with_full_paths(config: Config) -> Config:
         env=_resolve_env(config.env),
         agent=_resolve_agent(config.agent),
         model=_full_path(config.model, Path.is_dir),
-        data=_full_path(config.data),
+        data=_full_path(config.data, _is_data),
         tools=[_full_path(source, Path.exists) for source in config.tools],
         mix=[_resolve_source(source) for source in config.mix],
         template=_full_path_if_set(config.template),
-        warm_start=replace(config.warm_start, data=_full_path_if_set(config.warm_start.data)),
+        warm_start=replace(config.warm_start, data=_full_path_if_set(config.warm_start.data, _is_data)),
         loss=_resolve_loss(config.loss),
         critic=_resolve_critic(config.critic),
-        eval=replace(config.eval, data=_full_path(config.eval.data)),
+        eval=replace(config.eval, data=_full_path(config.eval.data, _is_data)),
         reward=_resolve_reward(config.reward),
         judge=replace(config.judge, model=_resolve_llm(config.judge), rubric=_full_path_if_set(config.judge.rubric)),
         user=replace(config.user, model=_resolve_llm(config.user)),
@@ -46,6 +47,10 @@ def with_full_paths(config: Config) -> Config:
 def _full_path(name: str, exists: Callable[[Path], bool] = Path.is_file) -> str:
     path = Path(name).expanduser()
     return str(path.resolve()) if exists(path) else name
+
+
+def _is_data(path: Path) -> bool:
+    return path.is_file() or holds_tasks(path)
 
 
 def _full_path_if_set(name: str | None, exists: Callable[[Path], bool] = Path.is_file) -> str | None:
@@ -74,7 +79,8 @@ def _resolve_agent(agent: AgentSettings) -> AgentSettings:
 
 
 def _resolve_source(source: Source) -> Source:
-    return replace(source, env=_resolve_env(source.env), data=_full_path(source.data), eval=_full_path(source.eval))
+    data, held_out = _full_path(source.data, _is_data), _full_path(source.eval, _is_data)
+    return replace(source, env=_resolve_env(source.env), data=data, eval=held_out)
 
 
 def _resolve_loss(loss: LossSettings) -> LossSettings:

@@ -32,7 +32,7 @@ MAX_OPEN_FILES = 32
 MAX_STATUS_BYTES = 4096  # of what the launcher or the probe prints
 READ_BYTES = 65536
 
-_ISOLATION_FLAGS = (
+ISOLATION_FLAGS = (
     "--unshare-all",
     "--unshare-user",
     "--disable-userns",
@@ -220,7 +220,7 @@ class Sandbox:
         if not bwrap:
             raise OSError("bwrap is not installed")
 
-        command = [bwrap, *_ISOLATION_FLAGS]
+        command = [bwrap, *ISOLATION_FLAGS]
         command += ["--size", str(MAX_FILE_BYTES), "--tmpfs", "/tmp", "--chdir", "/tmp"]
         standard_library = str(Path(self.python).parents[1] / "lib")
         for path in (*_SYSTEM_LIBRARIES, standard_library, self.python):

@@ -20,6 +20,7 @@ from agentrl.rollout.instance import defines
 from agentrl.rollout.rewards.terms import TERMS
 from agentrl.system.files.given import is_given
 from agentrl.system.files.reading import builtin_folder, locate
+from agentrl.tools.workspace.task import holds_tasks
 from agentrl.training.setup.env_classes import load_environment, own_terms
 from agentrl.training.setup.env_tasks import brings_tasks, demonstrable, own_tasks
 
@@ -41,7 +42,9 @@ def builtin_task_folder(env: str) -> Path:
 
 
 def find_tasks(env: str, name: str, setting: str) -> str | Path:
-    """A task file, a hub data set, or one of the environment's files by its name. Errors name the `setting`."""
+    """A task file or folder, a hub data set, or one of the environment's files by name. Errors name the `setting`."""
+    if holds_tasks(name):
+        return Path(name).expanduser().resolve()
     if name == "train" and not builtin_task_folder(env).is_dir():
         raise InputError(f"{env} comes with no tasks. Pass --data FILE, or give it a method load_tasks.")
     if name.startswith(HUB) or is_given(name):
@@ -57,7 +60,7 @@ def load_tasks(env: str, name: str, setting: str, mix_name: str = "") -> list[Ta
 def is_own_split(source: Source, name: str) -> bool:
     """Whether `name` is for the environment's `load_tasks`: a plain word, where a file has a suffix or a folder."""
     is_word = re.fullmatch(r"[\w-]+", name) is not None
-    return is_word and not Path(name).is_file() and brings_tasks(source)
+    return is_word and not Path(name).is_file() and not holds_tasks(name) and brings_tasks(source)
 
 
 def load_split(

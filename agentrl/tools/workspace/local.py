@@ -1,0 +1,278 @@
+"""The runtime `local`: bubblewrap over a copy-on-write root, with this machine's system in place of the base image."""
+
+import asyncio
+import functools
+import logging
+import os
+import re
+import shlex
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from agentrl.errors import InputError, RunError
+from agentrl.tools.sandbox.box import TOO_SLOW
+from agentrl.tools.sandbox.file_system import EMPTY_IMAGE, MB, SYSTEM_FOLDERS, Root, image_store
+from agentrl.tools.sandbox.namespaces import Child
+from agentrl.tools.workspace.archives import UNPACK, packed, tree
+from agentrl.tools.workspace.dockerfile import Dockerfile, read_dockerfile
+from agentrl.tools.workspace.hooks import steering_changes
+from agentrl.tools.workspace.runtime import OTHER_RUNTIMES, Quota, Ran, Runtime
+from agentrl.tools.workspace.task import Phase, WorkspaceTask
+
+assert sys.platform == "linux"
+
+log = logging.getLogger(__name__)
+
+BUILD_SECONDS = 600.0  # Harbor's default
+START_SECONDS = 120.0
+MAX_OUTPUT_BYTES = 16 * MB  # a script that prints more is stopped
+MAX_STEERING_BYTES = 100_000  # of the names of the files to undo. A command line holds little more.
+ROOM_FOR_TESTS_MB = 64
+POLL_SECONDS = 0.01
+SOCKET_PATH = "/run/agentrl/socket"
+
+# The first process of the model's sandbox. It runs each script that it reads, and then prints _END.
+_SHELL = r"""while IFS= read -rd '' script; do (eval "$script") </dev/null; printf '\0ended %d\0' $?; done"""
+_END = re.compile(rb"\0ended (\d+)\0")
+_LONGEST_END = 16
+_STARTED = b"\0"  # the first output of every sandbox, so that its own failure is not taken for the script's
+
+_UNSUPPORTED = {
+    "gpus": "a GPU",
+    "tpu": "a TPU",
+    "mcp_servers": "MCP servers",
+    "healthcheck": "a service that is running when it starts",
+}
+_SETUP_ADVICE = (
+    "The runtime local needs Linux 5.14, bubblewrap 0.8 (apt install bubblewrap), util-linux and user namespaces. In "
+    "Docker, add --security-opt for each of seccomp=unconfined, apparmor=unconfined and systempaths=unconfined. On "
+    "Ubuntu 24.04, run sysctl kernel.apparmor_restrict_unprivileged_userns=0."
+)
+
+_building: set[Path] = set()
+_building_lock = threading.Lock()
+
+
+class LocalRuntime(Runtime):
+    """It starts with its first script, so an episode without a call costs only its tests."""
+
+    def __init__(self, task: WorkspaceTask, limits: Quota) -> None:
+        self._task = task
+        self._limits = limits
+        self._dockerfile = Dockerfile()
+        self._workdir = "/"
+        self._image = ""
+        self._root: Root | None = None
+        self._shell: Child | None = None
+
+    async def prepare(self) -> None:
+        try:
+            self._dockerfile = _read_environment(self._task)
+            self._workdir = self._task.environment.get("workdir") or self._dockerfile.workdir
+            self._image = await self._built_once()
+        except InputError as error:
+            raise InputError(f"the runtime local can't run this task: {error}. {OTHER_RUNTIMES}") from None
+        except RunError as error:
+            raise RunError(f"{error}\n{_SETUP_ADVICE}") from None
+        _tell_of_base(self._dockerfile.base)
+
+    async def run(self, script: str, phase: Phase, timeout: float, stdin: IO[bytes] | None = None) -> Ran:
+        script = f"{self._change_folder}; {script}"
+        return await _run_once(await self._started(), script, self._variables(phase), phase, timeout, stdin)
+
+    async def run_in_shell(self, script: str, timeout: float) -> Ran:
+        root = await self._started()
+        if self._shell and self._shell.process.poll() is not None:  # a limit has stopped what ran in the background
+            await self._end_shell()
+        if not self._shell:
+            self._shell = await _start(root, _SHELL, self._variables(self._task.agent), self._task.agent)
+
+        ran = await _collect(self._shell, timeout, f"{self._change_folder}; {script}\0".encode())
+        if ran.stopped:
+            await self._end_shell()
+        return ran
+
+    async def run_program(
+        self,
+        arguments: Sequence[str],
+        variables: Mapping[str, str],
+        mounts: Mapping[str, Path],
+        socket: Path | None,
+        **streams: Any,
+    ) -> Ran:
+        """See `Workspace.run_program`."""
+        root = await self._started()
+        if socket:
+            socket.chmod(0o666)  # when root runs agentrl, the sandbox is another user
+            mounts = {**mounts, SOCKET_PATH: socket}
+        script = f"{self._change_folder}; {shlex.join(arguments)}; exit $?"  # bash stays, to collect orphans
+        variables = {**self._variables(self._task.agent), **variables}
+        network = self._task.agent.network == "public"
+        child = root.sandbox(script, variables, network, mounts, limit_each_process=False, **streams)
+        try:
+            return Ran(await child.wait(), b"", child.stopped)
+        finally:
+            await root.end(child)
+
+    async def end_work(self) -> bool:
+        was_used = self._root is not None
+        await self._end_shell()
+        root = await self._started()
+        tests = sum(source.lstat().st_size for source, _ in tree(self._task.folder / "tests", "/"))
+        await root.grow(ROOM_FOR_TESTS_MB + tests // MB)
+        return await self._undo_steering(root) if was_used else True
+
+    async def close(self) -> None:
+        if self._root:
+            await self._root.close()
+
+    @property
+    def _change_folder(self) -> str:
+        return f"cd {shlex.quote(self._workdir)}"
+
+    def _variables(self, phase: Phase) -> dict[str, str]:
+        return self._dockerfile.variables | phase.variables
+
+    def _new_root(self) -> Root:
+        return Root(self._limits.memory_mb, self._limits.disk_mb, self._limits.processes)
+
+    async def _started(self) -> Root:
+        if not self._root:
+            self._root = self._new_root()
+            await self._root.start(self._image)
+        return self._root
+
+    async def _end_shell(self) -> None:
+        shell, self._shell = self._shell, None
+        if shell and self._root:
+            await self._root.end(shell)
+
+    async def _undo_steering(self, root: Root) -> bool:
+        image = image_store().outside_path(self._image)
+
+        def in_image(path: str) -> bool:
+            found = Path(f"{image}{path}")
+            folders = found.parents[: path.count("/") - 1]  # a link among them would lead to this machine's files
+            return os.path.lexists(found) and not any(folder.is_symlink() for folder in folders)
+
+        variables = self._variables(self._task.verifier)
+        paths = steering_changes(self._task, await root.changed_paths(), in_image, self._workdir, variables)
+        script = shlex.join(["rm", "-rf", "--", *paths])
+        if not paths or len(os.fsencode(script)) > MAX_STEERING_BYTES:
+            return not paths
+        with packed((Path(f"{image}{path}"), path) for path in paths if in_image(path)) as originals:
+            plain = Dockerfile().variables  # the task's own PATH may lead to the model's programs
+            ran = await _run_once(root, f"{script} && {UNPACK}", plain, self._task.build, START_SECONDS, originals)
+        return ran.ok
+
+    async def _built_once(self) -> str:
+        """Episodes on several event loops may want the same image, so those that wait poll."""
+        images = image_store().images
+        folder = self._task.folder
+        while folder not in images:
+            with _building_lock:
+                is_ours = folder not in _building
+                _building.add(folder)
+            if not is_ours:
+                await asyncio.sleep(POLL_SECONDS)
+                continue
+            try:
+                images[folder] = await self._build()
+            finally:
+                _building.discard(folder)
+        return images[folder]
+
+    async def _build(self) -> str:
+        build = self._task.build
+        root = self._new_root()
+        try:
+            await root.start(EMPTY_IMAGE)
+            for step in self._dockerfile.steps:
+                with packed(step.files) as files:
+                    ran = await _run_once(
+                        root, step.script, step.variables, build, build.timeout or BUILD_SECONDS, files
+                    )
+                if not ran.ok:
+                    reason = ran.stopped or " ".join(ran.text.split())[-200:] or f"its status was {ran.status}"
+                    raise InputError(f"{step.where} failed, on this machine's read-only system: {reason}")
+            if self._workdir != self._dockerfile.workdir:
+                script = f"mkdir -p {shlex.quote(self._workdir)}"
+                if not (await _run_once(root, script, self._dockerfile.variables, build, START_SECONDS)).ok:
+                    raise InputError(f"its workdir {self._workdir} can't be made")
+            return await root.save_as_image()
+        finally:
+            await root.close()
+
+
+def _read_environment(task: WorkspaceTask) -> Dockerfile:
+    """Raises InputError for all that can be told without building."""
+    environment = task.folder / "environment"
+    verifier = task.config.get("verifier", {})
+    phases = (task.build, task.agent, task.verifier)
+    needs = [need for key, need in _UNSUPPORTED.items() if task.environment.get(key)]
+    needs += [f"the services of {file.name}" for file in environment.glob("*compose.y*ml")]
+    needs += ["a list of allowed hosts" for phase in phases if phase.network == "allowlist"]
+    needs += [f"the user {phase.user}" for phase in phases if phase.user not in (None, "root", "0")]
+    if not (environment / "Dockerfile").is_file():
+        image = task.environment.get("docker_image")
+        needs.append(f"the image {image}" if image else "an environment/Dockerfile")
+    if verifier.get("environment") or verifier.get("environment_mode") == "separate":
+        needs.append("a container of their own for its tests")
+    if needs:
+        raise InputError(f"it needs {needs[0]}")
+
+    is_shown = any(task.folder.is_relative_to(folder) for folder in SYSTEM_FOLDERS)
+    if is_shown and not task.folder.is_relative_to("/usr/src"):
+        raise InputError(f"the model could read its tests, since {task.folder} is part of this machine's system")
+    return read_dockerfile(environment / "Dockerfile")
+
+
+@functools.lru_cache(maxsize=64)
+def _tell_of_base(base: str) -> None:
+    log.warning("The runtime local uses this machine's own system in place of the image %s.", base)
+
+
+async def _start(root: Root, script: str, variables: Mapping[str, str], phase: Phase, **streams: Any) -> Child:
+    child = root.sandbox(f"printf '\\0'; {script}", variables, phase.network == "public", **streams)
+    said = await child.read(len(_STARTED))
+    if said != _STARTED:
+        said += await child.read()
+        await root.end(child)
+        if not child.stopped:
+            raise RunError(f"the sandbox did not start: {said.decode(errors='replace').strip()}")
+    return child
+
+
+async def _run_once(
+    root: Root, script: str, variables: Mapping[str, str], phase: Phase, timeout: float, stdin: IO[bytes] | None = None
+) -> Ran:
+    child = await _start(root, f"{script}\nexit $?", variables, phase, stdin=stdin or subprocess.DEVNULL)
+    try:
+        return await _collect(child, timeout)
+    finally:
+        await root.end(child)
+
+
+async def _collect(child: Child, timeout: float, request: bytes = b"") -> Ran:
+    """The output until the sandbox ends or, after a `request` to the shell, until that is done."""
+    if child.stopped:
+        return Ran(1, b"", child.stopped)
+    output = bytearray()
+    try:
+        async with asyncio.timeout(timeout):
+            if request:
+                await child.write(request)
+            while chunk := await child.read():
+                output += chunk
+                if request and (end := _END.search(output, max(0, len(output) - len(chunk) - _LONGEST_END))):
+                    return Ran(int(end[1]), bytes(output[: end.start()]))
+                if len(output) > MAX_OUTPUT_BYTES:
+                    return Ran(1, bytes(output[:MAX_OUTPUT_BYTES]), f"it printed over {MAX_OUTPUT_BYTES // MB} MB")
+            status = await child.wait()
+    except TimeoutError:
+        return Ran(1, bytes(output), f"{TOO_SLOW} {timeout:g} seconds")
+    return Ran(status, bytes(output), child.stopped or ("the shell ended" if request else ""))
