@@ -13,7 +13,7 @@ from workload import GROUP, SETTINGS, random_prompts
 
 from agentrl.engines.engine import SamplingParams
 from agentrl.engines.local import cache, engine
-from agentrl.model.cpu import llama
+from agentrl.model.cpu import fusion
 from agentrl.model.policy import Policy
 from agentrl.model.tree.batched import BatchedBlocks
 
@@ -61,7 +61,7 @@ def main(model: str) -> None:
     policy = Policy(model, SETTINGS.lora, SETTINGS.compute)
     counts = {f"ops_per_pass_cpu_{streams}": asyncio.run(count_operations(policy, streams)) for streams in STREAMS}
 
-    llama.unfuse_layers(policy.model)
+    fusion.unfuse(policy.model)
     with (
         mock.patch.object(cache, "CascadeBlocks", BatchedBlocks),
         mock.patch.object(engine, "sampling_model", lambda policy: policy.model),

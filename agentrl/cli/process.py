@@ -13,8 +13,8 @@ M_TRIM_THRESHOLD = -1
 M_MMAP_MAX = -4
 INT_MAX = 2**31 - 1
 
-# By default, oneDNN keeps kernels for 1,024 shapes. A forward pass has 5.
-KERNEL_CACHE_SHAPES = 16
+# By default, oneDNN keeps kernels for 1,024 shapes, of up to 0.5 MB each. A pass has about 100, most in attention.
+KERNEL_CACHE_SHAPES = 192
 
 
 def prepare_process() -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from agentrl.errors import brief
-from agentrl.model.cpu import bf16, llama
+from agentrl.model.cpu import bf16, fusion
 from agentrl.model.device import upload
 from agentrl.model.tree import attention
 from agentrl.model.tree.flex import FlexLayout
@@ -78,13 +78,12 @@ def check_logprobs(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None
 
 
 @torch.no_grad()
-def try_fused_layers(model: Any, score_tree: Callable[[], Tensor]) -> None:
-    """Switch to the fused decoder layers for a CPU, unless someone has changed what the model's own layers compute."""
-    expected = score_tree()
-    if not llama.fuse_layers(model):
-        return
-    if not torch.allclose(score_tree(), expected, atol=FP32_LOGPROB_TOLERANCE):
-        llama.unfuse_layers(model)
+def try_fusion(model: Any, score: Callable[[], Tensor]) -> None:
+    """Switch the model's parts to their fused forms for a CPU, unless a probe's log-probs then differ."""
+    expected = fusion.fuse(model, score)
+    if not torch.allclose(score(), expected, atol=FP32_LOGPROB_TOLERANCE):
+        log.warning("The fused layers can't serve this model: using its own, which is slower.")
+        fusion.unfuse(model)
 
 
 @torch.no_grad()

@@ -199,4 +199,4 @@ def _mean_row(probs: Tensor, weight: Tensor) -> Tensor:
         return linear(probs, weight.T)
     # The likeliest token's row is added in fp32, since it is about to be subtracted from its near equal.
     largest, token = probs.max(-1, keepdim=True)
-    return linear(probs.scatter_(1, token, 0.0), weight.T).addcmul_(largest, weight[token[:, 0]].float())
+    return linear(probs.scatter_(1, token, 0.0), weight.T).float().addcmul_(largest, weight[token[:, 0]].float())

@@ -14,20 +14,17 @@ import peft
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.activations import SiLUActivation
-from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.pytorch_utils import Conv1D
 
 from agentrl.config.settings import LoraSettings
 from agentrl.errors import InputError
 from agentrl.model.cpu import onednn
 from agentrl.model.cpu.fused_lora import fused_lora
+from agentrl.model.cpu.same_input import SameInput
 from agentrl.model.moe import is_router, stacked_expert_weights
 from agentrl.model.quantize import dequantized
 
 ADAPTER = "default"  # peft's name for a model's only adapter
-LLAMA_MLP_CALLS = ("down_proj", "act_fn", "gate_proj", "up_proj")  # all that it calls, unless someone has patched it
-SILU_TYPES = (SiLUActivation, torch.nn.SiLU)
 # peft refuses an adapter on the `out_proj` of these, since Mamba's fused kernel reads its weight directly.
 MAMBA_TYPES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 
@@ -35,8 +32,12 @@ MAMBA_TYPES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 class FusedLoraLinear(peft.tuners.lora.Linear):
     """peft's LoRA layer, with a forward pass that makes no full-size tensor but its output."""
 
+    same_input: SameInput | None = None
+
     def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
         """From [..., in_features] to [..., out_features]. With a `gate` of x's shape, the input is `silu(gate) * x`."""
+        if self.same_input and onednn.is_eager_cpu(x):
+            return self.same_input.output(self, x, self._multiply_group)
         return self.forward_with_base(x, self.base_layer.weight, self.base_layer.bias, gate)
 
     def scaled_down_weight(self) -> Tensor:
@@ -55,7 +56,7 @@ class FusedLoraLinear(peft.tuners.lora.Linear):
         if gate is not None:
             gate = gate.reshape(rows.shape)
 
-        if onednn.is_eager_cpu_fp32(rows, weight):
+        if onednn.is_eager_cpu(rows):
             (output,) = fused_lora(rows, gate, [weight], [bias], down, [up])
         else:
             if gate is not None:
@@ -64,52 +65,19 @@ class FusedLoraLinear(peft.tuners.lora.Linear):
             output = F.linear(rows, weight, bias).addmm_(low_rank, up.T.to(low_rank.dtype))
         return output.view(*x.shape[:-1], len(weight))
 
+    def _multiply_group(self, x: Tensor) -> list[Tensor]:
+        assert self.same_input
+        layers = self.same_input.layers
+        weights = [layer.base_layer.weight for layer in layers]
+        biases = [layer.base_layer.bias for layer in layers]
+        downs = torch.cat([layer.scaled_down_weight() for layer in layers])
+        ups = [layer.up_weight() for layer in layers]
+        outputs = fused_lora(x.reshape(-1, x.shape[-1]), None, weights, biases, downs, ups)
+        return [output.view(*x.shape[:-1], -1) for output in outputs]
+
 
 # The layers that amount to one matrix and a bias, and nothing else.
 AFFINE_TYPES = (FusedLoraLinear, *onednn.LINEAR_TYPES)
-
-
-def apply_to_same_input(x: Tensor, *layers: Any) -> list[Tensor]:
-    """Each linear layer's output for `x`. On a CPU their adapters' `down`s are stacked, to read `x` only once."""
-    if not all(_can_fuse(layer, x) for layer in layers):
-        return [layer(x) for layer in layers]
-
-    weights = [layer.base_layer.weight for layer in layers]
-    biases = [layer.base_layer.bias for layer in layers]
-    downs = [layer.scaled_down_weight() for layer in layers]
-    ups = [layer.up_weight() for layer in layers]
-    rows = x.reshape(-1, x.shape[-1])
-    outputs = fused_lora(rows, None, weights, biases, torch.cat(downs), ups)
-    return [output.view(*x.shape[:-1], -1) for output in outputs]
-
-
-def _can_fuse(layer: Any, x: Tensor) -> bool:
-    return type(layer) is FusedLoraLinear and onednn.is_eager_cpu_fp32(x, layer.base_layer.weight)
-
-
-class FusedLoraMLP(LlamaMLP):
-    """Llama's SwiGLU MLP, `down_proj(silu(gate_proj(x)) * up_proj(x))`, which leaves the gating to `down_proj`.
-
-    On a CPU that layer gates again in the backward pass, which spares a quarter of what an update keeps in memory.
-    """
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not isinstance(self.down_proj, FusedLoraLinear):  # in the sampler's copy, whose adapters are merged
-            return super().forward(x)
-        up, gate = apply_to_same_input(x, self.up_proj, self.gate_proj)
-        return self.down_proj(up, gate)
-
-
-def is_llama_mlp(module: Any) -> bool:
-    """Whether the module computes just what Llama's MLP does, with SiLU."""
-    if isinstance(module, FusedLoraMLP):
-        return True
-
-    # transformers copies Llama's MLP into most models, so the code is compared and not the class.
-    code = getattr(module.forward, "__code__", None)
-    if code is None or code.co_code != LlamaMLP.forward.__code__.co_code or code.co_names != LLAMA_MLP_CALLS:
-        return False
-    return type(module.act_fn) in SILU_TYPES
 
 
 @dataclass(frozen=True)
@@ -148,9 +116,6 @@ def add_adapters(
     for module in model.modules():
         if type(module) is peft.tuners.lora.Linear and type(module.base_layer) in onednn.LINEAR_TYPES:
             module.__class__ = FusedLoraLinear
-    for module in model.modules():
-        if is_llama_mlp(module) and type(module.down_proj) is FusedLoraLinear:
-            module.__class__ = FusedLoraMLP
     return wrapper
 
 

@@ -113,8 +113,8 @@ class Policy(Weights):
         with refusing_on_failure(self.name), torch.no_grad():
             expected = self._probe_rows()
         self.uses_tree = fast_paths.try_tree_attention(self.model, self.dtype, expected, self._probe_tree)
-        if self.uses_tree and self.device.type == "cpu" and self.dtype == torch.float32:
-            fast_paths.try_fused_layers(self.model, self._probe_tree)
+        if self.device.type == "cpu" and self.dtype == torch.float32:
+            fast_paths.try_fusion(self.model, self._probe_tree if self.uses_tree else self._probe_rows)
         self._enable_compiled_kernels(compute)
 
     def use_bf16_products(self) -> None:

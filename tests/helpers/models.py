@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from agentrl.config.settings import ComputeSettings, LoraSettings
-from agentrl.model.cpu import llama, onednn
-from agentrl.model.lora import FusedLoraLinear, FusedLoraMLP
+from agentrl.model.cpu import fusion, onednn
+from agentrl.model.lora import FusedLoraLinear
 from agentrl.model.policy import Policy
 from tests.helpers.files import ROOT, shared
 
@@ -140,11 +140,11 @@ def plain_model(policy):
     """A copy of the policy's weights behind transformers' own eager attention and peft's own adapters."""
     model = copy.deepcopy(policy.model)
     model.set_attn_implementation("eager")
-    llama.unfuse_layers(model)
+    fusion.unfuse(model)
     for module in model.modules():
         if isinstance(module, FusedLoraLinear):
             module.__class__ = peft.tuners.lora.Linear
-        elif isinstance(module, FusedLoraMLP | onednn.TunedLinear):
+        elif isinstance(module, onednn.TunedLinear):
             module.__class__ = type(module).__base__
     return model
 

@@ -1,10 +1,12 @@
 """Frozen linear layers that are stored and multiplied in bf16, in a model that otherwise computes in fp32.
 
 Most models are published in bf16, so storing them so loses nothing. A processor with bf16 instructions multiplies twice
-as fast in it. Only each product's input and output are rounded: sums, norms, attention and the adapters stay in fp32.
+as fast in it. Products, attention and the MLPs' gates are then in bf16. The residual stream, the norms and the
+adapters' own weights stay in fp32.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +20,7 @@ EXACT_LOGITS = 16
 _BUCKET_SIZE = 128
 
 
+@functools.cache
 def is_fast() -> bool:
     """Whether this processor multiplies bf16 by instructions of its own."""
     capabilities = torch.cpu.get_capabilities()
@@ -33,19 +36,16 @@ def storing_in_bf16(model: Any) -> Iterator[None]:
     layers = [
         module for path, module in model.named_modules() if type(module) is onednn.TunedLinear and "lora_" not in path
     ]
-    weights = list(dict.fromkeys(layer.weight for layer in layers))
+    weights = list(dict.fromkeys(parameter for layer in layers for parameter in layer.parameters()))
     if any(weight.requires_grad for weight in weights):
         raise NotImplementedError("its own weights are trained")
 
     with contextlib.ExitStack() as undo:
         for weight in weights:
-            rounded = weight.data.bfloat16()
-            if not all(
-                torch.equal(own, part.float())
-                for own, part in zip(weight.split(1024), rounded.split(1024), strict=True)
-            ):
+            # bf16 is the upper half of fp32.
+            if any(part.view(torch.int32).bitwise_and(0xFFFF).count_nonzero() for part in weight.data.split(256)):
                 raise NotImplementedError("it was not published in bf16")
-            weight.data = rounded
+            weight.data = weight.data.bfloat16()
             undo.callback(_to_fp32, weight)
         for layer in layers:
             layer.__class__ = onednn.Bf16Linear
@@ -65,7 +65,8 @@ def _output_in_fp32(module: Any, inputs: Any, output: Tensor) -> Tensor:
 
 
 def with_exact_top(logits: Tensor, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Overwrites each row's largest `logits`, [rows, vocab], with the product of `states` and `weight` in fp32."""
+    """`logits`, [rows, vocab], in fp32, with each row's largest computed again from `states` and `weight`."""
+    logits = logits.float()
     tokens = _largest(logits.detach())
     exact = torch.einsum("nh,nkh->nk", states, weight[tokens].float())
     return logits.scatter_(1, tokens, exact if bias is None else exact + bias[tokens])

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from agentrl.model.cpu.onednn import add_product_, product
+from agentrl.model.cpu.onednn import product
 
 
 def fused_lora(
@@ -30,8 +30,11 @@ def fused_lora(
         ups: each layer's [out_features, rank].
 
     Returns:
-        Each layer's [tokens, out_features].
+        Each layer's [tokens, out_features], in the weights' precision.
     """
+    dtype = weights[0].dtype
+    x, downs, *ups = (tensor.to(dtype) for tensor in (x, downs, *ups))
+    gate = None if gate is None else gate.to(dtype)
     # Autograd follows only those tensors that are arguments by themselves, so the lists are spread out.
     return _FusedLoraFunction.apply(x, gate, biases, downs, *weights, *ups)
 
@@ -56,7 +59,7 @@ class _FusedLoraFunction(torch.autograd.Function):
 
         outputs = []
         for weight, bias, up, low_rank in zip(weights, biases, ups, low_ranks.chunk(layers, 1), strict=True):
-            outputs.append(product(inputs, weight, bias).addmm_(low_rank, up.T))
+            outputs.append(product(inputs, weight, bias, plus=product(low_rank, up)))
         return tuple(outputs)
 
     @staticmethod
@@ -79,7 +82,7 @@ class _FusedLoraFunction(torch.autograd.Function):
         # The input's gradient comes through the adapters and through each frozen weight.
         grad_inputs = product(grad_low_ranks, downs.T)  # [tokens, in_features]
         for grad_output, weight in zip(grad_outputs, weights, strict=True):
-            add_product_(grad_inputs, grad_output, weight.T)
+            grad_inputs = product(grad_output, weight.T, plus=grad_inputs)
 
         if gate is None:
             grad_x = grad_inputs

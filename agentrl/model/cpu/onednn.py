@@ -1,10 +1,10 @@
-"""Linear layers in fp32 on a CPU, by the faster of torch's two matrix libraries.
+"""Linear layers on a CPU, by the faster of torch's two matrix libraries.
 
 torch sends them to MKL, which leaves AVX-512 unused on AMD's processors and can then take twice as long as oneDNN.
 Without AVX-512, MKL is the faster.
 
 Throughout, `x` is [..., in_features] and `weight` is [out_features, in_features], as for `F.linear`. A weight may be
-in bf16, as `bf16.py` explains. `x` and the result are in fp32 even then.
+in bf16, as `bf16.py` explains. The result is in the weight's precision.
 """
 
 from typing import Any
@@ -14,14 +14,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def linear_kernel(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` by oneDNN, without a gradient. The weight may be a transposed view, or come from `pack_weight`."""
-    if weight.dtype != x.dtype:
-        output = linear_kernel(x.to(weight.dtype), weight).to(x.dtype)
-        return output if bias is None else output.add_(bias)
+def linear_kernel(x: Tensor, weight: Tensor, bias: Tensor | None = None, plus: Tensor | None = None) -> Tensor:
+    """`F.linear` by oneDNN, without a gradient. The weight may be a transposed view, or come from `pack_weight`.
+
+    `plus` is added before the result is rounded. Added afterwards in bf16, a small adapter's output would be lost.
+    """
     if not (weight.is_mkldnn or weight.is_contiguous() or weight.T.is_contiguous()):
         weight = weight.contiguous()  # or oneDNN takes a kernel that is hundreds of times slower
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    if plus is None:
+        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.binary(x, plus, weight, bias, "add")
 
 
 def pack_weight(weight: Tensor) -> Tensor:
@@ -37,7 +39,7 @@ def kernels_work() -> bool:
     weight = torch.arange(40.0, device="cpu").view(5, 8) / 7
     bias = weight[:, 0].clone()
     try:
-        results = [linear_kernel(x, weight, bias), linear_kernel(x, pack_weight(weight), bias)]
+        results = [linear_kernel(x, weight, bias), linear_kernel(x, pack_weight(weight), plus=bias.repeat(3, 1))]
     except (AttributeError, RuntimeError):
         return False
     return all(torch.allclose(result, F.linear(x, weight, bias)) for result in results)
@@ -47,35 +49,27 @@ AVAILABLE = kernels_work()
 PREFERRED = AVAILABLE and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias` by the faster library, for use inside an autograd function."""
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, plus: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias + plus` by the faster library, without a gradient. It may overwrite `plus`."""
     if PREFERRED:
-        return linear_kernel(x, weight, bias)
-    return F.linear(x, weight, bias)
+        return linear_kernel(x, weight, bias, plus)
+    if plus is None:
+        return F.linear(x, weight, bias)
+    return (plus if bias is None else plus.add_(bias)).addmm_(x, weight.T)
 
 
-def add_product_(total: Tensor, x: Tensor, weight: Tensor) -> None:
-    """Add `product(x, weight)` to `total`, in place."""
-    if PREFERRED:
-        total.add_(linear_kernel(x, weight))
-    else:
-        total.addmm_(x, weight.T)
-
-
-def is_eager_cpu_fp32(x: Tensor, weight: Tensor) -> bool:
-    """Whether the tuned layers can take this product: in fp32 on a CPU, not empty, with no autocast or compiler."""
-    if not x.is_cpu or x.dtype != torch.float32 or weight.dtype not in (torch.float32, torch.bfloat16):
+def is_eager_cpu(x: Tensor) -> bool:
+    """Whether the tuned layers can take this input: on a CPU, not empty, with no autocast or compiler."""
+    if not x.is_cpu or x.dtype not in (torch.float32, torch.bfloat16):
         return False
-    if torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling():
-        return False
-    return x.numel() > 0
+    return x.numel() > 0 and not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` by the faster library, with gradients, on any device."""
-    if not (PREFERRED and is_eager_cpu_fp32(x, weight)):
+    if not (PREFERRED and is_eager_cpu(x)):
         return F.linear(x, weight, bias)
-    rows = x.reshape(-1, x.shape[-1])
+    rows = x.reshape(-1, x.shape[-1]).to(weight.dtype)
     return _OneDnnLinearFunction.apply(rows, weight, bias).view(*x.shape[:-1], -1)
 
 
@@ -107,7 +101,7 @@ class TunedLinear(torch.nn.Linear):
 
 
 class Bf16Linear(TunedLinear):
-    """One whose frozen weight is in bf16, though its input and output are in fp32."""
+    """One whose frozen weight is in bf16, as its output then is, in a model that is otherwise in fp32."""
 
     in_bf16 = True
 

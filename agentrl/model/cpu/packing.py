@@ -5,7 +5,6 @@ fp16 can hold. So torch's FBGEMM stores them in fp16 and multiplies in fp32, wit
 multiplied in bf16 anyway are packed for oneDNN.
 """
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +15,8 @@ from torch import Tensor
 
 from agentrl.model.cpu import onednn
 
-PackedProduct = Callable[[Tensor], Tensor]  # `F.linear` with fixed weights, without a gradient
+# `F.linear` with fixed weights and without a gradient, from an input and a term to add to the result.
+PackedProduct = Callable[[Tensor, Tensor | None], Tensor]
 FP16_UNDERFLOW = 2.0**-25  # half of fp16's smallest step, and about what fp32 itself rounds off a weight of 0.5
 _CHECKED_ROWS = 256  # at a time, so that they stay in the processor's cache
 
@@ -28,7 +28,12 @@ _PACKED = weakref.WeakKeyDictionary()
 
 def _pack_fp16(weight: Tensor, bias: Tensor | None) -> PackedProduct:
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-    return lambda x: torch.ops.quantized.linear_dynamic_fp16.default(x, packed)
+
+    def multiply(x: Tensor, plus: Tensor | None) -> Tensor:
+        output = torch.ops.quantized.linear_dynamic_fp16.default(x, packed)
+        return output if plus is None else output.add_(plus)
+
+    return multiply
 
 
 def kernels_work() -> bool:
@@ -37,7 +42,7 @@ def kernels_work() -> bool:
     weight = torch.arange(40.0, device="cpu").view(5, 8)
     bias = weight[:, 0].clone()
     try:
-        result = _pack_fp16(weight, bias)(x)
+        result = _pack_fp16(weight, bias)(x, None)
     except (AttributeError, RuntimeError):
         return False
     return torch.allclose(result, F.linear(x, weight, bias))
@@ -66,7 +71,8 @@ def _pack(layers: Sequence[Any]) -> PackedProduct | None:
     weight = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight.detach()
     bias = joined_bias(layers)
     if weight.dtype == torch.bfloat16:
-        return functools.partial(onednn.linear_kernel, weight=onednn.pack_weight(weight), bias=bias)
+        packed = onednn.pack_weight(weight)
+        return lambda x, plus: onednn.linear_kernel(x, packed, bias, plus)
     if not AVAILABLE or any((rows.half() - rows).abs_().max() > FP16_UNDERFLOW for rows in weight.split(_CHECKED_ROWS)):
         return None
     return _pack_fp16(weight, bias)

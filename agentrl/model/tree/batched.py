@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from agentrl.model.cpu import attention as cpu_attention
 from agentrl.model.device import upload
 from agentrl.model.tree.attention import Block, KeyValueStore, visible_within
 
@@ -58,7 +59,8 @@ class BatchedBlocks:
         """See `AttentionLayout.attend`."""
 
         def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> list[Tensor]:
-            return [F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)]
+            kernel = cpu_attention.attend if cpu_attention.applies_to(queries) else F.scaled_dot_product_attention
+            return [kernel(queries, keys, values, mask, scale=scale)]
 
         return self.apply(attention, query, key, value, window)[0]
 

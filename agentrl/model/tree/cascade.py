@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from agentrl.model.cpu import attention as cpu_attention
 from agentrl.model.tree.attention import Block, Blocks, KeyValueStore
 from agentrl.model.tree.batched import BatchedBlocks
 
@@ -22,7 +23,9 @@ MAX_PADDED_QUERIES = 64  # a larger block has a call of its own, since padding w
 def _attention_and_logsumexp(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    """torch's own attention on a CPU, whose public form does not return the logsumexp."""
+    """In fp32 it is torch's own attention on a CPU, whose public form does not return the logsumexp."""
+    if cpu_attention.applies_to(query):
+        return cpu_attention.attend_with_logsumexp(query, key, value, mask, scale)
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
     return kernel(query, key, value, attn_mask=mask, scale=scale)
 

@@ -2,16 +2,19 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import agentrl
-from agentrl.model.cpu import bf16, onednn
+from agentrl.model.cpu import attention, bf16, onednn
+from agentrl.model.cpu.fused_lora import fused_lora
+from agentrl.model.policy import Row
 from agentrl.runs.records import read_info
 from tests.helpers.engines import PROMPTS, Operations, sample
 from tests.helpers.library import toy_keywords
 from tests.helpers.models import gradients, make_policy, plain_logprobs, plain_model, tiny_tokenizer
 from tests.helpers.runs import record, stop_after
 from tests.helpers.trees import flat_logprobs, forked_rows
-from tests.unit.model.test_llama import save_with_noisy_norms
+from tests.unit.model.test_fusion import save_with_noisy_norms
 
 pytestmark = pytest.mark.skipif(not onednn.PREFERRED, reason="oneDNN multiplies bf16 only with AVX-512")
 
@@ -59,12 +62,52 @@ def test_log_probs_gradients_and_samples_are_those_of_fp32_but_for_rounding(publ
         assert (torch.tensor(turn.logprobs) - exact).abs().mean() < 0.02
 
 
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_an_adapter_far_below_the_rounding_still_moves_the_output_by_its_size(tokens):
+    torch.manual_seed(0)
+    x, weight = torch.rand(tokens, 64) + 1, torch.randn(60_000 // tokens, 64).bfloat16() / 8
+    down, up = torch.ones(1, 64) / 96, torch.ones(len(weight), 1)
+    before, after = (fused_lora(x, None, [weight], [None], down, [size * up])[0].float() for size in (0, 2e-4))
+
+    is_coarse = before.abs() > 0.5  # where bf16 has steps of 4e-3 and more
+    assert (after - before)[is_coarse].mean() == pytest.approx(2e-4, rel=0.15)
+
+
+@pytest.mark.parametrize("stacked_heads", [1, 3])
+def test_attention_has_torchs_values_gradients_and_logsumexp(stacked_heads):
+    torch.manual_seed(0)
+    shapes = [(2, 4, stacked_heads * 5, 16), (2, 4, 40, 16), (2, 4, 40, 16)]
+    inputs = [torch.randn(shape).bfloat16().requires_grad_() for shape in shapes]
+    query, key, value = (tensor.float() for tensor in inputs)
+    mask = torch.zeros(2, 1, 5, 40).masked_fill(torch.rand(2, 1, 5, 40) < 0.5, -torch.inf)
+    whole_mask = mask.repeat(1, 1, stacked_heads, 1)
+
+    expected = F.scaled_dot_product_attention(query, key, value, whole_mask, scale=0.3)
+    actual = attention.attend(*inputs, mask.bfloat16(), 0.3)
+    torch.testing.assert_close(actual.float(), expected, atol=0.03, rtol=0)
+    own_gradients, plain_gradients = (torch.autograd.grad(out.square().sum(), inputs) for out in (actual, expected))
+    for own, plain in zip(own_gradients, plain_gradients, strict=True):
+        assert (own - plain).norm() < 0.02 * plain.norm()
+
+    output, logsumexp = attention.attend_with_logsumexp(*inputs, mask.bfloat16(), 0.3)
+    assert torch.equal(output, actual)
+    torch.testing.assert_close(logsumexp, (0.3 * query @ key.mT + whole_mask).logsumexp(-1), atol=0.03, rtol=0)
+
+
+def test_blocks_far_from_the_root_attend_like_fp32(published):
+    policy = make_policy(published())
+    rows = [Row(tuple(torch.randint(3, 600, (900,)).tolist()), range(800, 900))]
+    expected = policy.score(rows).logprobs
+    policy.use_bf16_products()
+    assert (policy.score(rows).logprobs - expected).abs().mean() < 0.01 * expected.std()
+
+
 @pytest.mark.parametrize("vocab", [500, 128 * 80])
 def test_the_largest_logits_are_exact_where_bf16_would_be_coarse(vocab):
     torch.manual_seed(0)
-    weight, states, bias = torch.randn(vocab, 64).bfloat16(), torch.randn(5, 64), torch.randn(vocab)
+    weight, states, bias = torch.randn(vocab, 64).bfloat16(), torch.randn(5, 64), torch.randn(vocab).bfloat16()
     exact = states @ weight.float().T + bias
-    rounded = onednn.linear_kernel(states, weight, bias)
+    rounded = onednn.linear(states, weight, bias)
     top = exact.topk(bf16.EXACT_LOGITS // 2).indices
 
     assert (rounded - exact).gather(1, top).abs().max() > 0.03

@@ -3,12 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 
-from agentrl.config.settings import LoraSettings
 from agentrl.model.cpu import onednn
 from agentrl.model.cpu.fused_lora import fused_lora
-from agentrl.model.lora import FusedLoraMLP, Layers, add_adapters
+from agentrl.model.cpu.fusion import FusedSwiGLU
 from tests.helpers.models import gradients, make_policy, plain_model
 
 
@@ -73,7 +71,7 @@ def test_fused_mlp_gives_the_plain_result(tiny, library):
     x = torch.randn(2, 9, 64)
     fused = first_mlp(policy.model)
     plain = first_mlp(plain_model(policy))
-    assert type(fused).__name__ == "FusedLoraMLP"
+    assert isinstance(fused, FusedSwiGLU)
     assert type(plain).__name__ == "LlamaMLP"
 
     actual = fused(x)
@@ -103,26 +101,3 @@ def test_fused_mlp_keeps_two_wide_tensors_of_four(tiny):
     policy = make_policy(tiny())
     assert wide_tensors_kept(policy.model) == 2
     assert wide_tensors_kept(plain_model(policy)) == 4
-
-
-@pytest.mark.parametrize(
-    ("kind", "changes", "layers", "replaced"),
-    [
-        ("qwen3", {}, Layers(), True),
-        ("llama", {"mlp_bias": True}, Layers(), True),
-        ("llama", {"hidden_act": "gelu"}, Layers(), False),
-        ("llama", {}, Layers(mlp=False), False),
-        ("bitnet", {"hidden_act": "silu"}, Layers(), False),  # the same layers, and a norm between them
-    ],
-)
-def test_only_an_mlp_that_computes_the_same_is_replaced(kind, changes, layers, replaced):
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 2}
-    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=1, vocab_size=16, **sizes, **changes)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    x = torch.randn(3, 32)
-    expected = first_mlp(model)(x)
-
-    add_adapters(model, LoraSettings(), layers, unused=set())
-
-    assert isinstance(first_mlp(model), FusedLoraMLP) == replaced
-    torch.testing.assert_close(first_mlp(model)(x), expected)
