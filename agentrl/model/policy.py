@@ -29,6 +29,7 @@ from agentrl.model.tree.planning import Fork, Plan, join_bundles, plan_micro_bat
 from agentrl.model.tree.shared_prefix import SharedPrefix
 from agentrl.model.tree.trie import Ids, Tree
 from agentrl.model.weights import Weights
+from agentrl.system.memory import return_freed_memory
 
 # How much of `Scores` the caller reads with a gradient. With "states" the head need not run. With "logprobs" the
 # entropy is computed too, but only with "entropy" does it have a gradient.
@@ -112,7 +113,7 @@ class Policy(Weights):
         fast_paths.choose_plain_attention(self.model)
         with refusing_on_failure(self.name), torch.no_grad():
             expected = self._probe_rows()
-        self.uses_tree = fast_paths.try_tree_attention(self.model, self.dtype, expected, self._probe_tree)
+        self.uses_tree = fast_paths.try_tree_attention(self.model, self.dtype, expected, self._check_and_probe_tree)
         if self.device.type == "cpu" and self.dtype == torch.float32:
             fast_paths.try_fusion(self.model, self._probe_tree if self.uses_tree else self._probe_rows)
         self._enable_compiled_kernels(compute)
@@ -122,6 +123,7 @@ class Policy(Weights):
         is_possible = self.uses_tree and self.lora.rank and not self.lora.quantize and not self.experts_per_token
         if is_possible and self.device.type == "cpu" and self.dtype == torch.float32 and bf16.is_fast():
             self.has_bf16_products = fast_paths.try_bf16_products(self.model, self._probe_tree)
+            return_freed_memory()  # the weights in fp32 were loaded by other threads, whose heaps nothing else uses
 
     def score(self, rows: Sequence[Row], temperature: float = 1.0, read: Read = "logprobs") -> Scores:
         """Score the rows all at once, however many tokens they have."""
@@ -334,10 +336,9 @@ class Policy(Weights):
         return self._score_rows(self._probe(), temperature=1.0, read="logprobs").logprobs
 
     def _probe_tree(self) -> Tensor:
-        self._check_layers_run_once()
         return self._score_tree(self._probe(), temperature=1.0, read="logprobs").logprobs
 
-    def _check_layers_run_once(self) -> None:
+    def _check_and_probe_tree(self) -> Tensor:
         """Shared prefixes and the sampler's cache keep keys by layer, which would mix up a looped model's rounds."""
         layers = set()
 
@@ -349,6 +350,7 @@ class Policy(Weights):
 
         with self.autocast():
             self._forward_tree(Tree.of([(0, 1)]), 0, store, self.budget)
+        return self._probe_tree()
 
     def _enable_compiled_kernels(self, compute: ComputeSettings) -> None:
         """Turn on FlexAttention and compiled MLPs, where the settings ask for them and the model allows them."""

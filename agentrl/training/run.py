@@ -210,8 +210,9 @@ def _build_trainer(config: Config, policy: "Policy", ranks: Ranks) -> "Trainer":
 def _warm_start_config(config: Config) -> Config:
     """The warm start as a run of its own: SFT, with its own schedule and one update a step."""
     warm_start = config.warm_start
+    lr = warm_start.lr if warm_start.num_steps else config.optim.lr  # an unused auto needs no optim.target_kl
     optim = dataclasses.replace(
-        config.optim, lr=warm_start.lr, final_lr_ratio=warm_start.final_lr_ratio, warmup=0, epochs=1, minibatch=0
+        config.optim, lr=lr, final_lr_ratio=warm_start.final_lr_ratio, warmup=0, epochs=1, minibatch=0
     )
     loss = LossSettings("sft", moe_aux=config.loss.moe_aux)
     return Config(steps=warm_start.num_steps, loss=loss, optim=optim, compute=config.compute, parallel=config.parallel)
