@@ -1,6 +1,7 @@
 """An agent that Python has handed in as a function. It runs in this process, so that a closure works."""
 
 import asyncio
+import contextlib
 import copy
 import inspect
 import threading
@@ -12,6 +13,7 @@ from agentrl.environment import Endpoint
 from agentrl.episode import Task
 from agentrl.errors import InputError, brief, user_traceback
 from agentrl.rollout.agents.programs import STOP_SECONDS, AgentCrashed, WaitForAgent
+from agentrl.rollout.agents.stray_clients import as_agent, keeping_agents_from_public_apis
 from agentrl.system.secrets import redacted
 from agentrl.system.timeouts.faults import CallFault, CallTimeout
 from agentrl.system.timeouts.supervisor import Supervisor
@@ -27,8 +29,10 @@ class AgentObject:
         self._loop: Future[asyncio.AbstractEventLoop] = Future()
         self._closed: Future[None] = Future()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), name="agentrl-agent", daemon=True)
+        self._stack = contextlib.ExitStack()
 
     async def start(self) -> None:
+        self._stack.enter_context(keeping_agents_from_public_apis())
         self._thread.start()
         try:
             inspect.signature(self._function).bind("task", "llm")
@@ -47,14 +51,16 @@ class AgentObject:
 
     async def close(self) -> None:
         self._closed.set_result(None)
-        await asyncio.to_thread(self._thread.join, STOP_SECONDS)
+        with self._stack:
+            await asyncio.to_thread(self._thread.join, STOP_SECONDS)
 
     async def _serve(self) -> None:
         self._loop.set_result(asyncio.get_running_loop())
         await asyncio.wrap_future(self._closed)
 
     async def _play(self, task: Task, endpoint: Endpoint) -> Any:
-        supervisor = Supervisor(self._timeout)
+        with as_agent():
+            supervisor = Supervisor(self._timeout)  # whose calls keep this context
         try:
             result = await supervisor.call("the agent", self._function, task, endpoint, may_wait=True)
             return redacted(to_json_value(result))
