@@ -6,6 +6,7 @@ import dataclasses
 import difflib
 import logging
 import math
+import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -159,9 +160,11 @@ def _with_result(episode: Episode, result: Any, scorer: Scorer) -> Episode:
 
 
 @contextlib.asynccontextmanager
-async def open_player(agent: AgentSettings, rollout: RolloutSettings, folder: Path) -> AsyncIterator[AgentPlayer]:
-    """Starts the server and checks the agent, whose output goes to a log in `folder`."""
-    with (folder / LOG_FILE).open("ab", buffering=0) as log_file:
+async def open_player(
+    agent: AgentSettings, rollout: RolloutSettings, folder: Path | None
+) -> AsyncIterator[AgentPlayer]:
+    """Starts the server and checks the agent, whose output goes to a log in `folder`, if there is one."""
+    with (folder / LOG_FILE if folder else Path(os.devnull)).open("ab", buffering=0) as log_file:
         program: AgentProgram
         if agent.run and is_given(agent.run):
             program = AgentObject(given_object(agent.run, "agent.run"), rollout.timeout)

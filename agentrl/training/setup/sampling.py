@@ -46,10 +46,10 @@ async def open_inference(
         by_disk: dict[str, Any] = {config.engine: dataclasses.replace(config.servers, weights="disk")}
         config = dataclasses.replace(config, **by_disk)
     config = dataclasses.replace(config, lora=LoraSettings(rank=0))
-    with tempfile.TemporaryDirectory(prefix="agentrl-") as scratch:
-        async with open_sampling(
-            config, lambda runner: runner.check(tasks), Path(scratch), now, frozen=True
-        ) as inference:
+    # Only a server needs a folder, which a kill would leave behind.
+    with tempfile.TemporaryDirectory(prefix="agentrl-") if config.servers else contextlib.nullcontext() as scratch:
+        folder = Path(scratch) if scratch else None
+        async with open_sampling(config, lambda runner: runner.check(tasks), folder, now, frozen=True) as inference:
             await inference.engine.update_weights(inference.policy, version=0)
             yield inference
 
@@ -58,15 +58,15 @@ async def open_inference(
 async def open_sampling(
     config: Config,
     check_tasks: Callable[[RolloutRunner], Awaitable[None]],
-    folder: Path,
+    folder: Path | None,
     now: datetime | None = None,
     connect: bool = True,
     frozen: bool = False,
 ) -> AsyncIterator[Inference]:
     """Loads the policy, once `check_tasks` has tried the tasks. All that is started ends with the block.
 
-    The engine may write in `folder`. `now` is the date that chat templates see. A process that leaves the servers to
-    another does not `connect`, and gets a local engine that stays unused. A `frozen` policy is not trained.
+    Servers and agents write in `folder`. `now` is the date that chat templates see. A process that leaves the servers
+    to another does not `connect`, and gets a local engine that stays unused. A `frozen` policy is not trained.
     """
     check_model_path(config.model)
     uses_servers = config.engine != "local" and connect
@@ -108,12 +108,12 @@ async def open_sampling(
 async def open_api_runner(config: Config) -> AsyncIterator[ApiRunner]:
     """Samples from `config.model` at `config.api.url`."""
     llm = load_llm("api", config.api, config.model, config.compute)
-    with tempfile.TemporaryDirectory(prefix="agentrl-") as scratch, open_env_specs(config) as env_specs:
-        async with _open_agent(config, Path(scratch)) as agent:
+    with open_env_specs(config) as env_specs:
+        async with _open_agent(config, None) as agent:
             yield ApiRunner(env_specs, llm, config.rollout, config.api.concurrency, agent)
 
 
-def _open_agent(config: Config, folder: Path) -> "contextlib.AbstractAsyncContextManager[AgentPlayer | None]":
+def _open_agent(config: Config, folder: Path | None) -> "contextlib.AbstractAsyncContextManager[AgentPlayer | None]":
     if not config.agent.is_set:
         return contextlib.nullcontext()
     from agentrl.rollout.agents.player import open_player
@@ -161,12 +161,13 @@ def _load_policy(config: Config, device: "torch.device", dtype: "torch.dtype", f
 
 @contextlib.contextmanager
 def _open_engine(
-    config: Config, policy: "Policy", max_tokens: int, folder: Path, device: "torch.device", uses_servers: bool
+    config: Config, policy: "Policy", max_tokens: int, folder: Path | None, device: "torch.device", uses_servers: bool
 ) -> Iterator[Engine]:
     if uses_servers:
         from agentrl.engines.backends import backend_of
         from agentrl.engines.remote.opening import open_remote_engine
 
+        assert folder
         with open_remote_engine(backend_of(config), policy, max_tokens, folder, device) as engine:
             yield engine
     else:

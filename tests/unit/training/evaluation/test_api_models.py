@@ -107,3 +107,13 @@ def test_an_api_model_cannot_be_trained(cli, tmp_path):
     status, _, err = cli("train", "--api.url=http://127.0.0.1:1", "--model=big", "--out", tmp_path / "run")
     assert status == 2
     assert "agentrl eval" in err
+
+
+def test_there_is_no_temporary_folder_that_a_kill_could_leave(cli, data, tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    found = []
+
+    with chat_api(lambda body: found.append(list(scratch.iterdir())) or "Hi.") as api:
+        assert evaluate(cli, data, api)[0] == 0
+    assert found == [[]] * 3
