@@ -171,6 +171,11 @@ class ToolSettings:
     """Time limit of one tool call, in seconds. After it, the call's process is killed."""
     workers: int = bounded(4, least=1)
     """Maximum number of tool calls that run at the same time."""
+    mcp_shared: bool = False
+    """All episodes share each MCP server, and so its state. Otherwise each has a session of its own, unless all of the
+    server's tools declare themselves read-only. A server's entry can decide for itself, with the key "shared"."""
+    mcp_instructions: bool = True
+    """Add an MCP server's instructions to the system prompt of the episodes that are offered its tools."""
     try_all: bool = False
     """In --dry_run, really run each tool with made-up arguments, to see whether the reward pays for calling them all.
     Set it only if no tool can do harm. Otherwise those calls get a stand-in for their result."""

@@ -21,6 +21,8 @@ def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
         _merge_settings(values)
     if "optim.target_kl" not in values:
         _keep_objective(values)
+    if "tool.mcp_shared" not in values and values.get("tools"):
+        values |= {"tool.mcp_shared": True, "tool.mcp_instructions": False}
     return values
 
 

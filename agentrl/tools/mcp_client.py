@@ -1,20 +1,24 @@
-"""An MCP server's tools, through the official SDK. This runs in the worker, so ending that ends a stdio server too.
+"""An MCP server's tools, through the official SDK. This runs in `mcp_worker`, so ending that ends a stdio server too.
 
 The SDK is an optional dependency and slow to import, so it is imported late.
 """
 
 import contextlib
 import functools
+import math
 import os
 import re
 import tempfile
 import time
+from concurrent.futures import wait
 from pathlib import Path
+from threading import Semaphore
 from typing import IO, TYPE_CHECKING, Any
 
 from agentrl.episode import Json
 from agentrl.errors import InputError, brief
-from agentrl.tools.functions import ToolHandler
+from agentrl.system.timeouts.ticks import ticks
+from agentrl.system.workers import START_SECONDS
 from agentrl.tools.mcp_results import observation
 
 if TYPE_CHECKING:
@@ -23,110 +27,136 @@ if TYPE_CHECKING:
 
 RECONNECT_SECONDS = 0.25  # between tries to reach a server that is restarting
 
+_ONLY_ONCE = 'If only one copy of it can run, add "shared": true to its entry.'
 _VARIABLE = re.compile(r"\$\{(?P<name>\w+)(?::-(?P<default>(?:[^{}]|\{[^{}]*\})*))?\}")
 
 
-class ConnectionLost(Exception):
-    """The worker must be replaced, which starts or connects to the server again."""
-
-
-class ServerDown(ConnectionLost):
+class ServerDown(Exception):
     """The call never arrived, so its failure is not the model's doing."""
-
-
-def connect(label: str, server: Json, timeout: float, stack: contextlib.ExitStack) -> list[ToolHandler]:
-    """Start or connect to an MCP server, and return a handler for each of its tools.
-
-    Args:
-        label: How messages name the server.
-        server: Its entry of mcpServers.
-        timeout: Seconds for each call.
-        stack: The connection lasts as long as this.
-    """
-    try:
-        import anyio.from_thread
-        import mcp  # noqa: F401
-    except ImportError:
-        raise InputError(f"{label} needs the MCP SDK: pip install 'mcp>=2.4'") from None
-
-    server_stderr = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))  # noqa: SIM115
-    portal = stack.enter_context(anyio.from_thread.start_blocking_portal())  # the SDK is async, and the worker is not
-    connection = _Connection(portal, server, server_stderr, timeout)
-    stack.callback(connection.close)
-    try:
-        tools = _list_tools(portal, connection.client())
-    except Exception as error:
-        raise InputError(f"cannot use {label}: {_explain_failure(error, server_stderr)}") from None
-
-    handlers = []
-    for tool in tools:
-        function = {"name": tool.name, "description": tool.description or "", "parameters": tool.input_schema}
-        handlers.append(ToolHandler(function, functools.partial(connection.call, tool.name)))
-    return handlers
 
 
 class _NotDelivered(Exception):
     """The server has not run the call, so it is safe to send again."""
 
 
-class _Connection:
-    """A session with one server. If a server over HTTP has restarted or ended it, a new one is started."""
+def open_portal(label: str) -> "contextlib.AbstractContextManager[BlockingPortal]":
+    """An event loop for threads to use, since the SDK is async. `label` names the server that needs it."""
+    try:
+        import anyio.from_thread
+        import mcp  # noqa: F401
+    except ImportError:
+        raise InputError(f"{label} needs the MCP SDK: pip install 'mcp>=2.4'") from None
+    return anyio.from_thread.start_blocking_portal()
 
-    def __init__(self, portal: "BlockingPortal", server: Json, server_stderr: IO[str], timeout: float) -> None:
+
+class Connection:
+    """One session with a server at a time. If the server has crashed, restarted or ended it, a new one is started.
+
+    Args:
+        source: A `sources.ToolSource`.
+        timeout: Seconds for each call.
+        starts: Held while a server's process starts.
+        calls: Held during a call.
+    """
+
+    def __init__(
+        self, portal: "BlockingPortal", source: Json, timeout: float, starts: Semaphore, calls: Semaphore
+    ) -> None:
         self._portal = portal
-        self._server = server
-        self._server_stderr = server_stderr
+        self._label = source["where"]
+        self._server = source["server"]
+        self._is_a_process = "command" in self._server
         self._timeout = timeout
+        self._starts = starts if self._is_a_process else contextlib.nullcontext()
+        self._calls = calls
+        self._server_stderr = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self._session = contextlib.ExitStack()
         self._client: Client | None = None
 
-    def client(self) -> "Client":
-        """That of the current session, or of a new one."""
-        import mcp
+    def describe(self) -> Json:
+        """The server's tools and its instructions. Raises InputError."""
+        try:
+            client = self._connect()
+            listed = _list_tools(self._portal, client)
+        except Exception as error:
+            raise InputError(f"cannot use {self._label}: {_explain_failure(error, self._server_stderr)}") from None
 
-        if self._client is None:
-            self._client = self._enter(mcp.Client(self._transport()))
-        return self._client
+        tools = []
+        for tool in listed:
+            function = {"name": tool.name, "description": tool.description or "", "parameters": tool.input_schema}
+            is_read_only = bool(tool.annotations and tool.annotations.read_only_hint)
+            tools.append({"function": function, "read_only": is_read_only})
+        return {"tools": tools, "instructions": (client.instructions or "").strip()}
+
+    def open(self) -> "Client":
+        """The client of the current session, or of a new one. Raises ServerDown."""
+        try:
+            return self._connect()
+        except Exception as error:
+            self.close()
+            reason = _explain_failure(error, self._server_stderr)
+            raise ServerDown(f"{self._label} did not start again: {reason} {_ONLY_ONCE}") from None
 
     def call(self, name: str, arguments: Json) -> Any:
         """What the model sees of a tool's result. A server that is restarting is waited for, within the time-out."""
         deadline = time.monotonic() + self._timeout
-        while (seconds_left := deadline - time.monotonic()) > 0:
+        while True:
             try:
-                return observation(self._call_once(name, arguments, seconds_left))
+                return observation(self._call_once(name, arguments))
             except _NotDelivered:
                 self.close()
-                time.sleep(RECONNECT_SECONDS)
-        raise ServerDown(f"could not reach the tool's server for {self._timeout:g} seconds")
+            if time.monotonic() > deadline:
+                raise ServerDown(f"could not reach the tool's server for {self._timeout:g} seconds")
+            time.sleep(RECONNECT_SECONDS)
 
     def close(self) -> None:
+        """Ends the session, and the server if it is a process of ours."""
         self._client = None
         with contextlib.suppress(Exception):  # a broken session raises its fault again as it ends
             self._session.close()
 
-    def _call_once(self, name: str, arguments: Json, timeout: float) -> Any:
+    def _connect(self) -> "Client":
+        import mcp
+
+        if self._client is None:
+            self._server_stderr.seek(0)
+            self._server_stderr.truncate()
+            with self._starts:
+                self._client = self._enter(mcp.Client(self._transport(), read_timeout_seconds=START_SECONDS))
+        return self._client
+
+    def _call_once(self, name: str, arguments: Json) -> Any:
         import httpx2
         import mcp
 
         try:
-            client = self.client()
-        except Exception as error:
+            client = self.open()
+        except ServerDown as error:
+            if self._is_a_process:
+                raise
             raise _NotDelivered from error
         if self._server.get("type") == "sse":
             self._check_stream(client)
 
         try:
-            return self._portal.call(client.call_tool, name, arguments, timeout)  # running out sends a cancellation
+            with self._calls:
+                result = self._portal.start_task_soon(client.call_tool, name, arguments, math.inf)
+                if any(wait([result], tick).done for tick in ticks(self._timeout)):
+                    return result.result()
         except mcp.SessionNotFoundError as error:
             raise _NotDelivered from error
         except mcp.MCPError as error:
             if isinstance(error.__cause__, httpx2.ConnectError):
                 raise _NotDelivered from error
-            if error.code == mcp.types.REQUEST_TIMEOUT:
-                raise ConnectionLost(f"timed out after {self._timeout:g} seconds") from None
             if error.code == mcp.types.CONNECTION_CLOSED:
-                raise ConnectionLost("the tool crashed") from None
+                self.close()
+                raise ConnectionError("the tool crashed") from None
             raise
+
+        result.cancel()  # which tells the server
+        if self._is_a_process:  # it may be stuck
+            self.close()
+        raise TimeoutError(f"timed out after {self._timeout:g} seconds")
 
     def _check_stream(self, client: "Client") -> None:
         """Over SSE, a call fails alike whether the session ended before it or during it. A ping tells them apart."""

@@ -1,7 +1,6 @@
 """Turns every kind of plugin into a Tool."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,12 +10,11 @@ from agentrl.environment import Tool
 from agentrl.episode import Json
 from agentrl.errors import InputError
 from agentrl.system.files.reading import builtin_folder
+from agentrl.tools.mcp_servers import McpCall, McpServer
 from agentrl.tools.mocks import mock_handler
 from agentrl.tools.pool import WorkerPool
 from agentrl.tools.schemas import read_schema
 from agentrl.tools.sources import ToolSource, find_sources
-
-MCP_GRACE_SECONDS = 2.0  # past the time-out, for a worker to cancel its call at the server
 
 
 class _SourcedTool(NamedTuple):
@@ -80,7 +78,7 @@ def _load_tools(
     """The tools of all sources, in the sources' order. Their workers last as long as `stack`."""
     loaded = [_mock_tool(source) for source in sources if source["kind"] == "mock"]
 
-    # All Python handlers share one pool, and each MCP server has a pool of its own.
+    # All Python handlers share one pool.
     python_sources = [source for source in sources if source["kind"] not in ("mock", "mcp")]
     if python_sources:
         pool = WorkerPool(python_sources, settings)
@@ -89,18 +87,10 @@ def _load_tools(
 
     for source in sources:
         if source["kind"] == "mcp":
-            pool = _start_mcp_pool(source, settings)
-            stack.callback(pool.close)
-            loaded += _pool_tools(pool, [source])
+            server = stack.enter_context(contextlib.closing(McpServer(source, settings)))
+            loaded += [_make_tool(function, McpCall(server, function["name"]), source) for function in server.functions]
 
     return sorted(loaded, key=lambda entry: sources.index(entry.source))
-
-
-def _start_mcp_pool(source: ToolSource, settings: ToolSettings) -> WorkerPool:
-    if "command" in source["server"]:
-        # Each worker would start its own copy of a stdio server, with its own state.
-        settings = dataclasses.replace(settings, workers=1)
-    return WorkerPool([source], settings, grace=MCP_GRACE_SECONDS)
 
 
 def _mock_tool(source: ToolSource) -> _SourcedTool:

@@ -6,7 +6,6 @@
 import asyncio
 import contextlib
 import queue
-import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -14,7 +13,6 @@ from typing import Any, NamedTuple
 from agentrl.config.settings import ToolSettings
 from agentrl.episode import Json
 from agentrl.errors import InputError, RunError, brief
-from agentrl.system.secrets import child_environment
 from agentrl.system.workers import START_SECONDS, WorkerLost, WorkerProcess
 from agentrl.tools.state import current_state
 
@@ -38,14 +36,12 @@ class WorkerPool:
     Args:
         sources: What the workers load. Each has the keys of a `sources.ToolSource`.
         settings: The number of workers, and the time-out of a call.
-        grace: Further seconds for a worker to report a time-out itself, where it has a remote call to cancel.
     """
 
-    def __init__(self, sources: Sequence[Mapping[str, Any]], settings: ToolSettings, grace: float = 0.0) -> None:
+    def __init__(self, sources: Sequence[Mapping[str, Any]], settings: ToolSettings) -> None:
         self.tools: list[list[ToolDescription]] = []  # a list for each source
         self._sources = sources
         self._timeout = settings.timeout
-        self._grace = grace
         self._threads = ThreadPoolExecutor(settings.workers)  # each waits for one worker, so they cap the workers
         self._idle: queue.SimpleQueue[WorkerProcess] = queue.SimpleQueue()
         self._alive: set[WorkerProcess] = set()
@@ -83,18 +79,12 @@ class WorkerPool:
         worker = self._take_worker()
         request = {"name": name, "arguments": arguments, "state": state}
         try:
-            response = _exchange(worker, request, self._timeout, self._grace)
+            response = _exchange(worker, request, self._timeout)
         except ToolError:
             self._retire(worker)
             raise
 
-        if response.get("retire"):
-            self._retire(worker)
-        else:
-            self._idle.put(worker)
-
-        if response.get("undelivered"):
-            raise RunError(f"{name}: {response['error']}")
+        self._idle.put(worker)
         if "error" in response:
             raise ToolError(response["error"])
         return response
@@ -108,9 +98,7 @@ class WorkerPool:
             raise RunError(f"a tool worker did not start: {brief(error)}") from error
 
     def _start_worker(self) -> WorkerProcess:
-        servers = [source.get("server") for source in self._sources]
-        named = re.findall(r"\$\{(\w+)", repr(servers))  # the variables that an MCP server's entry asks for
-        worker = WorkerProcess("agentrl.tools.worker", child_environment(named))
+        worker = WorkerProcess("agentrl.tools.worker")
         self._alive.add(worker)
         try:
             tools = self._load_tools(worker)
@@ -140,9 +128,9 @@ class WorkerPool:
         worker.close()
 
 
-def _exchange(worker: WorkerProcess, request: Json, timeout: float, grace: float = 0.0) -> Json:
+def _exchange(worker: WorkerProcess, request: Json, timeout: float) -> Json:
     """Raises ToolError if the worker hangs or dies."""
     try:
-        return worker.exchange(request, timeout + grace)
+        return worker.exchange(request, timeout)
     except WorkerLost as lost:
         raise ToolError(f"timed out after {timeout:g} seconds" if lost.timed_out else "the tool crashed") from None

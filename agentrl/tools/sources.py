@@ -15,7 +15,7 @@ from agentrl.tools.schemas import listed_tools, read_schema
 SCHEMA_SUFFIXES = (".json", ".yaml", ".yml")
 
 _DECORATOR = re.compile(r"^[ \t]*@(?:agentrl\.)?tool\b", re.MULTILINE)
-_MCP_FIELD_TYPES = {"command": str, "url": str, "args": list, "env": dict, "headers": dict, "cwd": str}
+_MCP_FIELD_TYPES = {"command": str, "url": str, "args": list, "env": dict, "headers": dict, "cwd": str, "shared": bool}
 
 
 class ToolSource(TypedDict):

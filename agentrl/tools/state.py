@@ -5,8 +5,12 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from agentrl.episode import Json
+
+if TYPE_CHECKING:
+    from agentrl.tools.mcp_servers import Sessions
 
 
 @dataclass
@@ -15,6 +19,7 @@ class ToolState:
 
     values: Json = field(default_factory=dict)
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # calls that use the state run in call order
+    sessions: "Sessions | None" = None  # of MCP servers. Outside an episode there are none.
 
 
 _current_state: ContextVar[ToolState] = ContextVar("tool_state")

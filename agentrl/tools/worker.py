@@ -3,14 +3,13 @@
 It reads one line of JSON from stdin, and answers with one on stdout:
 
     first:  {"sources", "timeout"}          ->  {"tools"} or {"error"}
-    then:   {"name", "arguments", "state"}  ->  {"result", "state"} or {"error", "retire", "undelivered"}
-
-With `retire`, the worker asks to be replaced. An `undelivered` call has not reached its tool.
+    then:   {"name", "arguments", "state"}  ->  {"result", "state"} or {"error"}
 """
 
-import contextlib
 import json
 import math
+from collections.abc import Callable
+from typing import Any
 
 from agentrl.episode import Json
 from agentrl.errors import InputError
@@ -28,33 +27,30 @@ def main() -> None:
     parent = ParentPipe(quiet=True)
     setup = next(parent)
     timeout = setup["timeout"]
-    with contextlib.ExitStack() as stack:
-        try:
-            handlers_by_source = [_load_handlers(source, timeout, stack) for source in setup["sources"]]
-        except InputError as error:
-            parent.send({"error": str(error)})
-            return
+    try:
+        handlers_by_source = [_load_handlers(source) for source in setup["sources"]]
+    except InputError as error:
+        parent.send({"error": str(error)})
+        return
 
-        tools = [_describe(handlers) for handlers in handlers_by_source]
-        parent.send({"tools": tools})
+    tools = [_describe(handlers) for handlers in handlers_by_source]
+    parent.send({"tools": tools})
 
-        handlers_by_name = {}
-        for handlers in handlers_by_source:
-            for handler in handlers:
-                handlers_by_name[handler.function["name"]] = handler
-        _serve_calls(handlers_by_name, timeout, parent)
+    handlers_by_name = {}
+    for handlers in handlers_by_source:
+        for handler in handlers:
+            handlers_by_name[handler.function["name"]] = handler
+    _serve_calls(handlers_by_name, timeout, parent)
 
 
-def _load_handlers(source: Json, timeout: float, stack: contextlib.ExitStack) -> list[ToolHandler]:
+def _load_handlers(source: Json) -> list[ToolHandler]:
     match source["kind"]:
         case "schema":
             return [functions.handler_for_schema(source["function"], source["path"])]
         case "file":
             return functions.handlers_in_file(source["path"])
-        case "entry_point":
-            return functions.handlers_in_entry_point(source["name"])
         case _:
-            return mcp_client.connect(source["where"], source["server"], timeout, stack)
+            return functions.handlers_in_entry_point(source["name"])
 
 
 def _describe(handlers: list[ToolHandler]) -> list[Json]:
@@ -63,17 +59,17 @@ def _describe(handlers: list[ToolHandler]) -> list[Json]:
 
 def _serve_calls(handlers: dict[str, ToolHandler], timeout: float, parent: ParentPipe) -> None:
     for request in parent:
+        handler, state = handlers[request["name"]], request["state"]
+        arguments = {**request["arguments"], "state": state} if handler.stateful else request["arguments"]
         with dying_after(math.ceil(timeout) + ALARM_MARGIN_SECONDS):  # even in C code, if the parent was killed
-            response = _run_call(handlers[request["name"]], request["arguments"], request["state"])
+            response = run_call(handler.run, arguments, state)
         parent.send(response)
 
 
-def _run_call(handler: ToolHandler, arguments: Json, state: Json) -> Json:
+def run_call(run: Callable[[Json], Any], arguments: Json, state: Json | None = None) -> Json:
     """The response. A result that JSON can't hold is the tool's error, like any other."""
-    if handler.stateful:
-        arguments = {**arguments, "state": state}
     try:
-        result = handler.run(arguments)
+        result = run(arguments)
         try:
             text = json.dumps(result, ensure_ascii=False)
         except TypeError:  # only now, since the conversion needs a slow import
@@ -86,8 +82,7 @@ def _run_call(handler: ToolHandler, arguments: Json, state: Json) -> Json:
         return response
     except Exception as error:
         message = _error_message(error)[:MAX_RESULT_CHARS]
-        is_lost, is_down = isinstance(error, mcp_client.ConnectionLost), isinstance(error, mcp_client.ServerDown)
-        return {"error": message, "retire": is_lost, "undelivered": is_down}
+        return {"error": message, "undelivered": isinstance(error, mcp_client.ServerDown)}
 
 
 def _error_message(error: Exception) -> str:

@@ -63,16 +63,18 @@ def test_a_stdio_server_is_started_replaced_after_a_fault_and_ended(tmp_path, mo
     monkeypatch.setenv("MY_KEY", "secret")
 
     with open_plugin(config_file, timeout=2) as tools:
+        pid_file = tmp_path / "pid"
+        assert call_tool(tools, "unruly", how="spin", file=str(pid_file)) == {"error": "timed out after 2 seconds"}
+        wait_until(lambda: not alive(int(pid_file.read_text())))
+        assert call_tool(tools, "add", a=2, b=3) == "5"
+
+    with open_plugin(config_file, timeout=300) as tools:
         assert tools[0].description == "Add two numbers."
         assert tools[0].parameters["required"] == ["a", "b"]
         assert call_tool(tools, "add", a=2, b=3) == "5"
         assert call_tool(tools, "unruly", how="key") == "secret"
         assert list(call_tool(tools, "unruly", how="unknown")) == ["error"]
         assert "more than" in call_tool(tools, "unruly", how="flood")["error"]
-
-        pid_file = tmp_path / "pid"
-        assert "timed out" in call_tool(tools, "unruly", how="spin", file=str(pid_file))["error"]
-        wait_until(lambda: not alive(int(pid_file.read_text())))
 
         assert call_tool(tools, "unruly", how="crash") == {"error": "the tool crashed"}
         last_pid = int(call_tool(tools, "unruly", how="pid"))
@@ -94,7 +96,9 @@ def test_a_call_to_an_http_server_is_cancelled_when_it_times_out_and_other_calls
                 messages = asyncio.run(run_calls(calls, tools))
                 assert [message["content"] for message in messages] == ['{"error": "timed out after 2 seconds"}', "5"]
                 wait_until(cancelled_file.exists)
+                assert call_tool(tools, "add", a=1, b=1) == "2"
 
+            with open_plugin(url, timeout=300) as tools:
                 assert list(call_tool(tools, "unruly", how="flood")) == ["error"]
                 assert call_tool(tools, "add", a=1, b=1) == "2"
         finally:
@@ -218,7 +222,7 @@ import os, sys, uvicorn
 from mcp.server import MCPServer
 from starlette.responses import Response
 
-port, kind, log = sys.argv[1:]
+port, kind, log, idle = sys.argv[1:]
 server = MCPServer("restarting")
 
 @server.tool()
@@ -229,7 +233,7 @@ def note(word: str) -> int:
         os._exit(1)
     return os.getpid()
 
-app = server.sse_app() if kind == "sse" else server.streamable_http_app(session_idle_timeout=1)
+app = server.sse_app() if kind == "sse" else server.streamable_http_app(session_idle_timeout=float(idle))
 
 async def with_sessions(scope, receive, send):
     if scope["type"] == "http":
@@ -262,13 +266,13 @@ def test_calls_go_on_after_a_server_restarts_and_none_runs_twice(tmp_path, kind)
     def restart():
         stop()
         with output.open("a") as file:
-            command = [sys.executable, "-u", tmp_path / "server.py", str(port), kind, notes]
+            command = [sys.executable, "-u", tmp_path / "server.py", str(port), kind, notes, "600" if servers else "4"]
             servers.append(subprocess.Popen(command, stdout=file, stderr=file))
 
     try:
         restart()
         wait_until(lambda: is_listening(port))
-        with open_plugin(tmp_path / "mcp.json", timeout=60, workers=1) as tools:
+        with open_plugin(tmp_path / "mcp.json", timeout=300, workers=1) as tools:
             assert call_tool(tools, "note", word="first") == str(servers[-1].pid)
             if kind == "sessions":
                 wait_until(lambda: "timeout" in output.read_text())
@@ -292,11 +296,11 @@ def test_calls_go_on_after_a_server_restarts_and_none_runs_twice(tmp_path, kind)
 def test_a_call_that_reaches_no_server_is_not_the_models_mistake(tmp_path):
     (tmp_path / "server.py").write_text(RESTARTING_SERVER)
     port = free_port()
-    command = [sys.executable, tmp_path / "server.py", str(port), "newest", tmp_path / "notes"]
+    command = [sys.executable, tmp_path / "server.py", str(port), "newest", tmp_path / "notes", "600"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
         try:
             wait_until(lambda: is_listening(port))
-            with open_plugin(f"http://127.0.0.1:{port}/mcp", timeout=5, workers=1) as tools:
+            with open_plugin(f"http://127.0.0.1:{port}/mcp", timeout=1, workers=1) as tools:
                 server.kill()
                 server.wait()
                 with pytest.raises(RunError, match="note: could not reach the tool's server"):
