@@ -13,7 +13,7 @@ import time
 from concurrent.futures import wait
 from pathlib import Path
 from threading import Semaphore
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, TextIO, cast
 
 from agentrl.episode import Json
 from agentrl.errors import InputError, brief
@@ -183,7 +183,7 @@ class Connection:
                 env={name: _expand_variables(value) for name, value in server.get("env", {}).items()},
                 cwd=_expand_folder(server["cwd"]),
             )
-            return stdio_client(parameters, self._server_stderr)  # type: ignore[arg-type]
+            return stdio_client(parameters, cast(TextIO, self._server_stderr))
 
         url = _expand_variables(server["url"])
         headers = {name: _expand_variables(value) for name, value in server.get("headers", {}).items()}

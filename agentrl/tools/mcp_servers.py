@@ -22,7 +22,7 @@ from agentrl.system.secrets import child_environment
 from agentrl.system.workers import BackgroundWorker, WorkerProcess
 from agentrl.tools.pool import ToolError
 from agentrl.tools.sources import ToolSource
-from agentrl.tools.state import current_state
+from agentrl.tools.state import Sessions, current_state
 
 MAX_PROCESSES = 32  # of one server, unless rollout.concurrency says otherwise
 
@@ -141,27 +141,11 @@ class McpCall:
         return await self.server.call(self.name, arguments)
 
 
-class Sessions:
-    """Those that one episode has to itself, until `close`."""
-
-    def __init__(self) -> None:
-        self._by_server: dict[McpServer, _Session] = {}
-
-    def of(self, server: McpServer) -> _Session:
-        if server not in self._by_server:
-            self._by_server[server] = server.take_session()
-        return self._by_server[server]
-
-    def start(self, tools: Iterable[Tool]) -> None:
-        """Ahead of the first call, so that the servers start while the model writes."""
-        for server in _servers_of(tools):
-            if not server.is_shared:
-                self.of(server)
-
-    def close(self) -> None:
-        while self._by_server:
-            server, session = self._by_server.popitem()
-            server.give_back(session)
+def start_sessions(tools: Iterable[Tool], sessions: Sessions) -> None:
+    """Ahead of the first call, so that the servers start while the model writes."""
+    for server in _servers_of(tools):
+        if not server.is_shared:
+            sessions.of(server)
 
 
 def instructions_for(tools: Iterable[Tool]) -> list[str]:

@@ -5,12 +5,34 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any, Protocol, TypeVar
 
 from agentrl.episode import Json
 
-if TYPE_CHECKING:
-    from agentrl.tools.mcp_servers import Sessions
+S = TypeVar("S")
+
+
+class Server(Protocol[S]):
+    def take_session(self) -> S: ...
+
+    def give_back(self, session: S) -> None: ...
+
+
+class Sessions:
+    """The sessions of MCP servers that one episode has to itself, until `close`."""
+
+    def __init__(self) -> None:
+        self._by_server: dict[Server[Any], Any] = {}
+
+    def of(self, server: Server[S]) -> S:
+        if server not in self._by_server:
+            self._by_server[server] = server.take_session()
+        return self._by_server[server]
+
+    def close(self) -> None:
+        while self._by_server:
+            server, session = self._by_server.popitem()
+            server.give_back(session)
 
 
 @dataclass
@@ -19,7 +41,7 @@ class ToolState:
 
     values: Json = field(default_factory=dict)
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # calls that use the state run in call order
-    sessions: "Sessions | None" = None  # of MCP servers. Outside an episode there are none.
+    sessions: Sessions | None = None  # there are none outside an episode
 
 
 _current_state: ContextVar[ToolState] = ContextVar("tool_state")

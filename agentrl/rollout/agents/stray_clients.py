@@ -66,7 +66,7 @@ def _own_addresses() -> dict[str, str] | None:
     return _addresses.get(_addresses_of_threads.get(threading.current_thread()))
 
 
-class _Environ(os._Environ):  # type: ignore[type-arg]
+class _Environ(os._Environ):
     """`os.environ`, with an agent's own addresses."""
 
     def _holder(self, name: str) -> Any:
