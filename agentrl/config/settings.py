@@ -479,9 +479,9 @@ class LocalSettings:
     draft_tokens: int = bounded(12, least=0)
     """Speculative decoding: the maximum number of tokens that are drafted ahead and verified in one forward pass. It
     changes the speed, not what is sampled. 0 turns it off."""
-    repeatable: bool = True
-    """Form the same sampling batches however long tools take, so that a run is reproducible bit for bit. Sampling then
-    waits for slow tools."""
+    repeatable: bool | None = None
+    """Whether sampling waits for the episodes that are at their tools, so that a run is reproducible bit for bit. If
+    unset, it does so on a CPU until the tools prove slow, and then warns that it has stopped."""
     cache_tokens: int = bounded(16384, least=1)
     """Size of the KV cache, in tokens. Above it, the least recently used that no running reply needs are evicted. On
     a CPU, replies beyond the first 16 also wait until it has room for their prompts."""

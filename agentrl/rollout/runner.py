@@ -101,8 +101,7 @@ class _Runner:
 
         async def play_in_turn() -> None:
             # The engine counts this as one episode throughout, so that timing can't change what it batches.
-            # It must not wait for agents, which may be waiting for each other, as for a pool of connections.
-            with engine.episode() if engine and not self.agent else contextlib.nullcontext():
+            with engine.episode() if engine else contextlib.nullcontext():
                 for slot, member in unplayed:
                     played[slot, member] = await with_retry(tasks[slot], partial(attempt, slot, member))
 

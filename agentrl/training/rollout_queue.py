@@ -172,6 +172,8 @@ class RolloutQueue:
         metrics |= aid_metrics(groups)
         if config.rollout.partial:
             metrics["carried_groups"] = len(self._sampler_state.carried)
+        if self._workers.stopped_waiting:
+            metrics["stopped_waiting"] = 1
         metrics["retired"] = len(self._sampler_state.retired)
         if config.teacher.model or config.advantage in ("gae", "best"):
             del metrics["equal_reward_groups"]  # those are learned from too

@@ -11,6 +11,7 @@ import torch
 
 from agentrl.config.config import Config
 from agentrl.engines.engine import Engine
+from agentrl.engines.local.engine import LocalEngine
 from agentrl.episode import Episode, Groups, Task
 from agentrl.model.distributed.ranks import Ranks
 from agentrl.rollout.runner import PlayedGroups, RolloutRunner
@@ -26,6 +27,7 @@ class RolloutWorkers:
         self, config: Config, runner: RolloutRunner, engine: Engine, device: torch.device, ranks: Ranks
     ) -> None:
         self.engine = engine
+        self.stopped_waiting = False  # whether any rank's local engine has, for slow tools
         self._runner = runner
         self._device = device
         self._ranks = ranks
@@ -57,15 +59,18 @@ class RolloutWorkers:
     ) -> PlayedGroups:
         """The outcomes for some slots of a batch, and some members of each group. Call it within `run`."""
 
-        def play_slots(slots: Sequence[int]) -> Awaitable[PlayedGroups]:
+        async def play_slots(slots: Sequence[int]) -> tuple[PlayedGroups, bool]:
             own_tasks = {slot: tasks[slot] for slot in slots}
-            return self._runner.play_groups(self.engine, own_tasks, members, seed, greedy, keep_cache, aids)
+            played = await self._runner.play_groups(self.engine, own_tasks, members, seed, greedy, keep_cache, aids)
+            return played, isinstance(self.engine, LocalEngine) and self.engine.stopped_waiting
 
         slots = list(tasks)
         if self._lead_samples_alone:
-            return await play_slots(slots)
+            played, _ = await play_slots(slots)
+            return played
         parts = await self._ranks.run_on_all(lambda: play_slots(slots[self._ranks.rank :: self._ranks.world_size]))
-        return {slot: outcomes for part in parts for slot, outcomes in part.items()}
+        self.stopped_waiting = any(stopped for _, stopped in parts)
+        return {slot: outcomes for part, _ in parts for slot, outcomes in part.items()}
 
     def without_failures(self, played: PlayedGroups) -> list[list[Episode]]:
         """The groups in their slots' order. Warns of what went wrong, and raises if most episodes were dropped."""

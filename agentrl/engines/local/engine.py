@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -17,6 +18,7 @@ from agentrl.engines.engine import SamplingParams
 from agentrl.engines.local.cache import TreeCache
 from agentrl.engines.local.merged import half_precision_model, sampling_model
 from agentrl.engines.local.padded_cache import SequenceCache, batching_problem
+from agentrl.engines.local.patience import Patience
 from agentrl.engines.local.request import DecodeRequest
 from agentrl.engines.local.sampling import LogitsTransform, sample_tokens
 from agentrl.engines.local.speculation import NgramDrafter
@@ -43,6 +45,9 @@ class LocalEngine:
 
     `generate` queues a request. One background task runs decode steps for as long as there are requests, which join
     and leave the batch between steps (continuous batching).
+
+    Attributes:
+        stopped_waiting: whether slow tools have made it give up batches that don't depend on timing.
     """
 
     context: int | None = None
@@ -62,6 +67,8 @@ class LocalEngine:
         self._is_full = False  # whether the last admission left requests waiting
         self._is_paused = False
         self._decode_task: asyncio.Task[None] | None = None
+        self._patience = Patience(STEP_PAUSE_SECONDS)
+        self.stopped_waiting = False
 
         self._drafter = NgramDrafter()
         self._example_turns: Sequence[Turn] = ()  # what each new drafter starts from
@@ -132,17 +139,20 @@ class LocalEngine:
                 return
 
             if not self._is_paused and self._is_time_to_admit():
-                if self._must_wait_for_episodes():
+                if self._is_repeatable() and self._has_absent_episodes():
+                    self._note_wait()
                     continue
                 self._admit_waiting()
 
             self._steps_since_admission += 1
+            began = time.monotonic()
             try:
                 self._step(self._running[: self._settings.concurrency])
             except Exception as error:
                 self.cache = None  # it may be half written
                 for request in _unresolved(self._running):
                     request.result.set_exception(RunError(f"the local engine failed: {brief(error)}"))
+            self._patience.sampled(time.monotonic() - began)
 
     def _is_time_to_admit(self) -> bool:
         """Whether waiting requests join the batch before the next step.
@@ -151,15 +161,31 @@ class LocalEngine:
         requests join only each time the batch has halved or has run for a while, and only once every open episode has
         asked.
         """
-        if not self._settings.repeatable and not self._is_full:
+        if not self._is_repeatable() and not self._is_full:
             return True
         has_halved = 2 * len(self._running) <= self._running_at_last_admission
         return has_halved or self._steps_since_admission >= MAX_STEPS_BETWEEN_ADMISSIONS
 
-    def _must_wait_for_episodes(self) -> bool:
-        """Whether the run is repeatable and an episode is still away at its tools."""
-        num_requests = len(self._running) + len(self._waiting)
-        return self._settings.repeatable and num_requests < self._open_episodes
+    def _is_repeatable(self) -> bool:
+        if self._settings.repeatable is not None:
+            return self._settings.repeatable
+        is_on_gpu = self._version is not None and self._policy.device.type != "cpu"  # whose updates never repeat
+        return not self.stopped_waiting and not is_on_gpu
+
+    def _has_absent_episodes(self) -> bool:
+        """Whether an episode is away at its tools."""
+        return len(self._running) + len(self._waiting) < self._open_episodes
+
+    def _note_wait(self) -> None:
+        if self._settings.repeatable:
+            return
+        self._patience.waited()
+        if self._patience.is_used_up:
+            self.stopped_waiting = True
+            log.warning(
+                "The tools are slow, so sampling no longer waits for them. From here on, this run can't be repeated "
+                "bit for bit. With --local.repeatable true, it would wait."
+            )
 
     def _admit_waiting(self) -> None:
         # In an order that does not depend on when they arrived.

@@ -174,5 +174,6 @@ def _open_engine(
         from agentrl.engines.local.engine import LocalEngine
 
         # A repeatable engine waits for every open episode, which is what partial rollouts are there to avoid.
-        repeatable = config.local.repeatable and not config.rollout.partial
+        # Agents may be waiting for each other, as for a pool of connections.
+        repeatable = False if config.rollout.partial or config.agent.is_set else config.local.repeatable
         yield LocalEngine(dataclasses.replace(config.local, repeatable=repeatable))
