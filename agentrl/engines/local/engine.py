@@ -24,6 +24,7 @@ from agentrl.engines.local.sampling import LogitsTransform, sample_tokens
 from agentrl.engines.local.speculation import NgramDrafter
 from agentrl.episode import Turn
 from agentrl.errors import RunError, brief
+from agentrl.model.masks import masked
 from agentrl.model.policy import Policy
 from agentrl.model.tree.trie import count_distinct_tokens
 
@@ -268,7 +269,10 @@ class LocalEngine:
         propose = functools.cache(self._drafter.propose)  # the rollouts of a group are often still equal
         for request in requests:
             max_tokens = min(self._settings.draft_tokens, request.tokens_left - 1)
-            request.sequence.draft = propose(request.chars, min_probability, max_tokens, request.sampling.stop_ids)
+            forced = request.forced_draft(max_tokens)
+            request.sequence.draft = forced or propose(
+                request.chars, min_probability, max_tokens, request.sampling.stop_ids
+            )
 
 
 def _unresolved(requests: list[DecodeRequest]) -> list[DecodeRequest]:
@@ -286,10 +290,13 @@ def _sample_group(logits: Tensor, transform: LogitsTransform, group: RowsByReque
         if not is_greedy:
             uniforms += request.next_uniforms(len(rows))
 
-    sampled = sample_tokens(transform.apply(logits), all_rows, None if is_greedy else uniforms)
+    if transform.is_masked:  # requests that share a row may have different grammars
+        logits = masked(logits[all_rows], [mask for request in group for mask in request.next_masks()])
+        all_rows = list(range(len(all_rows)))
+    sampled = sample_tokens(transform.apply(logits), all_rows, None if is_greedy else uniforms, transform.top_logprobs)
 
     start = 0
     for request, rows in group.items():
         end = start + len(rows)
-        request.accept(sampled.ids[start:end], sampled.logprobs[start:end])
+        request.accept(sampled.ids[start:end], sampled.logprobs[start:end], sampled.top_logprobs[start:end])
         start = end
