@@ -10,7 +10,7 @@ install-gpu: .venv-gpu/.installed .venv-gpu-sglang/.installed
 sglang: .venv-sglang/.installed
 vllm: .venv-vllm/.installed
 clients: .venv-tinker/.installed .venv-mint/.installed .venv-agents/.installed
-others: .venv/.extra-reasoning .venv/.extra-textarena .venv-openenv/.installed .venv-verifiers/.installed
+others: .venv/.extra-reasoning .venv/.extra-textarena .venv-openenv/.installed .venv-verifiers/.installed .venv-harbor/.installed
 
 demo: install
 	$(BIN)/agentrl train --env tools
@@ -106,3 +106,12 @@ CLIENT_mint := mindlab-toolkit==0.2.0
 	$(PYTHON) -m venv .venv-$*
 	$(BIN)/python -m uv pip install -q --system-certs --python .venv-$*/bin/python -r $<
 	touch $@
+
+# Harbor needs Python 3.12. Where there is none, its tests skip.
+HARBOR_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.1[2-4].*/bin/python) $(shell command -v python3.12 python3.13))
+.venv-harbor/.installed: | .venv/.installed
+ifneq ($(HARBOR_PYTHON),)
+	$(HARBOR_PYTHON) -m venv .venv-harbor
+	$(BIN)/python -m uv pip install -q --system-certs --python .venv-harbor/bin/python harbor==0.26.0
+	touch $@
+endif

@@ -129,3 +129,7 @@ class Environment(ABC):
     def demonstrate(self, task: Task) -> Sequence[Reply]:
         """Replies that solve the task, for the warm start. Empty where none are known."""
         return ()
+
+    def check_task(self, task: Task) -> str | Awaitable[str | None] | None:
+        """What is wrong with the task, if anything. `--dry_run` asks for every task, and calls no `reset`."""
+        return None

@@ -38,6 +38,8 @@ class WorkspaceEnvironment(Environment):
         memory_mb: int | None = None,
         disk_mb: int | None = None,
         processes: int = 256,
+        harbor_python: str | None = None,  # no Path, which would be resolved out of its virtual environment
+        harbor_args: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(tools)
         self.settings: dict[str, Any] = {
@@ -48,6 +50,8 @@ class WorkspaceEnvironment(Environment):
             "memory_mb": memory_mb,
             "disk_mb": disk_mb,
             "processes": processes,
+            "harbor_python": harbor_python,
+            "harbor_args": harbor_args,
         }
         self.state: dict[str, Any] = {}
 
@@ -88,6 +92,9 @@ class WorkspaceEnvironment(Environment):
     async def close(self) -> None:
         if hasattr(self, "workspace"):
             await self.workspace.close()
+
+    async def check_task(self, task: Task) -> str | None:
+        return await Workspace(task, **self.settings).find_fault()
 
     def demonstrate(self, task: Task) -> list[Reply]:
         command = Workspace(task, **self.settings).solution

@@ -13,7 +13,7 @@ from typing import Any
 from agentrl.config.config import Config
 from agentrl.data.sampler import SamplerState
 from agentrl.episode import Episode, Json
-from agentrl.errors import InputError
+from agentrl.errors import InputError, RunError
 from agentrl.model.distributed import interrupts
 from agentrl.model.tree.trie import count_distinct_tokens
 from agentrl.rollout.fixed_policies import POLICIES, Earnings, try_fixed_policies
@@ -27,6 +27,7 @@ from agentrl.system.memory import MemoryMeter
 from agentrl.training.evaluation.tables import format_number, format_table
 from agentrl.training.loading import LoadedRun, RunInput, RunPlace, load_run, read_input
 from agentrl.training.run import open_place, train_loaded
+from agentrl.training.setup.env_tasks import faulty_tasks
 from agentrl.training.setup.sampling import Inference
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,8 @@ class _Trial:
         self.device = "cpu"
         self.cache_bytes_per_token = 0
         self.earnings: dict[str, Earnings] = {}  # by fixed policy
-        self._policy_seconds = 0.0
+        self.checked_tasks = 0  # by their environment's `check_task`
+        self._trial_only_seconds = 0.0
         self._decode: Decode | None = None
 
     def seconds(self, phase: str) -> list[float]:
@@ -67,16 +69,28 @@ class _Trial:
             if place.ranks.world_size > 1:
                 raise InputError("dry_run: start it without torchrun. It estimates a run on one device.")
             run = read_input(self.config, place)
+            self._check_tasks(run)
             log.info("Trying a small part of the run, in a temporary folder. The model's calls really run.")
             interrupts.run(self._train(run, place))
         self.history = read_metrics(place.path)
         in_steps = sum(line["seconds"] for line in self.history)
-        self.other_seconds = time.perf_counter() - began - in_steps - self._policy_seconds
+        self.other_seconds = time.perf_counter() - began - in_steps - self._trial_only_seconds
 
         self.episodes = {file.phase: list(read_episodes(file.path)) for file in episode_files(place.path)}
         played = [episode for episodes in self.episodes.values() for episode in episodes]
         if self._decode and played and not self.prompt:  # only an agent knows its prompts
             self.prompt = self._decode(played[0].all_turns[0].prompt_ids)
+
+    def _check_tasks(self, run: RunInput) -> None:
+        began = time.perf_counter()
+        for name, source in run.config.sources().items():
+            held_out = [task for task in run.pools.held_out if task.env == name]
+            tasks = [*run.pools.train.get(name, ()), *held_out]
+            faults = faulty_tasks(source, tasks)
+            if faults:
+                raise RunError("\n".join([f"{len(faults)} of {len(tasks)} tasks fail their check:", *faults]))
+            self.checked_tasks += 0 if faults is None else len(tasks)
+        self._trial_only_seconds += time.perf_counter() - began
 
     async def _train(self, run: RunInput, place: RunPlace) -> None:
         async with load_run(run, place) as loaded:
@@ -89,7 +103,7 @@ class _Trial:
         drawn, _ = loaded.tasks.sampler.draw(FIXED_POLICY_TASKS, SamplerState())
         tasks = list({id(task): task for task in drawn}.values())
         self.earnings = await try_fixed_policies(loaded.inference.runner, tasks, self.config.tool.try_all)
-        self._policy_seconds = time.perf_counter() - began
+        self._trial_only_seconds += time.perf_counter() - began
 
     async def _shorten(self, loaded: LoadedRun) -> LoadedRun:
         config, tasks, inference = loaded.input.config, loaded.tasks, loaded.inference
@@ -132,6 +146,8 @@ def dry_run(config: Config) -> str:
         trial.play()
 
     lines = ["The first prompt, as the model sees it:", "", trial.prompt, ""]
+    if trial.checked_tasks:
+        lines += [f"All {trial.checked_tasks} tasks pass their environment's check.", ""]
     if trial.earnings:
         lines += [*_earnings_report(config, trial.earnings), ""]
     lines += [*_time_estimate(config, trial), _memory_estimate(trial, memory.peak)]

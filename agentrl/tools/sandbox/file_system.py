@@ -41,6 +41,7 @@ EMPTY_IMAGE = f"{STORE}/empty"
 SCRATCH = f"{STORE}/scratch"
 CHANGES = f"{SCRATCH}/changes"
 ROOT = f"{SCRATCH}/root"
+_COPIED = f"{SCRATCH}/copied"
 
 SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib64")
 _SYSTEM_SETTINGS = ("alternatives", "ld.so.cache", "os-release", "protocols", "services", "python3*", "java*", "perl")
@@ -74,10 +75,6 @@ class ImageStore:
         self._watcher = threading.Thread(target=self._watch, name="agentrl-workspaces", daemon=True)
         self._watcher.start()
 
-    def outside_path(self, path: str) -> Path:
-        """Where this process finds a path of the store's."""
-        return Path(f"/proc/{self.keeper.pid}/root{path}")
-
     def close(self) -> None:
         self._closing.set()
         self._watcher.join()
@@ -86,7 +83,7 @@ class ImageStore:
     def _has_attributes(self) -> bool:
         """An overlay needs them to replace a folder, and tmpfs has had them only since Linux 6.6."""
         try:
-            os.setxattr(self.outside_path(SCRATCH), "user.test", b"")
+            os.setxattr(f"/proc/{self.keeper.pid}/root{SCRATCH}", "user.test", b"")
         except OSError:
             return False
         return True
@@ -131,6 +128,7 @@ class Root:
         self._processes = processes
         self._keeper: Child | None = None
         self._children: set[Child] = set()
+        self._is_copy = False
         self._is_given_up = False
 
     async def start(self, image: str) -> None:
@@ -141,10 +139,12 @@ class Root:
             "mkdir changes work root shm",
             f"chown {self._store.owner} changes shm",
         ]
-        if self._store.has_overlays and image != EMPTY_IMAGE:  # a new image must be whole, and not a layer
-            script.append(f"mount -n -t overlay -o userxattr,{layers} overlay root")
+        self._is_copy = not self._store.has_overlays or image == EMPTY_IMAGE  # a new image must be whole
+        if self._is_copy:
+            script += [f"cp -a {image}/. changes", "mount -n --bind changes root", f"touch {_COPIED}"]
+            script += ["sleep 0.02"] if image != EMPTY_IMAGE else []  # the files' clock is coarse
         else:
-            script += [f"cp -a {image}/. changes", "mount -n --bind changes root"]
+            script.append(f"mount -n -t overlay -o userxattr,{layers} overlay root")
         command = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "sh", "-ec", "\n".join([*script, READY])]
         self._keeper = Child([*entering(self._store.keeper.pid), *command])
         said = await self._keeper.read()
@@ -197,10 +197,10 @@ class Root:
             raise RunError("this machine ran short of memory. Lower --rollout.concurrency, or the workspaces' limits.")
         return status
 
-    async def changed_paths(self) -> dict[str, bool]:
-        """All that may differ from the image, each with whether it is a symbolic link."""
-        listing = await self._manage(["find", CHANGES, "-mindepth", "1", "-printf", r"%y/%P\0"])
-        return {entry[1:]: entry[0] == "l" for entry in os.fsdecode(listing).split("\0")[:-1]}
+    async def list_changes(self) -> bytes:
+        """For each file that differs from the image: the letter of its type, as `find` has it, its path and a NUL."""
+        newer = ["-cnewer", _COPIED] if self._is_copy else []
+        return await self._manage(["find", CHANGES, "!", "-type", "d", *newer, "-printf", r"%y/%P\0"])
 
     async def grow(self, megabytes: int) -> None:
         self._disk_mb += megabytes

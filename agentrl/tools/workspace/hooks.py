@@ -1,15 +1,27 @@
-"""Finds the changes by which a model could steer the tests, in place of doing the task. They are undone before."""
+"""Undoes the changes by which a model could steer the tests, in place of doing the task."""
 
+import contextlib
+import io
+import os
 import posixpath
 import re
 import shutil
 import sys
-from collections.abc import Callable, Mapping
+import tarfile
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import IO
 
+from agentrl.tools.workspace.archives import UNPACK
 from agentrl.tools.workspace.dockerfile import VARIABLES
+from agentrl.tools.workspace.runtime import Runtime
 from agentrl.tools.workspace.task import WorkspaceTask
 
 MAX_SOLUTION_FILE_BYTES = 2**20
+UNDO_SECONDS = 120.0
+
+_ALWAYS, _IF_IN_IMAGE, _IF_NEW = (True, False), (True,), (False,)  # by whether the image has the file
+_PACK = "tar -c -C / --no-recursion --hard-dereference --ignore-failed-read --null -T - 2>/dev/null"
 
 # Python or pytest loads these without being asked to.
 _LOADED = re.compile(
@@ -24,46 +36,78 @@ _MODULE_FILE = re.compile(r"(\w+)(\.pyc?|\..*so|/__init__\..*)")
 _RUNNERS = ("python", "pytest")  # which this machine's system may lack
 
 
-def steering_changes(
-    task: WorkspaceTask,
-    changed: Mapping[str, bool],
-    in_image: Callable[[str], bool],
-    workdir: str,
-    variables: Mapping[str, str],
-) -> list[str]:
-    """Those of the `changed` paths, each of which comes with whether it is a link.
+async def undo_steering(task: WorkspaceTask, runtime: Runtime, new_runtime: Callable[[], Runtime]) -> bool:
+    """Ends the model's work, and makes those files as they are in the image. Returns whether it could."""
+    changed = await runtime.end_work()
+    suspects = _suspects(task, changed, runtime) if changed else {}
+    if not suspects:
+        return True
 
-    A file that the task's solution names is the model's to change. Without a solution, so is one that the instruction
-    names.
+    phase = task.verifier.as_root()
+    untouched = new_runtime()
+    try:
+        await untouched.prepare()
+        with _listed(suspects) as listing:
+            ran = await untouched.run(_PACK, phase, UNDO_SECONDS, listing)
+    finally:
+        await untouched.close()
+    if not ran.ok:
+        return False
+
+    # The script's input is the names to remove, and then the archive of those that the image has.
+    with tarfile.open(fileobj=io.BytesIO(ran.output)) as originals, tempfile.TemporaryFile() as undoing:
+        members = {member.name.removeprefix("."): member for member in originals}
+        paths = [path for path, when in suspects.items() if (path in members) in when]
+        undoing.write(names := b"".join(os.fsencode(path) + b"\0" for path in paths))
+        with tarfile.open(fileobj=undoing, mode="w|") as archive:
+            for member in (members[path] for path in paths if path in members):
+                archive.addfile(member, originals.extractfile(member) if member.isreg() else None)
+        undoing.seek(0)
+        script = f"PATH=/usr/bin:/bin; head -c {len(names)} | xargs -0r rm -f -- && {UNPACK}"
+        return (await runtime.run(script, phase, UNDO_SECONDS, undoing)).ok
+
+
+def _suspects(task: WorkspaceTask, changed: Mapping[str, bool], runtime: Runtime) -> dict[str, tuple[bool, ...]]:
+    """Each with when it is undone. A file that the task's solution names is the model's to change.
+
+    Without a solution, so is one that the instruction names.
     """
+    variables = runtime.variables | task.verifier.variables
 
     def folders(search_path: str) -> set[str]:
-        return {posixpath.normpath(posixpath.join(workdir, folder)) for folder in search_path.split(":")}
+        return {posixpath.normpath(posixpath.join(runtime.workdir, folder)) for folder in search_path.split(":")}
 
     programs = folders(variables["PATH"])
     imports = [folder.rstrip("/") + "/" for folder in folders(f".:{variables.get('PYTHONPATH', '')}")]
 
-    def hides_a_module(path: str) -> bool:
-        if path.partition("/site-packages/")[2].partition("/")[0].partition(".")[0] in _PYTEST:
-            return True
-        names = [path.removeprefix(folder) + (".py" if changed[path] and "." not in path else "") for folder in imports]
-        modules = [match[1] for name in names if (match := _MODULE_FILE.fullmatch(name))]
-        return not _MODULES.isdisjoint(modules) and not in_image(path)
-
-    def hides_a_program(path: str) -> bool:
+    def when_undone(path: str, is_link: bool) -> tuple[bool, ...]:
         folder, name = posixpath.split(path)
-        if changed[path] and any(f"{place}/".startswith(f"{path}/") for place in programs):
-            return True  # a link in place of the folder
-        return folder in programs and (name in _RUNNERS or bool(shutil.which(name, path=VARIABLES["PATH"])))
+        is_pytest = path.partition("-packages/")[2].partition("/")[0].partition(".")[0] in _PYTEST
+        hides_a_program = folder in programs and (name in _RUNNERS or shutil.which(name, path=VARIABLES["PATH"]))
+        hides_programs = is_link and any(f"{place}/".startswith(f"{path}/") for place in programs)
+        if _LOADED.fullmatch(path) or is_pytest or hides_a_program or hides_programs:
+            return _ALWAYS
+        if _TEST.fullmatch(name):
+            return _ALWAYS if name.endswith(".pyc") else _IF_IN_IMAGE
+        as_module = f"{path}.py" if is_link and "." not in name else path
+        modules = [match[1] for place in imports if (match := _MODULE_FILE.fullmatch(as_module.removeprefix(place)))]
+        return () if _MODULES.isdisjoint(modules) else _IF_NEW
 
-    def is_a_test(path: str) -> bool:
-        folder, name = posixpath.split(path)
-        return bool(_TEST.fullmatch(name)) and (folder.endswith("/__pycache__") or in_image(path))
-
-    checks = (_LOADED.fullmatch, hides_a_module, hides_a_program, is_a_test)
-    found = [path for path in changed if any(check(path) for check in checks)]
+    found = {path: when for path, is_link in changed.items() if (when := when_undone(path, is_link))}
     meant = _solution_text(task) if found else ""
-    return [path for path in found if not re.search(rf"(?<![\w.]){re.escape(_given_name(path, programs))}\b", meant)]
+    return {
+        path: when
+        for path, when in found.items()
+        if not re.search(rf"(?<![\w.]){re.escape(_given_name(path, programs))}\b", meant)
+    }
+
+
+@contextlib.contextmanager
+def _listed(paths: Iterable[str]) -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryFile() as file:
+        file.writelines(os.fsencode(f".{path}\0") for path in paths)
+        file.seek(0)
+        yield file
 
 
 def _given_name(path: str, programs: set[str]) -> str:

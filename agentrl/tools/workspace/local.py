@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import logging
-import os
 import re
 import shlex
 import subprocess
@@ -17,10 +16,9 @@ from agentrl.errors import InputError, RunError
 from agentrl.tools.sandbox.box import TOO_SLOW
 from agentrl.tools.sandbox.file_system import EMPTY_IMAGE, MB, SYSTEM_FOLDERS, Root, image_store
 from agentrl.tools.sandbox.namespaces import Child
-from agentrl.tools.workspace.archives import UNPACK, packed, tree
+from agentrl.tools.workspace.archives import packed, tree
 from agentrl.tools.workspace.dockerfile import Dockerfile, read_dockerfile
-from agentrl.tools.workspace.hooks import steering_changes
-from agentrl.tools.workspace.runtime import OTHER_RUNTIMES, Quota, Ran, Runtime
+from agentrl.tools.workspace.runtime import MAX_OUTPUT_BYTES, TOO_LONG, Quota, Ran, Runtime, read_listing
 from agentrl.tools.workspace.task import Phase, WorkspaceTask
 
 assert sys.platform == "linux"
@@ -29,8 +27,6 @@ log = logging.getLogger(__name__)
 
 BUILD_SECONDS = 600.0  # Harbor's default
 START_SECONDS = 120.0
-MAX_OUTPUT_BYTES = 16 * MB  # a script that prints more is stopped
-MAX_STEERING_BYTES = 100_000  # of the names of the files to undo. A command line holds little more.
 ROOM_FOR_TESTS_MB = 64
 POLL_SECONDS = 0.01
 SOCKET_PATH = "/run/agentrl/socket"
@@ -44,9 +40,9 @@ _STARTED = b"\0"  # the first output of every sandbox, so that its own failure i
 _UNSUPPORTED = {
     "gpus": "a GPU",
     "tpu": "a TPU",
-    "mcp_servers": "MCP servers",
     "healthcheck": "a service that is running when it starts",
 }
+_USE_A_CONTAINER = "Use a container, as with --env_args.runtime docker."
 _SETUP_ADVICE = (
     "The runtime local needs Linux 5.14, bubblewrap 0.8 (apt install bubblewrap), util-linux and user namespaces. In "
     "Docker, add --security-opt for each of seccomp=unconfined, apparmor=unconfined and systempaths=unconfined. On "
@@ -64,7 +60,6 @@ class LocalRuntime(Runtime):
         self._task = task
         self._limits = limits
         self._dockerfile = Dockerfile()
-        self._workdir = "/"
         self._image = ""
         self._root: Root | None = None
         self._shell: Child | None = None
@@ -72,10 +67,11 @@ class LocalRuntime(Runtime):
     async def prepare(self) -> None:
         try:
             self._dockerfile = _read_environment(self._task)
-            self._workdir = self._task.environment.get("workdir") or self._dockerfile.workdir
+            self.workdir = self._task.environment.get("workdir") or self._dockerfile.workdir
+            self.variables = self._dockerfile.variables
             self._image = await self._built_once()
         except InputError as error:
-            raise InputError(f"the runtime local can't run this task: {error}. {OTHER_RUNTIMES}") from None
+            raise InputError(f"the runtime local can't run this task: {error}. {_USE_A_CONTAINER}") from None
         except RunError as error:
             raise RunError(f"{error}\n{_SETUP_ADVICE}") from None
         _tell_of_base(self._dockerfile.base)
@@ -111,20 +107,20 @@ class LocalRuntime(Runtime):
             mounts = {**mounts, SOCKET_PATH: socket}
         script = f"{self._change_folder}; {shlex.join(arguments)}; exit $?"  # bash stays, to collect orphans
         variables = {**self._variables(self._task.agent), **variables}
-        network = self._task.agent.network == "public"
+        network = self._task.agent.network.mode == "public"
         child = root.sandbox(script, variables, network, mounts, limit_each_process=False, **streams)
         try:
             return Ran(await child.wait(), b"", child.stopped)
         finally:
             await root.end(child)
 
-    async def end_work(self) -> bool:
-        was_used = self._root is not None
+    async def end_work(self) -> dict[str, bool]:
+        if not self._root:
+            return {}
         await self._end_shell()
-        root = await self._started()
         tests = sum(source.lstat().st_size for source, _ in tree(self._task.folder / "tests", "/"))
-        await root.grow(ROOM_FOR_TESTS_MB + tests // MB)
-        return await self._undo_steering(root) if was_used else True
+        await self._root.grow(ROOM_FOR_TESTS_MB + tests // MB)
+        return read_listing(await self._root.list_changes())
 
     async def close(self) -> None:
         if self._root:
@@ -132,10 +128,10 @@ class LocalRuntime(Runtime):
 
     @property
     def _change_folder(self) -> str:
-        return f"cd {shlex.quote(self._workdir)}"
+        return f"cd {shlex.quote(self.workdir)}"
 
     def _variables(self, phase: Phase) -> dict[str, str]:
-        return self._dockerfile.variables | phase.variables
+        return self.variables | phase.variables
 
     def _new_root(self) -> Root:
         return Root(self._limits.memory_mb, self._limits.disk_mb, self._limits.processes)
@@ -150,24 +146,6 @@ class LocalRuntime(Runtime):
         shell, self._shell = self._shell, None
         if shell and self._root:
             await self._root.end(shell)
-
-    async def _undo_steering(self, root: Root) -> bool:
-        image = image_store().outside_path(self._image)
-
-        def in_image(path: str) -> bool:
-            found = Path(f"{image}{path}")
-            folders = found.parents[: path.count("/") - 1]  # a link among them would lead to this machine's files
-            return os.path.lexists(found) and not any(folder.is_symlink() for folder in folders)
-
-        variables = self._variables(self._task.verifier)
-        paths = steering_changes(self._task, await root.changed_paths(), in_image, self._workdir, variables)
-        script = shlex.join(["rm", "-rf", "--", *paths])
-        if not paths or len(os.fsencode(script)) > MAX_STEERING_BYTES:
-            return not paths
-        with packed((Path(f"{image}{path}"), path) for path in paths if in_image(path)) as originals:
-            plain = Dockerfile().variables  # the task's own PATH may lead to the model's programs
-            ran = await _run_once(root, f"{script} && {UNPACK}", plain, self._task.build, START_SECONDS, originals)
-        return ran.ok
 
     async def _built_once(self) -> str:
         """Episodes on several event loops may want the same image, so those that wait poll."""
@@ -199,10 +177,10 @@ class LocalRuntime(Runtime):
                 if not ran.ok:
                     reason = ran.stopped or " ".join(ran.text.split())[-200:] or f"its status was {ran.status}"
                     raise InputError(f"{step.where} failed, on this machine's read-only system: {reason}")
-            if self._workdir != self._dockerfile.workdir:
-                script = f"mkdir -p {shlex.quote(self._workdir)}"
+            if self.workdir != self._dockerfile.workdir:
+                script = f"mkdir -p {shlex.quote(self.workdir)}"
                 if not (await _run_once(root, script, self._dockerfile.variables, build, START_SECONDS)).ok:
-                    raise InputError(f"its workdir {self._workdir} can't be made")
+                    raise InputError(f"its workdir {self.workdir} can't be made")
             return await root.save_as_image()
         finally:
             await root.close()
@@ -211,17 +189,14 @@ class LocalRuntime(Runtime):
 def _read_environment(task: WorkspaceTask) -> Dockerfile:
     """Raises InputError for all that can be told without building."""
     environment = task.folder / "environment"
-    verifier = task.config.get("verifier", {})
     phases = (task.build, task.agent, task.verifier)
     needs = [need for key, need in _UNSUPPORTED.items() if task.environment.get(key)]
     needs += [f"the services of {file.name}" for file in environment.glob("*compose.y*ml")]
-    needs += ["a list of allowed hosts" for phase in phases if phase.network == "allowlist"]
+    needs += ["a list of allowed hosts" for phase in phases if phase.network.mode == "allowlist"]
     needs += [f"the user {phase.user}" for phase in phases if phase.user not in (None, "root", "0")]
     if not (environment / "Dockerfile").is_file():
         image = task.environment.get("docker_image")
         needs.append(f"the image {image}" if image else "an environment/Dockerfile")
-    if verifier.get("environment") or verifier.get("environment_mode") == "separate":
-        needs.append("a container of their own for its tests")
     if needs:
         raise InputError(f"it needs {needs[0]}")
 
@@ -237,7 +212,7 @@ def _tell_of_base(base: str) -> None:
 
 
 async def _start(root: Root, script: str, variables: Mapping[str, str], phase: Phase, **streams: Any) -> Child:
-    child = root.sandbox(f"printf '\\0'; {script}", variables, phase.network == "public", **streams)
+    child = root.sandbox(f"printf '\\0'; {script}", variables, phase.network.mode == "public", **streams)
     said = await child.read(len(_STARTED))
     if said != _STARTED:
         said += await child.read()
@@ -271,7 +246,7 @@ async def _collect(child: Child, timeout: float, request: bytes = b"") -> Ran:
                 if request and (end := _END.search(output, max(0, len(output) - len(chunk) - _LONGEST_END))):
                     return Ran(int(end[1]), bytes(output[: end.start()]))
                 if len(output) > MAX_OUTPUT_BYTES:
-                    return Ran(1, bytes(output[:MAX_OUTPUT_BYTES]), f"it printed over {MAX_OUTPUT_BYTES // MB} MB")
+                    return Ran(1, bytes(output[:MAX_OUTPUT_BYTES]), TOO_LONG)
             status = await child.wait()
     except TimeoutError:
         return Ran(1, bytes(output), f"{TOO_SLOW} {timeout:g} seconds")

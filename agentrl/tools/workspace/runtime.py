@@ -1,12 +1,14 @@
 """What a workspace needs of the place where its commands run."""
 
+import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import IO
 
 from agentrl.tools.workspace.task import Phase
 
-OTHER_RUNTIMES = "Use a container, as with --env_args.runtime docker."
+MAX_OUTPUT_BYTES = 16 * 2**20  # of one script
+TOO_LONG = f"it printed over {MAX_OUTPUT_BYTES // 2**20} MB"
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,10 @@ class Ran:
 class Runtime(ABC):
     """One private copy of a task's image. Scripts are for bash, and start in the task's working folder."""
 
+    # As the image has them. They are known once a script has run.
+    workdir: str
+    variables: dict[str, str]
+
     @abstractmethod
     async def prepare(self) -> None:
         """Does what the task's episodes share. Raises InputError if this runtime can't honour the task."""
@@ -51,9 +57,14 @@ class Runtime(ABC):
         """Runs a script of the model's. What it starts in the background lives on, unless a limit stops it."""
 
     @abstractmethod
-    async def end_work(self) -> bool:
-        """Ends all that the model has left running. Returns whether the tests can be run."""
+    async def end_work(self) -> dict[str, bool]:
+        """Ends all that the model has left running. Returns the files that it changed, as `read_listing` does."""
 
     @abstractmethod
     async def close(self) -> None:
         """Frees everything, whether or not it has started."""
+
+
+def read_listing(listing: bytes) -> dict[str, bool]:
+    """Paths, each with whether it is a symbolic link, from what `find` prints of their types and names."""
+    return {entry[1:]: entry[0] == "l" for entry in os.fsdecode(listing).split("\0")[:-1]}

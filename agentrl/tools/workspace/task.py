@@ -5,9 +5,9 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentrl.episode import Json
 from agentrl.errors import InputError
@@ -24,14 +24,24 @@ _SIZE_UNITS = {"K": 1 / 1024, "M": 1, "G": 1024}
 _NETWORK_MODES = ("no-network", "public", "allowlist")
 
 
+class Network(NamedTuple):
+    """What can be reached. Unlike in Harbor, that is nothing unless the task says otherwise."""
+
+    mode: str = "no-network"
+    hosts: tuple[str, ...] = ()  # for the mode allowlist
+
+
 @dataclass(frozen=True)
 class Phase:
     """What task.toml says about the model's work, the tests or the solution."""
 
     timeout: float | None
-    network: str  # one of Harbor's modes. Unlike there, it is no-network unless the task names another.
+    network: Network
     variables: dict[str, str]
     user: str | None
+
+    def as_root(self) -> "Phase":
+        return replace(self, user="root")
 
 
 @dataclass(frozen=True)
@@ -116,7 +126,7 @@ def read_task(folder: Path) -> WorkspaceTask:
         for key in ("workdir", "docker_image"):
             _value(environment, key, str)
 
-        network = _network(environment, "public" if _value(environment, "allow_internet", bool) else "no-network")
+        network = _network(environment, Network("public") if _value(environment, "allow_internet", bool) else Network())
         build = Phase(_positive(environment, "build_timeout_sec"), network, _variables(environment), None)
         agent = _phase(config, "agent", build)
         phases = (build, agent, _phase(config, "verifier", build), _phase(config, "solution", agent))
@@ -157,11 +167,13 @@ def _positive(section: Json, key: str) -> float | None:
     return value
 
 
-def _network(section: Json, default: str) -> str:
-    mode = section.get("network_mode", default)
+def _network(section: Json, default: Network) -> Network:
+    mode = section.get("network_mode")
+    if mode is None:
+        return default
     if mode not in _NETWORK_MODES:
         raise ValueError(f"network_mode must be one of {', '.join(_NETWORK_MODES)}, not {mode!r}")
-    return mode
+    return Network(mode, tuple(_value(section, "allowed_hosts", list) or ()))
 
 
 def _megabytes(section: Json, name: str) -> int | None:

@@ -4,23 +4,28 @@ import json
 import math
 import re
 from base64 import b64decode
+from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 
 from agentrl.tools.workspace.archives import UNPACK, packed, tree
+from agentrl.tools.workspace.hooks import undo_steering
 from agentrl.tools.workspace.runtime import Runtime
 from agentrl.tools.workspace.task import WorkspaceTask
 
 READ_SECONDS = 60.0
 LOG_BYTES = 300
 
+_COPY_TESTS = f"""
+PATH=/usr/bin:/bin
+rm -rf /tests /logs/verifier && mkdir -p /logs/verifier && chmod 777 /logs/verifier && {UNPACK}
+"""
+
 # The tests may run the model's code, and that may attack them: stop test.sh once it has written a reward of its own,
 # rewrite the rest of test.sh, or stay behind to overwrite the reward.
-_RUN_TESTS = f"""
-fail() {{ echo "$1"; exit 1; }}
+_RUN_TESTS = """
+fail() { echo "$1"; exit 1; }
 export TASK_PATH="$PATH" PATH=/usr/bin:/bin
-rm -rf /tests /logs/verifier && mkdir -p /logs/verifier && {UNPACK} || fail "they could not be copied"
-exec </dev/null
 script=$(< /tests/test.sh)
 
 (PATH="$TASK_PATH"; unset TASK_PATH; /tests/test.sh) > /logs/verifier/test-stdout.txt 2>&1
@@ -53,13 +58,17 @@ class NoReward(Exception):
     """The tests gave none."""
 
 
-async def run_tests(task: WorkspaceTask, runtime: Runtime, timeout: float) -> dict[str, float]:
+async def run_tests(
+    task: WorkspaceTask, runtime: Runtime, new_runtime: Callable[[], Runtime], timeout: float
+) -> dict[str, float]:
     """The rewards by name. `reward` is always among them: unless the tests name it, it is the mean. Raises NoReward."""
-    if not await runtime.end_work():
+    if not await undo_steering(task, runtime, new_runtime):
         raise NoReward("the workspace could not be made ready for them")
     entries = list(tree((task.folder / "tests").resolve(), "/tests"))
     with packed(entries, is_script=lambda target: target == "/tests/test.sh") as tests:
-        ran = await runtime.run(_RUN_TESTS, task.verifier, timeout, tests)
+        ran = await runtime.run(_COPY_TESTS, task.verifier.as_root(), READ_SECONDS, tests)
+    if ran.ok:
+        ran = await runtime.run(_RUN_TESTS, task.verifier, timeout)
     if not ran.ok:
         raise NoReward(ran.stopped or ran.text.rpartition("\n")[2])
 

@@ -17,6 +17,7 @@ from agentrl.episode import Json, Task
 from agentrl.errors import InputError, RunError
 from agentrl.system.processes import require_linux
 from agentrl.tools.workspace.archives import UNPACK, packed, tree
+from agentrl.tools.workspace.harbor import HarborRuntime
 from agentrl.tools.workspace.runtime import Quota, Ran, Runtime
 from agentrl.tools.workspace.task import FOLDER_KEY, read_task, task_rows
 from agentrl.tools.workspace.verifier import NoReward, run_tests
@@ -47,6 +48,8 @@ class WorkspaceSettings:
     memory_mb: int | None = None
     disk_mb: int | None = None
     processes: int = 256
+    harbor_python: str | None = None
+    harbor_args: Json | None = None
 
     def __post_init__(self) -> None:
         least = {"command_timeout": 0.01, "test_timeout": 0.01, "output_chars": 200}
@@ -77,6 +80,11 @@ class Workspace:
 
     async def open(self) -> None:
         """Builds the task's image, unless this process has. Raises InputError if the runtime can't honour the task."""
+        verifier = self._task.config.get("verifier", {})
+        if verifier.get("environment") or verifier.get("environment_mode") == "separate":
+            raise InputError("no runtime can run this task: it needs a container of their own for its tests")
+        if self._task.environment.get("mcp_servers"):
+            raise InputError("no runtime can run this task: it needs the tools of its MCP servers")
         await self._runtime.prepare()
 
     async def close(self) -> None:
@@ -218,7 +226,7 @@ class Workspace:
         """
         timeout = min(self._settings.test_timeout, self._task.verifier.timeout or float("inf"))
         try:
-            return await run_tests(self._task, self._runtime, timeout)
+            return await run_tests(self._task, self._runtime, self._new_runtime, timeout)
         except NoReward as error:
             if not self._was_used:
                 raise RunError(f"the task's tests gave no reward: {error}") from None
@@ -246,9 +254,9 @@ class Workspace:
         self._was_used = True
         entries = tree((self._task.folder / "solution").resolve(), "/solution")
         with packed(entries, is_script=lambda target: target == "/solution/solve.sh") as files:
-            script = f"{UNPACK} && /solution/solve.sh </dev/null"
-            timeout = self._task.agent.timeout or SOLUTION_SECONDS
-            return await self._runtime.run(script, self._task.solution, timeout, files)
+            await self._runtime.run(UNPACK, self._task.solution.as_root(), SOLUTION_SECONDS, files)
+        timeout = self._task.agent.timeout or SOLUTION_SECONDS
+        return await self._runtime.run("/solution/solve.sh", self._task.solution, timeout)
 
     def _untouched(self) -> "Workspace":
         return Workspace(self._task.folder, **vars(self._settings))
@@ -258,7 +266,10 @@ class Workspace:
         memory_mb = settings.memory_mb or task.memory_mb or MEMORY_MB
         limits = Quota(memory_mb, settings.disk_mb or task.disk_mb or DISK_MB, settings.processes)
         if settings.runtime != "local":
-            raise InputError(f"env_args.runtime: there is no runtime {settings.runtime}")
+            overrides: Json = {"override_memory_mb": settings.memory_mb, "override_storage_mb": settings.disk_mb}
+            overrides |= {"kwargs": settings.harbor_args or {}}
+            python = str(Path(settings.harbor_python).expanduser()) if settings.harbor_python else sys.executable
+            return HarborRuntime(task, settings.runtime, python, overrides)
         require_linux("env_args.runtime: local", "Use WSL 2 on Windows, or a Linux container on macOS.")
         assert sys.platform == "linux"
         from agentrl.tools.workspace.local import LocalRuntime

@@ -1,5 +1,6 @@
 """Asks an environment about tasks, outside any episode: which it has, and which it can solve."""
 
+import asyncio
 import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,8 @@ from agentrl.training.setup.env_classes import load_environment
 from agentrl.training.setup.environments import env_factory
 
 T = TypeVar("T")
+
+CHECKS_AT_ONCE = 8
 
 
 def brings_tasks(source: Source) -> bool:
@@ -52,6 +55,35 @@ def demonstrable(source: Source, tasks: Sequence[Task]) -> list[Task]:
 
     call = f"{env_class.__name__}.demonstrate"
     return _ask(source, call, select)
+
+
+def faulty_tasks(source: Source, tasks: Sequence[Task]) -> list[str] | None:
+    """What the environment's `check_task` finds, a line for each such task. None if it has no such method."""
+    if not defines(load_environment(source.env), "check_task"):
+        return None
+    make_env = env_factory(source)
+
+    async def check(task: Task, slots: asyncio.Semaphore) -> str | None:
+        async with slots, open_instance(make_env, timeout=SECONDS_PER_DAY) as env:
+            try:
+                fault = await env.call("check_task", task)
+            except InputError as error:
+                raise InputError(f"task {task.id} can't start: {error}") from None
+            except Exception as error:
+                fault = describe(error)
+        return f"task {task.id}: {fault}" if fault else None
+
+    async def check_all() -> list[str]:
+        slots = asyncio.Semaphore(CHECKS_AT_ONCE)
+        checks = [asyncio.create_task(check(task, slots)) for task in tasks]
+        try:
+            return [fault for fault in await asyncio.gather(*checks) if fault]
+        finally:  # after a refusal, the others must close their instances
+            for each in checks:
+                each.cancel()
+            await asyncio.gather(*checks, return_exceptions=True)
+
+    return interrupts.run(check_all())
 
 
 def _ask(source: Source, what: str, question: Callable[[EnvInstance], T]) -> T:

@@ -298,7 +298,7 @@ def test_an_image_is_built_once_for_episodes_side_by_side(tmp_path):
     ],
 )
 def test_what_it_cannot_honour_is_refused_with_the_reason(tmp_path, files, reason):
-    with pytest.raises(InputError, match=f"the runtime local can't run this task: .*{reason}"):
+    with pytest.raises(InputError, match=f"run this task: .*{reason}"):
         play(write_task(tmp_path, files))
 
 
