@@ -482,9 +482,9 @@ class LocalSettings:
     repeatable: bool | None = None
     """Whether sampling waits for the episodes that are at their tools, so that a run is reproducible bit for bit. If
     unset, it does so on a CPU until the tools prove slow, and then warns that it has stopped."""
-    cache_tokens: int = bounded(16384, least=1)
-    """Size of the KV cache, in tokens. Above it, the least recently used that no running reply needs are evicted. On
-    a CPU, replies beyond the first 16 also wait until it has room for their prompts."""
+    cache_tokens: int | None = bounded(None, least=1)
+    """Size of the KV cache, in tokens. Replies wait until it has room for them. If unset, as many as fit in 1 GiB or
+    in half the size of the weights, whichever is more. On CUDA, as fit in 40% of the free memory."""
 
 
 @dataclass(frozen=True)

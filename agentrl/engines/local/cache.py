@@ -3,7 +3,7 @@
 Prefill and decode are the same call: a sequence's new tokens are its whole prompt at first, and then its last token.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,12 +15,18 @@ from agentrl.model.device import upload
 from agentrl.model.tree.attention import Block
 from agentrl.model.tree.batched import BatchedBlocks
 from agentrl.model.tree.cascade import CascadeBlocks
+from agentrl.model.tree.trie import count_distinct_tokens
 
 ROOT = -1  # stands for the parent's slot of a sequence's first token
 BLOCK_TOKENS = 128  # the most queries in one attention block
 BLOCK_SEGMENTS = 4  # more in one block would attend mostly to each other's keys, only to mask them
-SPARE_SLOTS = 1024  # a table grows by half, and by this many slots more
-KEPT_SHARE = 0.9  # of the capacity, after an eviction. The rest is room, so that not every pass evicts.
+FEW_KEYS = 256  # to mask so many costs less than a block of one's own
+STRIDE = 64  # a prompt is looked up so many tokens at a time
+FIRST_SLOTS = 1024
+TABLE_GROWTH = 4  # few steps, since each leaves the last table's memory behind
+KEPT_SHARE = 0.95  # of the capacity, after an eviction. The rest is room, so that not every pass evicts.
+PASS_RANK = 2**32  # more than any depth
+TRIE_BYTES = 250  # what Python keeps for a node
 HIDDEN_TABLE = ("hidden", 0)
 
 
@@ -32,6 +38,11 @@ class DecodeSequence:
     # For TreeCache:
     draft: Sequence[int] = ()  # speculated tokens, whose logits are wanted too
     slots: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # of the ids that are cached
+
+    def leave_cache(self) -> None:
+        """For a sequence that sits out some passes, in which its slots may go to others."""
+        self.draft = ()
+        self.slots = self.slots[:0]
 
 
 class NextLogits(NamedTuple):
@@ -56,6 +67,11 @@ class _Segment:
     def slots(self) -> np.ndarray:
         return self.path[-len(self.tokens) :]
 
+    def common_length(self, other: "_Segment") -> int:
+        """How many slots the two paths share."""
+        length = min(len(self.path), len(other.path))
+        return int(np.count_nonzero(self.path[:length] == other.path[:length]))  # paths that part never meet again
+
 
 class TreeCache:
     """A KV cache with prefix sharing: a trie of tokens, in which each distinct prefix is computed once.
@@ -66,34 +82,52 @@ class TreeCache:
         capacity: past this many tokens, those that were used longest ago are evicted, unless a running sequence
             needs them.
         max_batch_tokens: about the most tokens in one forward pass. A longer prefill is chunked.
+
+    Attributes:
+        tokens_in_use: how many the sequences of the last pass have.
     """
 
     def __init__(self, model: Any, capacity: int, max_batch_tokens: int) -> None:
         self.tokens_computed = 0
+        self.tokens_in_use = 0
+        self.capacity = capacity
         self._model = model
         self._device = model.device
-        self._capacity = capacity
         self._max_batch_tokens = max_batch_tokens
 
         self._children: dict[tuple[int, int], int] = {}  # (parent's slot, token) -> slot
+        self._edges: list[tuple[int, int]] = []  # by slot, its key in `_children`
+        self._strides: dict[tuple[int, ...], list[int]] = {}  # (parent's slot, *tokens) -> their slots
         self._free_slots: list[int] = []
         self._passes = 0
-        self._last_used = np.zeros(0, np.int64)  # by slot, the number of the last pass with it on a sequence's path
-        self._num_slots = 0  # in use or free
+        self._ranks = np.zeros(0, np.int64)  # by slot: the lowest are evicted first. 0 if it is free.
         self._tables: dict[tuple[str, int], Tensor] = {}  # (kind, layer) -> [slots, ...]
+
+    @classmethod
+    def measure(cls, model: Any) -> tuple[int, int]:
+        """The bytes for each token, and 0 for a sequence as such. A model's layers may differ, and share their keys."""
+        probe = cls(model, capacity=1, max_batch_tokens=1)
+        probe.next_logits([DecodeSequence([0])])
+        return TRIE_BYTES + sum(table[0].nbytes for table in probe._tables.values()), 0
+
+    def holds(self, rows: Sequence[Sequence[int]], room: int) -> bool:
+        """Whether these ids take no more than `room` of the capacity."""
+        return sum(map(len, rows)) <= room or count_distinct_tokens(rows) <= room
 
     def next_logits(self, sequences: Sequence[DecodeSequence]) -> NextLogits:
         """Computes the tokens that the trie lacks, and returns the logits after each sequence and its draft."""
         self._passes += 1
-        if len(self._children) > self._capacity:
-            self._evict(sequences)
-
         # Sorted, so that sequences with a common prefix are neighbours and share attention blocks.
+        in_order = sorted(sequences, key=lambda sequence: sequence.ids)
+        for sequence in in_order:
+            self._find_cached(sequence)
+        self._make_room(in_order)
+
         segments = []
-        for sequence in sorted(sequences, key=lambda sequence: sequence.ids):
+        for sequence in in_order:
             segments += self._insert(sequence)
-        self._mark_used([sequence.slots for sequence in sequences])
-        for chunk in _group_segments(segments, self._max_batch_tokens, max_segments=len(segments)):
+        self.tokens_in_use = self._mark_used(sequences)
+        for chunk in _group_segments(segments, self._max_batch_tokens):
             self._forward(chunk)
 
         row_of_slot: dict[int, int] = {}
@@ -108,60 +142,83 @@ class TreeCache:
         hidden = self._tables[HIDDEN_TABLE].index_select(0, slots)  # [rows, hidden]
         return NextLogits(head.logits(self._model, hidden), rows)
 
+    def _find_cached(self, sequence: DecodeSequence) -> None:
+        """Gives a new sequence the slots of its longest prefix in the trie. For a turn, that is its episode so far."""
+        if len(sequence.slots):
+            return
+        path = [ROOT]
+        for start in range(0, len(sequence.ids), STRIDE):
+            stride = (path[-1], *sequence.ids[start : start + STRIDE])
+            slots = self._strides.get(stride) or self._walk(*stride)
+            path += slots
+            if len(slots) < STRIDE:
+                break
+            self._strides[stride] = slots
+        sequence.slots = np.array(path[1:], np.int64)
+
+    def _walk(self, parent: int, *tokens: int) -> list[int]:
+        """The slots of as many of the tokens as the trie has below `parent`."""
+        slots = []
+        for token in tokens:
+            if (parent, token) not in self._children:
+                break
+            parent = self._children[parent, token]
+            slots.append(parent)
+        return slots
+
     def _insert(self, sequence: DecodeSequence) -> list[_Segment]:
         """Walks the sequence's latest tokens down the trie, and returns the nodes that this adds."""
-        ids = [*sequence.ids, *sequence.draft]
+        tokens = [*sequence.ids[len(sequence.slots) :], *sequence.draft]
         parent = int(sequence.slots[-1]) if len(sequence.slots) else ROOT
-        slots = []
-        num_added = 0
-        for token in ids[len(sequence.slots) :]:
-            slot = self._children.get((parent, token))
-            if slot is None:
-                slot = self._allocate_slot()
-                self._children[parent, token] = slot
-                num_added += 1
-            slots.append(slot)
-            parent = slot
+        slots = self._walk(parent, *tokens)
+        new_tokens = tokens[len(slots) :]
+        for token in new_tokens:
+            slots.append(self._add_node((slots[-1] if slots else parent, token)))
         sequence.slots = np.concatenate([sequence.slots, np.array(slots, np.int64)])
 
+        cached = len(sequence.slots) - len(new_tokens)
         segments = []
-        for start in range(len(ids) - num_added, len(ids), BLOCK_TOKENS):
+        for start in range(0, len(new_tokens), BLOCK_TOKENS):
             end = start + BLOCK_TOKENS
-            segments.append(_Segment(ids[start:end], sequence.slots[:end]))
+            segments.append(_Segment(new_tokens[start:end], sequence.slots[: cached + end]))
         return segments
 
-    def _allocate_slot(self) -> int:
+    def _add_node(self, edge: tuple[int, int]) -> int:
         if self._free_slots:
-            return self._free_slots.pop()
-        self._num_slots += 1
-        return self._num_slots - 1
+            slot = self._free_slots.pop()
+            self._edges[slot] = edge
+        else:
+            slot = len(self._edges)
+            self._edges.append(edge)
+        self._children[edge] = slot
+        return slot
 
-    def _mark_used(self, paths: Sequence[np.ndarray]) -> None:
-        self._last_used = np.pad(self._last_used, (0, self._num_slots - len(self._last_used)))
-        self._last_used[np.concatenate(paths)] = self._passes
+    def _mark_used(self, sequences: Sequence[DecodeSequence]) -> int:
+        """Ranks their slots above all others, and a parent above its children. Returns how many they are."""
+        self._ranks = np.pad(self._ranks, (0, len(self._edges) - len(self._ranks)))
+        by_depth = self._passes * PASS_RANK - np.arange(max(len(sequence.slots) for sequence in sequences))
+        for sequence in sequences:
+            self._ranks[sequence.slots] = by_depth[: len(sequence.slots)]
+        return int(np.count_nonzero(self._ranks > (self._passes - 1) * PASS_RANK))
 
-    def _cached_path(self, sequence: DecodeSequence) -> np.ndarray:
-        """The slots of the sequence's longest prefix in the trie. For a new turn, that is its episode so far."""
-        path = sequence.slots.tolist()
-        for token in sequence.ids[len(path) :]:
-            slot = self._children.get((path[-1] if path else ROOT, token))
-            if slot is None:
-                break
-            path.append(slot)
-        return np.array(path, np.int64)
+    def _make_room(self, sequences: Sequence[DecodeSequence]) -> None:
+        """Evicts the ends of the sequences that were used longest ago. An episode may yet come back for the rest."""
+        at_most_new = sum(len(sequence.ids) + len(sequence.draft) - len(sequence.slots) for sequence in sequences)
+        if len(self._children) + at_most_new <= self.capacity:
+            return
+        in_use = self._mark_used(sequences)
+        new = count_distinct_tokens([[*sequence.ids, *sequence.draft] for sequence in sequences]) - in_use
+        if len(self._children) + new <= self.capacity:
+            return
 
-    def _evict(self, sequences: Sequence[DecodeSequence]) -> None:
-        """Frees the least recently used slots. Episodes that are away at their tools will come back for theirs.
-
-        A parent is used whenever its child is, so no node outlives its parent.
-        """
-        self._mark_used([self._cached_path(sequence) for sequence in sequences])
-        newest_first = np.sort(self._last_used[list(self._children.values())])[::-1]
-        last_evicted_pass = min(newest_first[int(KEPT_SHARE * self._capacity)], self._passes - 1)
-        is_kept = (self._last_used > last_evicted_pass).tolist()
-
-        self._free_slots += [slot for slot in self._children.values() if not is_kept[slot]]
-        self._children = {edge: slot for edge, slot in self._children.items() if is_kept[slot]}
+        unused = np.flatnonzero((self._ranks > 0) & (self._ranks <= (self._passes - 1) * PASS_RANK))
+        excess = len(self._children) + new - int(KEPT_SHARE * self.capacity)
+        evicted = unused[self._ranks[unused].argsort(kind="stable")[:excess]]
+        self._ranks[evicted] = 0
+        for slot in np.sort(evicted)[::-1].tolist():
+            del self._children[self._edges[slot]]
+            self._free_slots.append(slot)
+        self._strides.clear()
 
     def _forward(self, segments: Sequence[_Segment]) -> None:
         """One forward pass, which fills the segments' slots in every table."""
@@ -177,7 +234,7 @@ class TreeCache:
             all_values = self._write(("value", layer), slots, value)
             return all_keys, all_values
 
-        blocks = [_attention_block(group) for group in _group_segments(segments, BLOCK_TOKENS, BLOCK_SEGMENTS)]
+        blocks = [_attention_block(group) for group in _group_segments(segments, BLOCK_TOKENS, _may_share_a_block)]
         layout_class = CascadeBlocks if self._device.type == "cpu" else BatchedBlocks
         layout = layout_class(blocks, self._device, store)
         output = self._model.base_model(
@@ -189,21 +246,30 @@ class TreeCache:
     def _write(self, name: tuple[str, int], slots: Tensor, values: Tensor) -> Tensor:
         """Writes `values`, [tokens, ...], to the rows `slots` of a table, and returns the whole table."""
         table = self._tables.get(name, values[:0])
-        if len(table) < self._num_slots:
-            larger = values.new_empty(self._num_slots * 3 // 2 + SPARE_SLOTS, *values.shape[1:])
+        if len(table) < len(self._edges):
+            larger = values.new_empty(self._table_length(), *values.shape[1:])
             larger[: len(table)] = table
             self._tables[name] = larger
             table = larger
         return table.index_copy_(0, slots, values)
 
+    def _table_length(self) -> int:
+        needed = len(self._edges)
+        if needed > self.capacity:  # one sequence is too long by itself
+            return needed + FIRST_SLOTS
+        return min(max(TABLE_GROWTH * needed, FIRST_SLOTS), self.capacity)
 
-def _group_segments(segments: Sequence[_Segment], max_tokens: int, max_segments: int) -> Iterator[list[_Segment]]:
-    """Groups consecutive segments within both limits. A segment longer than `max_tokens` goes alone."""
+
+def _group_segments(
+    segments: Sequence[_Segment],
+    max_tokens: int,
+    may_join: Callable[[list[_Segment], _Segment], bool] = lambda group, segment: True,
+) -> Iterator[list[_Segment]]:
+    """Groups consecutive segments. A segment longer than `max_tokens` goes alone."""
     group: list[_Segment] = []
     num_tokens = 0
     for segment in segments:
-        is_full = num_tokens + len(segment.tokens) > max_tokens or len(group) == max_segments
-        if group and is_full:
+        if group and (num_tokens + len(segment.tokens) > max_tokens or not may_join(group, segment)):
             yield group
             group = []
             num_tokens = 0
@@ -213,15 +279,28 @@ def _group_segments(segments: Sequence[_Segment], max_tokens: int, max_segments:
         yield group
 
 
+def _may_share_a_block(group: list[_Segment], segment: _Segment) -> bool:
+    """A block reads its common keys once, but scores each of its queries against the keys of all."""
+    common = segment.common_length(group[-1])
+    apart = max(len(segment.path), len(group[-1].path)) - common
+    return len(group) < BLOCK_SEGMENTS and apart <= max(FEW_KEYS, common // BLOCK_SEGMENTS)
+
+
 def _attention_block(segments: Sequence[_Segment]) -> Block:
     """The segments' tokens as queries. Each attends to itself and to the earlier tokens on its own path."""
-    key_slots = np.unique(np.concatenate([segment.path for segment in segments]))  # [keys], sorted
-    key_positions = np.empty_like(key_slots)
-    on_path = np.zeros((len(segments), len(key_slots)), bool)
+    own_depths: list[np.ndarray] = []  # for each segment, those of its keys that no earlier one has
+    columns: list[np.ndarray] = []  # for each segment, where its path lies among the block's keys
     for index, segment in enumerate(segments):
-        columns = np.searchsorted(key_slots, segment.path)
-        on_path[index, columns] = True
-        key_positions[columns] = np.arange(len(columns))
+        shared = [columns[other][: segment.common_length(segments[other])] for other in range(index)]
+        known = max(shared, key=len, default=segment.path[:0])
+        first_column = sum(map(len, own_depths))
+        own_depths.append(np.arange(len(known), len(segment.path)))
+        columns.append(np.concatenate([known, first_column + np.arange(len(own_depths[-1]))]))
+    key_slots = np.concatenate([segment.path[own] for segment, own in zip(segments, own_depths, strict=True)])
+    key_positions = np.concatenate(own_depths)
+    on_path = np.zeros((len(segments), len(key_slots)), bool)
+    for row, own_columns in zip(on_path, columns, strict=True):
+        row[own_columns] = True
 
     query_positions = np.concatenate([segment.positions for segment in segments])  # [queries]
     lengths = [len(segment.tokens) for segment in segments]

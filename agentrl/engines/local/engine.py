@@ -8,7 +8,8 @@ import functools
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from torch import Tensor
 from agentrl.config.settings import LocalSettings
 from agentrl.engines.engine import SamplingParams
 from agentrl.engines.local.cache import TreeCache
+from agentrl.engines.local.capacity import cache_bytes
 from agentrl.engines.local.merged import half_precision_model, sampling_model
 from agentrl.engines.local.padded_cache import SequenceCache, batching_problem
 from agentrl.engines.local.patience import Patience
@@ -26,7 +28,6 @@ from agentrl.episode import Turn
 from agentrl.errors import RunError, brief
 from agentrl.model.masks import masked
 from agentrl.model.policy import Policy
-from agentrl.model.tree.trie import count_distinct_tokens
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +37,19 @@ STEP_PAUSE_SECONDS = 0.001
 CPU_PASS_OVERHEAD_TOKENS = 8
 GPU_PASS_OVERHEAD_TOKENS = 256
 MAX_STEPS_BETWEEN_ADMISSIONS = 16  # so that other episodes don't wait for a reply that runs on and on
-MIN_CPU_BATCH = 16  # requests run side by side however long they are, since fewer would only wait for the weights
+HEADROOM_TOKENS = 20  # that each reply can grow by, beyond its next step, before the KV cache is full
+MAX_PADDED_PREFILL_TOKENS = 16384
+FULL_PAUSE_SECONDS = 0.01  # while the whole KV cache is kept for episodes that are at their tools
 
+KvCache = TreeCache | SequenceCache
 RowsByRequest = dict[DecodeRequest, list[int]]  # each request's rows in a step's logits
+
+
+class _Answered(NamedTuple):
+    """A finished reply whose episode may come back to continue it."""
+
+    ids: list[int]
+    kept_until: float  # as long as it would take to compute again
 
 
 class LocalEngine:
@@ -57,11 +68,14 @@ class LocalEngine:
     def __init__(self, settings: LocalSettings) -> None:
         self._settings = settings
         self._version: int | None = None
-        self.cache: TreeCache | SequenceCache | None = None  # built by the first step that needs it
+        self.cache: KvCache | None = None  # built by the first step that needs it
         self._batching_works: bool | None = None  # for a model off the tree, once it has been probed
+        self._token_and_state_bytes: tuple[int, int] | None = None  # in the KV cache, likewise
+        self._seconds_sampling = 0.0  # with this cache
 
         self._waiting: list[DecodeRequest] = []
         self._running: list[DecodeRequest] = []
+        self._answered: list[_Answered] = []
         self._running_at_last_admission = 0
         self._steps_since_admission = 0
         self._open_episodes = 0
@@ -136,24 +150,32 @@ class LocalEngine:
             await asyncio.sleep(STEP_PAUSE_SECONDS)
             self._running = _unresolved(self._running)
             self._waiting = _unresolved(self._waiting)
-            if not self._running and (self._is_paused or not self._waiting):
+            if not self._running and not self._candidates():
                 return
 
-            if not self._is_paused and self._is_time_to_admit():
-                if self._is_repeatable() and self._has_absent_episodes():
-                    self._note_wait()
-                    continue
-                self._admit_waiting()
+            is_admitting = self._is_time_to_admit()
+            if is_admitting and not self._is_paused and self._is_repeatable() and self._has_absent_episodes():
+                self._note_wait()
+                continue
 
-            self._steps_since_admission += 1
             began = time.monotonic()
             try:
+                self.cache = self.cache or self._start_batch()
+                self._preempt_if_full(self.cache)
+                if is_admitting:
+                    self._admit_waiting(self.cache)
+                if not self._running:
+                    await asyncio.sleep(FULL_PAUSE_SECONDS)
+                    continue
+                self._steps_since_admission += 1
                 self._step(self._running[: self._settings.concurrency])
             except Exception as error:
                 self.cache = None  # it may be half written
-                for request in _unresolved(self._running):
+                for request in _unresolved(self._running or self._waiting):
                     request.result.set_exception(RunError(f"the local engine failed: {brief(error)}"))
-            self._patience.sampled(time.monotonic() - began)
+            seconds = time.monotonic() - began
+            self._seconds_sampling += seconds
+            self._patience.sampled(seconds)
 
     def _is_time_to_admit(self) -> bool:
         """Whether waiting requests join the batch before the next step.
@@ -188,39 +210,69 @@ class LocalEngine:
                 "bit for bit. With --local.repeatable true, it would wait."
             )
 
-    def _admit_waiting(self) -> None:
-        # In an order that does not depend on when they arrived.
-        self._waiting.sort(key=lambda request: (request.prompt_ids, request.sampling.seed))
-        count = self._count_admissible()
-        self._running += self._waiting[:count]
-        self._waiting = self._waiting[count:]
-        self._is_full = bool(self._waiting)
+    def _candidates(self) -> list[DecodeRequest]:
+        """The waiting requests that may join the batch. During a pause, those are the ones that have begun."""
+        if not self._is_paused:
+            return self._waiting
+        return [request for request in self._waiting if _has_begun(request)]
+
+    def _admit_waiting(self, cache: KvCache) -> None:
+        """Admits as many as the KV cache holds, in the order of their tokens.
+
+        That order does not depend on when they arrived. It also stays the same from turn to turn, so the episodes that
+        are in the cache go on to their end, and others don't evict them.
+        """
+        candidates = sorted(self._candidates(), key=lambda request: (request.sequence.ids, request.sampling.seed))
+        now = time.monotonic()
+        self._answered = [answered for answered in self._answered if answered.kept_until > now]
+        absent = [answered.ids for answered in self._answered] if self._has_absent_episodes() else []
+
+        def fits(count: int) -> bool:
+            ahead = [ids for ids in absent if ids < candidates[count - 1].sequence.ids]
+            is_alone = count == 1 and not self._running and not ahead
+            return is_alone or self._fits(cache, self._running + candidates[:count], ahead)
+
+        count = _longest_fit(len(candidates), fits)
+        admitted = set(candidates[:count])
+        self._running += candidates[:count]
+        self._waiting = [request for request in self._waiting if request not in admitted]
+        self._is_full = count < len(candidates)
         self._running_at_last_admission = len(self._running)
         self._steps_since_admission = 0
 
-    def _count_admissible(self) -> int:
-        """On a CPU, as many waiting requests as the KV cache holds, so that memory does not grow with the batch."""
-        running = [request.prompt_ids for request in self._running]
-        waiting = [request.prompt_ids for request in self._waiting]
-        capacity = self._settings.cache_tokens
-        if self._version is None or self._policy.device.type != "cpu" or sum(map(len, running + waiting)) <= capacity:
-            return len(waiting)
+    def _keep_for_its_episode(self, ids: list[int]) -> None:
+        """An engine that does not wait for tools would otherwise give the episode's place to another."""
+        if self._open_episodes and not self._is_repeatable() and isinstance(self.cache, TreeCache):
+            seconds = len(ids) * self._seconds_sampling / self.cache.tokens_computed
+            self._answered.append(_Answered(ids, time.monotonic() + seconds))
 
-        def tokens_with(count: int) -> int:
-            return count_distinct_tokens(running + waiting[:count])
+    def _preempt_if_full(self, cache: KvCache) -> None:
+        """If the replies have outgrown the KV cache, the latest wait again. They keep what they have sampled."""
+        unread = sum(len(request.prompt_ids) for request in self._running if not _has_begun(request))
+        if cache.tokens_in_use + unread + sum(map(self._growth, self._running)) <= cache.capacity:
+            return
+        count = max(1, _longest_fit(len(self._running), lambda count: self._fits(cache, self._running[:count])))
+        for request in self._running[count:]:
+            request.sequence.leave_cache()
+            self._waiting.append(request)
+            self._is_full = True
+        del self._running[count:]
 
-        fitting = bisect.bisect_right(range(1, len(waiting) + 1), capacity, key=tokens_with)
-        at_least = min(MIN_CPU_BATCH - len(running), len(waiting))
-        return max(fitting, at_least)
+    def _fits(self, cache: KvCache, requests: list[DecodeRequest], others: Sequence[list[int]] = ()) -> bool:
+        """Whether the KV cache holds these requests and other ids, with room for the replies to grow."""
+        rows = [*(request.sequence.ids for request in requests), *others]
+        room = cache.capacity - sum(self._growth(request, HEADROOM_TOKENS) for request in requests)
+        return cache.holds(rows, room)
+
+    def _growth(self, request: DecodeRequest, beyond: int = 0) -> int:
+        """At most how many tokens the request adds to the KV cache in its next step, and so many `beyond`."""
+        return min(1 + self._settings.draft_tokens + beyond, request.tokens_left)
 
     @torch.inference_mode()
     def _step(self, requests: list[DecodeRequest]) -> None:
         """One decode step, with the prefill of new requests. Each gains a token, and more if its draft was right."""
-        if self._version is None:
-            raise RuntimeError("it has no weights")
-        if self.cache is None:
-            self.cache = self._start_batch()
-
+        assert self.cache
+        assert self._version is not None
         if self._policy.uses_tree and self._settings.draft_tokens:
             self._propose_drafts(requests)
         with self._policy.autocast():
@@ -239,14 +291,28 @@ class LocalEngine:
                     turn = request.to_turn(self._version)
                     self._drafter.add_turn(turn)
                     request.result.set_result(turn)
+                    self._keep_for_its_episode(request.sequence.ids)
 
-    def _start_batch(self) -> TreeCache | SequenceCache:
+    @torch.inference_mode()
+    def _start_batch(self) -> KvCache:
         """Returns an empty KV cache. With the tree, which alone can verify drafts, it also resets the drafter."""
-        if not self._policy.uses_tree:
-            max_prefill_tokens = self._settings.cache_tokens if self._can_batch() else 0
-            return SequenceCache(half_precision_model(self._policy), max_prefill_tokens)
+        if self._version is None:
+            raise RuntimeError("it has no weights")
+        policy = self._policy
+        self._answered = []
+        self._seconds_sampling = 0.0
+        model = sampling_model(policy) if policy.uses_tree else half_precision_model(policy)
+        if self._token_and_state_bytes is None:
+            with policy.autocast():
+                self._token_and_state_bytes = (TreeCache if policy.uses_tree else SequenceCache).measure(model)
+        token_bytes, state_bytes = self._token_and_state_bytes
+        capacity = self._settings.cache_tokens or cache_bytes(policy) // token_bytes
+
+        if not policy.uses_tree:
+            max_prefill_tokens = MAX_PADDED_PREFILL_TOKENS if self._can_batch() else 0
+            return SequenceCache(model, max_prefill_tokens, capacity, state_bytes // token_bytes)
         self._drafter = NgramDrafter(self._example_turns)
-        return TreeCache(sampling_model(self._policy), self._settings.cache_tokens, self._policy.budget)
+        return TreeCache(model, capacity, policy.budget)
 
     def _can_batch(self) -> bool:
         if self._batching_works is None:
@@ -278,6 +344,17 @@ class LocalEngine:
 def _unresolved(requests: list[DecodeRequest]) -> list[DecodeRequest]:
     """Those that have not finished, failed or been cancelled."""
     return [request for request in requests if not request.result.done()]
+
+
+def _has_begun(request: DecodeRequest) -> bool:
+    return len(request.sequence.ids) > len(request.prompt_ids)
+
+
+def _longest_fit(most: int, fits: Callable[[int], bool]) -> int:
+    """The largest count up to `most` that fits, or 0. As a rule, all do."""
+    if not most or fits(most):
+        return most
+    return bisect.bisect_left(range(1, most), True, key=lambda count: not fits(count))
 
 
 def _sample_group(logits: Tensor, transform: LogitsTransform, group: RowsByRequest) -> None:

@@ -12,11 +12,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from agentrl.engines.local.cache import DecodeSequence, NextLogits
 from agentrl.errors import brief
 from agentrl.model import fast_paths
 from agentrl.model.device import upload
+
+PROBE_TOKENS = 8
+MIN_TOKEN_BYTES = 64  # for a model that has only recurrent layers
 
 
 class SequenceCache:
@@ -25,13 +29,38 @@ class SequenceCache:
     Args:
         max_prefill_tokens: the most tokens, padding included, in a cohort's distinct prompts. At 0, each sequence runs
             alone.
+        capacity: how many tokens the caller will let it hold.
+        state_tokens: as how many tokens a sequence's recurrent state counts.
     """
 
-    def __init__(self, model: Any, max_prefill_tokens: int) -> None:
+    def __init__(self, model: Any, max_prefill_tokens: int, capacity: int = 0, state_tokens: int = 0) -> None:
         self.tokens_computed = 0
+        self.tokens_in_use = 0
+        self.capacity = capacity
+        self._state_tokens = state_tokens
         self._model = model
         self._max_prefill_tokens = max_prefill_tokens
         self._cohorts: list[_Cohort] = []
+
+    @classmethod
+    def measure(cls, model: Any) -> tuple[int, int]:
+        """The bytes that the model's own cache keeps for each token of a sequence, and for the sequence as such."""
+        sizes = []
+        for length in (PROBE_TOKENS, 2 * PROBE_TOKENS):
+            cohort = _Cohort(model, [DecodeSequence([0] * length)])
+            cohort.prefill()
+            sizes.append(cohort.cache_bytes())
+        per_token = (sizes[1] - sizes[0]) // PROBE_TOKENS
+        return max(per_token, MIN_TOKEN_BYTES), sizes[0] - per_token * PROBE_TOKENS
+
+    def holds(self, rows: Sequence[Sequence[int]], room: int) -> bool:
+        """Whether these ids take no more than `room` of the capacity."""
+        return self._tokens_for(rows) <= room
+
+    def _tokens_for(self, rows: Sequence[Sequence[int]]) -> int:
+        """Each has a row of its own, and may be padded to the longest."""
+        widths = [*map(len, rows), *(cohort.padded_width for cohort in self._cohorts)]
+        return len(rows) * (max(widths) + self._state_tokens)
 
     def next_logits(self, sequences: Sequence[DecodeSequence]) -> NextLogits:
         """Returns the logits after each sequence. One that was in the last call must have grown by one token."""
@@ -45,6 +74,7 @@ class SequenceCache:
             logits.append(cohorts[-1].prefill())
         self._cohorts = cohorts
         self.tokens_computed += sum(cohort.last_pass_tokens for cohort in cohorts)
+        self.tokens_in_use = self._tokens_for([sequence.ids for sequence in sequences])
 
         in_order = [sequence for cohort in cohorts for sequence in cohort.sequences]
         row_of = {sequence: row for row, sequence in enumerate(in_order)}
@@ -77,6 +107,11 @@ class _Cohort:
         self._cache: Any = None
         self._mask: Tensor | None = None  # [rows, tokens]: 0 for padding. None if there is none.
 
+    @property
+    def padded_width(self) -> int:
+        """The length to which its rows are padded, which stays when the longest has ended. 0 if they are not."""
+        return 0 if self._mask is None else self._mask.shape[1]
+
     def prefill(self) -> Tensor:
         """Computes each distinct prompt once. Returns [sequences, vocab]."""
         row_of_prompt: dict[tuple[int, ...], int] = {}
@@ -105,6 +140,12 @@ class _Cohort:
         ids = np.array([sequence.ids[-1:] for sequence in self.sequences])
         positions = np.array([[len(sequence.ids) - 1] for sequence in self.sequences])
         return self._forward(ids, positions)
+
+    def cache_bytes(self) -> int:
+        """The size of the tensors in the model's cache and in its layers."""
+        parts = [self._cache, *getattr(self._cache, "layers", ())]
+        leaves = tree_leaves([getattr(part, "__dict__", part) for part in parts])
+        return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
 
     def _select_rows(self, rows: list[int]) -> None:
         indices = self._upload(rows)

@@ -17,6 +17,7 @@ from agentrl.model.device import upload
 from agentrl.model.tree.attention import Block, KeyValueStore, visible_within
 
 SIZE_RATIO = 4  # of the most to the fewest queries among blocks that are padded to one shape
+FEW_KEYS = 512  # blocks with more are padded to one shape only with those that have at least half as many
 KEY_MULTIPLE = 16  # CUDA's memory-efficient kernel wants the mask's rows aligned
 
 # Takes a query, key and value, each [blocks, kv_heads, tokens, head_dim], and a mask. Returns tensors whose first three
@@ -41,7 +42,8 @@ class BatchedBlocks:
         indices_by_size = defaultdict(list)
         for index, count in enumerate(query_counts):
             is_alone = count > max_padded_queries
-            indices_by_size[math.ceil(math.log(count, SIZE_RATIO)), index if is_alone else None].append(index)
+            key_size = (len(blocks[index].keys) // FEW_KEYS).bit_length()
+            indices_by_size[math.ceil(math.log(count, SIZE_RATIO)), key_size, index if is_alone else None].append(index)
 
         self._batches = []
         places = np.empty(sum(query_counts), np.int64)  # of each query, among the padded outputs of all batches

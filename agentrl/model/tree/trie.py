@@ -13,7 +13,7 @@ That makes ancestry a comparison of numbers: node i is j or one of its descendan
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class SortedRow(NamedTuple):
     shared: int  # how many of its first tokens an earlier row of the walk has too
 
 
-def depth_first(rows: Sequence[Ids]) -> Iterator[SortedRow]:
+def depth_first(rows: Sequence[Any]) -> Iterator[SortedRow]:
     """The rows in sorted order, which is the order in which a depth-first walk of their tree meets them.
 
     Sorting puts rows with a common prefix side by side, so no earlier row shares more with a row than the last one.
@@ -87,6 +87,6 @@ class Tree:
         return len(self.tokens)
 
 
-def count_distinct_tokens(rows: Sequence[Ids]) -> int:
+def count_distinct_tokens(rows: Sequence[Sequence[int]]) -> int:
     """The number of nodes in the rows' tree, without building it."""
     return sum(len(rows[index]) - shared for index, shared in depth_first(rows))

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import random
 import weakref
 from collections import Counter
@@ -12,6 +13,8 @@ import torch
 
 from agentrl.config.settings import LocalSettings
 from agentrl.engines.engine import SamplingParams
+from agentrl.engines.local import capacity
+from agentrl.engines.local import engine as engine_module
 from agentrl.engines.local.engine import LocalEngine
 from agentrl.errors import RunError
 from tests.helpers.engines import PROMPTS, TRUNK, assert_scored_like_flat, sample
@@ -135,10 +138,10 @@ def test_a_small_cache_and_a_queue_change_no_token(tiny):
 
     assert output_ids(turns) == output_ids(sample(policy, prompts, tokens=6))
     assert_scored_like_flat(policy, turns)
-    assert engine.cache._num_slots < 70
+    assert len(engine.cache._edges) < 30  # one sequence alone
 
 
-def test_a_full_cache_evicts_the_oldest_episode_and_keeps_those_that_go_on(tiny):
+def test_a_full_cache_evicts_the_end_of_the_oldest_episode_and_keeps_those_that_go_on(tiny):
     policy = make_policy(tiny())
     engine = LocalEngine(LocalSettings(cache_tokens=100, draft_tokens=0))
     oldest, waiting, running = [(first, *range(10, 49)) for first in (5, 6, 7)]
@@ -150,7 +153,7 @@ def test_a_full_cache_evicts_the_oldest_episode_and_keeps_those_that_go_on(tiny)
         assert_scored_like_flat(policy, sample(policy, [(*prompt, 9)], engine, tokens=1))
         return engine.cache.tokens_computed - before
 
-    assert [cost_of_next_turn(prompt) for prompt in (running, waiting, oldest)] == [1, 1, 41]
+    assert [cost_of_next_turn(prompt) for prompt in (running, waiting, oldest)] == [1, 1, 26]
 
 
 @pytest.mark.parametrize("rank", [0, 4])
@@ -212,6 +215,81 @@ def test_the_kv_cache_does_not_grow_with_the_number_of_prompts(tiny, repeatable)
     engine = LocalEngine(LocalSettings(cache_tokens=400, repeatable=repeatable))
 
     turns = sample(policy, prompts, engine)
-    assert engine.cache._num_slots < 1000  # the prompts have 3,000 tokens
+    assert {len(table) for table in engine.cache._tables.values()} == {400}  # the prompts have 3,000 tokens
     assert_scored_like_flat(policy, turns[::10])
     assert [turn.output_ids for turn in turns] == [turn.output_ids for turn in sample(policy, prompts)]
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixed_windows", "convolution", "mamba"])
+def test_long_replies_stay_within_the_bytes_of_the_cache_and_change_no_token(tiny, monkeypatch, kind):
+    policy = make_policy(tiny(kind))
+    prompts = [(5, 6, token) for token in range(10, 22)]
+    expected = sample(policy, prompts, tokens=60)
+    limit = 80_000 if kind == "convolution" else 300_000 if policy.uses_tree else 100_000
+    monkeypatch.setattr(capacity, "MIN_BYTES", limit)
+    monkeypatch.setattr(capacity, "SHARE_OF_WEIGHTS", 0)
+    engine = LocalEngine(LocalSettings(draft_tokens=2))
+    sizes, batches = [], []
+    real_step = engine._step
+
+    def measured_step(requests):
+        real_step(requests)
+        batches.append(len(requests))
+        if policy.uses_tree:
+            sizes.append(sum(table.nbytes for table in engine.cache._tables.values()))
+        else:
+            sizes.append(sum(cohort.cache_bytes() for cohort in engine.cache._cohorts))
+
+    monkeypatch.setattr(engine, "_step", measured_step)
+    turns = sample(policy, prompts, engine, tokens=60)
+
+    assert output_ids(turns) == output_ids(expected)
+    assert_scored_like_flat(policy, turns[-2:])
+    assert limit / 2 < max(sizes) <= limit
+    assert max(batches) > 1
+
+
+def test_a_pause_finishes_the_replies_that_were_preempted_and_begins_no_other(tiny):
+    engine = LocalEngine(LocalSettings(cache_tokens=100, draft_tokens=0))
+    policy = make_policy(tiny())
+
+    async def play():
+        await engine.update_weights(policy, 0)
+        params = SamplingParams(1.0, 60, frozenset())
+        replies = [asyncio.create_task(engine.generate((5, token), params)) for token in range(10, 16)]
+        while not engine._running:
+            await asyncio.sleep(0)
+        await engine.pause()
+        nudge(policy)
+        before = [len(request.sequence.ids) for request in engine._waiting]
+        await engine.update_weights(policy, 1)
+        return before, await asyncio.gather(*replies)
+
+    before, turns = asyncio.run(play())
+    assert before == [2, 2]
+    assert [turn.policy_version for turn in turns] == [0, 0, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("repeatable", [True, False])
+def test_episodes_that_overfill_the_cache_are_not_computed_again_at_each_turn(tiny, monkeypatch, repeatable):
+    policy = make_policy(tiny())
+    engine = LocalEngine(LocalSettings(cache_tokens=1000, draft_tokens=0, repeatable=repeatable))
+    answered = engine_module._Answered
+    monkeypatch.setattr(engine_module, "_Answered", lambda ids, _: answered(ids, math.inf))  # on any machine
+
+    async def episode(first):
+        ids = (first, *range(10, 200))
+        with engine.episode():
+            for _ in range(20):
+                turn = await engine.generate(ids, SamplingParams(1.0, 2, frozenset(), seed=first))
+                ids += (*turn.output_ids, 7, 8, 9)
+                await asyncio.sleep(0.005)
+        return turn
+
+    async def play():
+        await engine.update_weights(policy, 0)
+        return await asyncio.gather(*map(episode, range(10, 22)))
+
+    turns = asyncio.run(play())
+    assert engine.cache.tokens_computed < 1.3 * sum(len(turn.prompt_ids) for turn in turns)
+    assert_scored_like_flat(policy, turns[::4], 1.0)
