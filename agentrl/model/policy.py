@@ -205,6 +205,11 @@ class Policy(Weights):
 
     # Micro-batches and their shared prefixes
 
+    @property
+    def _room(self) -> int:
+        """For how many tokens' activations the budget allows memory. With products in bf16 they take under half."""
+        return 2 * self.budget if self.has_bf16_products else self.budget
+
     def _plan(self, rows: Sequence[Row], bundle: int) -> Plan:
         """Plan the micro-batches. The indices in the plan are those of bundles."""
         inputs = [row.inputs for row in rows]
@@ -228,9 +233,9 @@ class Policy(Weights):
         prefix = SharedPrefix(len(ids), parent)
         start = 0 if parent is None else parent.length
         # The prefixes' activations stay in memory while the micro-batches run, which get a quarter of the budget.
-        recompute_above = self.budget * 3 // 4 - start
+        room = self._room - self.budget // 4 - start
         with self.autocast():
-            output = self._forward_tree(Tree.of([ids]), start, prefix.record, recompute_above)
+            output = self._forward_tree(Tree.of([ids]), start, prefix.record, room)
         prefix.record_states(output.last_hidden_state[0])
         return prefix
 
@@ -252,10 +257,10 @@ class Policy(Weights):
 
         with self.autocast():
             if prefix is None:
-                output = self._forward_tree(tree, 0, None, self.budget)
+                output = self._forward_tree(tree, 0, None, self._room)
                 hidden = output.last_hidden_state[0]  # [nodes, hidden]
             else:
-                output = self._forward_tree(tree, prefix.length, prefix.prepend, self.budget)
+                output = self._forward_tree(tree, prefix.length, prefix.prepend, self._room)
                 hidden = prefix.prepend_states(output.last_hidden_state[0])
 
             if read == "states":
@@ -284,7 +289,7 @@ class Policy(Weights):
         head_inputs: list[Tensor] = []
         output_head = self.model.get_output_embeddings()
         with output_head.register_forward_pre_hook(lambda _, inputs: head_inputs.extend(inputs)):
-            output = self._forward(self.model, row.inputs, self.budget)
+            output = self._forward(self.model, row.inputs, self._room)
         self.tokens_computed += len(row.inputs)
 
         predicting = self._upload(row.positions) - 1  # [positions]
@@ -296,26 +301,27 @@ class Policy(Weights):
         path = np.arange(len(row.inputs))
         return Scores(states, scored.logprobs, scored.entropy, self._balance_loss(output, [path]))
 
-    def _forward_tree(self, tree: Tree, start: int, store: KeyValueStore | None, recompute_above: int) -> Any:
+    def _forward_tree(self, tree: Tree, start: int, store: KeyValueStore | None, room: int) -> Any:
         """Run the model, without its head, over the nodes from `start` on. `store` has the earlier nodes' keys."""
         self.tokens_computed += len(tree) - start
         return self._forward(
             self.model.base_model,
             tree.tokens[start:],
-            recompute_above,
+            room,
             position_ids=self._upload(tree.depth[start:])[None],
             layout=self.make_layout(tree, self.device, start, store),
         )
 
-    def _forward(self, module: Any, ids: Ids | np.ndarray, recompute_above: int, **options: Any) -> Any:
+    def _forward(self, module: Any, ids: Ids | np.ndarray, room: int, **options: Any) -> Any:
         """Run the model or its body over one sequence, and return transformers' output.
 
-        More than `recompute_above` tokens get activation checkpointing, so that memory stays within the budget.
+        There is `room` for the activations of so many tokens. Past that, enough layers get activation checkpointing.
         """
         if self.experts_per_token:
             options["output_router_logits"] = True
-        recompute = torch.is_grad_enabled() and (self._always_recompute or len(ids) > recompute_above)
-        with activation_checkpointing(self.model) if recompute else contextlib.nullcontext():
+        recompute = torch.is_grad_enabled() and (self._always_recompute or len(ids) > room)
+        kept_share = 0.0 if self._always_recompute else max(room, 0) / len(ids)
+        with activation_checkpointing(self.model, kept_share) if recompute else contextlib.nullcontext():
             return module(input_ids=self._upload(ids)[None], use_cache=False, **options)
 
     def _balance_loss(self, output: Any, paths: Sequence[np.ndarray]) -> Tensor | None:

@@ -2,10 +2,12 @@
 
 torch's own kernel multiplies in fp32 through MKL, whatever its inputs are, and takes nearly three times as long.
 
-`query` is [..., rows, head_dim], and `key` and `value` are [..., keys, head_dim]. An additive `mask` is
-[..., queries, keys]. If there are more rows than queries, the heads that share a key head are stacked, and it repeats.
+Unless a function says otherwise, `query` is [..., rows, head_dim], and `key` and `value` are [..., keys, head_dim]. An
+additive `mask` is [..., queries, keys]. If a query has several rows, one for each head that shares the keys, they are
+neighbours.
 """
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,24 +15,39 @@ from torch import Tensor
 
 from agentrl.model.cpu import bf16
 
+CHUNK_QUERIES = 64  # whose scores exist at once
+
 
 def applies_to(query: Tensor) -> bool:
     return query.is_cpu and query.dtype == torch.bfloat16 and bf16.is_fast()
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
-    """Scaled dot-product attention, with gradients. All scores exist at once, so pass few rows."""
-    return _Attention.apply(_scaled(query, scale), key, value, mask)
+    """Scaled dot-product attention, for sampling."""
+    return _scores(_scaled(query, scale), key, mask).softmax(-1) @ value
 
 
 def attend_with_logsumexp(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    """The same without gradients, and each row's logsumexp of its scores, in fp32."""
+    """The same, and each row's logsumexp of its scores, in fp32."""
     scores = _scores(_scaled(query, scale), key, mask)
     weights = scores.softmax(-1)
     logsumexp = scores.amax(-1).float() - weights.amax(-1).float().log()  # read off the largest, to spare the exp
     return weights @ value, logsumexp
+
+
+def attend_blocks(
+    query: Tensor, key: Tensor, value: Tensor, indices: Sequence[Tensor], masks: Sequence[Tensor], scale: float | None
+) -> Tensor:
+    """Attention with gradients, in blocks of consecutive queries. Each has the `indices` of its keys, and a mask.
+
+    `query` and the result are [queries, heads, head_dim]. `key` and `value` are [keys, kv_heads, head_dim].
+    """
+    queries, heads, _ = query.shape
+    by_key_head = _scaled(query, scale).unflatten(1, (key.shape[1], -1)).transpose(0, 1)
+    inputs = (tensor.contiguous() for tensor in (by_key_head, key.transpose(0, 1), value.transpose(0, 1)))
+    return _BlockAttention.apply(*inputs, indices, masks).transpose(0, 1).reshape(queries, heads, -1)
 
 
 def _scaled(query: Tensor, scale: float | None) -> Tensor:
@@ -40,22 +57,64 @@ def _scaled(query: Tensor, scale: float | None) -> Tensor:
 def _scores(query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor:
     scores = query @ key.mT
     if mask is not None:
-        scores.unflatten(-2, (-1, mask.shape[-2])).add_(mask.unsqueeze(-3))
+        scores.unflatten(-2, (mask.shape[-2], -1)).add_(mask.unsqueeze(-2))
     return scores
 
 
-class _Attention(torch.autograd.Function):
-    """As in FlashAttention (Dao et al., 2022), the weights are not kept but computed again in the backward pass."""
+class _BlockAttention(torch.autograd.Function):
+    """As in FlashAttention (Dao et al., 2022), only the inputs are kept, and the backward pass finds the weights again.
+
+    `query` and the result are [kv_heads, queries, group_size, head_dim]. `key` and `value` are
+    [kv_heads, keys, head_dim].
+    """
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-        ctx.save_for_backward(query, key, value, mask)
-        return _scores(query, key, mask).softmax(-1) @ value
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, indices: Sequence[Tensor], masks: Sequence[Tensor]
+    ) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        ctx.blocks = (indices, masks)
+        output = query.new_empty(*query.shape[:-1], value.shape[-1])
+        for place, _, keys, values, mask in _chunks(key, value, indices, masks):
+            _rows(output, place).copy_(_scores(_rows(query, place), keys, mask).softmax(-1) @ values)
+        return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        query, key, value, mask = ctx.saved_tensors
-        weights = _scores(query, key, mask).softmax(-1)
-        grad_scores = torch._softmax_backward_data(grad_output @ value.mT, weights, -1, weights.dtype)
-        return grad_scores @ key, grad_scores.mT @ query, weights.mT @ grad_output, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        query, key, value = ctx.saved_tensors
+        grad_output = grad_output.contiguous()
+        grad_query = torch.empty_like(query)
+        # Many blocks add to a key's gradient, so the sums are in fp32.
+        grad_key, grad_value = (torch.zeros(tensor.transpose(0, 1).shape) for tensor in (key, value))
+
+        for place, index, keys, values, mask in _chunks(key, value, *ctx.blocks):
+            rows, grad_rows = _rows(query, place), _rows(grad_output, place)
+            weights = _scores(rows, keys, mask).softmax(-1)
+            grad_scores = torch._softmax_backward_data(grad_rows @ values.mT, weights, -1, weights.dtype)
+            _rows(grad_query, place).copy_(grad_scores @ keys)
+            _add_rows(grad_key, index, (grad_scores.mT @ rows).transpose(0, 1))
+            _add_rows(grad_value, index, (weights.mT @ grad_rows).transpose(0, 1))
+        return grad_query, grad_key.transpose(0, 1), grad_value.transpose(0, 1), None, None
+
+
+def _chunks(
+    key: Tensor, value: Tensor, indices: Sequence[Tensor], masks: Sequence[Tensor]
+) -> Iterator[tuple[slice, Tensor, Tensor, Tensor, Tensor]]:
+    """For each chunk of each block: its queries' places, its keys' indices, those keys and values, and its mask."""
+    start = 0
+    for index, mask in zip(indices, masks, strict=True):
+        keys, values = key.index_select(1, index), value.index_select(1, index)
+        for part in mask.split(CHUNK_QUERIES):
+            yield slice(start, start + len(part)), index, keys, values, part
+            start += len(part)
+
+
+def _rows(tensor: Tensor, queries: slice) -> Tensor:
+    """A view, [kv_heads, rows, head_dim]."""
+    return tensor[:, queries].flatten(1, 2)
+
+
+def _add_rows(total: Tensor, index: Tensor, rows: Tensor) -> None:
+    """`index_add_` for indices that are all different, which this does several times as fast."""
+    total.index_copy_(0, index, total.index_select(0, index).add_(rows))

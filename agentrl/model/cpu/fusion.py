@@ -44,10 +44,11 @@ class FusedNorm(Fused):
     weight: Tensor
     fused_epsilon: float
     fused_offset: int  # Gemma's gain is its weight plus 1
+    kept_dtype = torch.float32  # of the input, for the backward pass
 
     def fused_forward(self, x: Tensor) -> Tensor:
         gain = self.weight + self.fused_offset if self.fused_offset else self.weight
-        return rms_norm(x.float(), gain, self.fused_epsilon)
+        return rms_norm(x.float(), gain, self.fused_epsilon, self.kept_dtype)
 
 
 class FusedSwiGLU(Fused):

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 
-def rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+def rms_norm(x: Tensor, gain: Tensor, epsilon: float, kept: torch.dtype) -> Tensor:
+    """The backward pass reads a copy of `x` in the precision `kept`."""
     if torch.is_grad_enabled():
-        return _RMSNorm.apply(x, gain, epsilon)
+        return _RMSNorm.apply(x, gain, epsilon, kept)
     return (x * _inverse_rms(x, epsilon)).mul_(gain)
 
 
@@ -25,15 +26,16 @@ class _RMSNorm(torch.autograd.Function):
     """Autograd would go over the rows twice as often as this does. Below, r is the inverse RMS."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, gain: Tensor, epsilon: float, kept: torch.dtype) -> Tensor:
         inverse_rms = _inverse_rms(x, epsilon)
-        ctx.save_for_backward(x, gain, inverse_rms)
+        ctx.save_for_backward(x.to(kept), gain, inverse_rms)
         return (x * inverse_rms).mul_(gain)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         x, gain, inverse_rms = ctx.saved_tensors
+        x = x.float()
         grad_times_x = grad_output * x
 
         # dx = r * (dy * gain - x * projection), where projection = r² * mean(dy * gain * x)
@@ -44,4 +46,4 @@ class _RMSNorm(torch.autograd.Function):
         grad_gain = None
         if ctx.needs_input_grad[1]:
             grad_gain = grad_times_x.mul_(inverse_rms).flatten(0, -2).sum(0)
-        return grad_x, grad_gain, None
+        return grad_x, grad_gain, None, None

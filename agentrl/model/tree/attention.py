@@ -88,6 +88,10 @@ class Blocks:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float | None) -> Tensor:
         """See `AttentionLayout.attend`."""
+        if cpu_attention.applies_to(query):
+            masks = self._masks(window, query.dtype, group_size=1)
+            return cpu_attention.attend_blocks(query, key, value, self.keys.split(self.key_counts), masks, scale)
+
         queries = query.split(self.query_counts)
         keys = key.index_select(0, self.keys).split(self.key_counts)
         values = value.index_select(0, self.keys).split(self.key_counts)
@@ -147,21 +151,14 @@ def _attend_block(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale
     query = query.transpose(0, 1)[None]
     key = key.transpose(0, 1)[None]
     value = value.transpose(0, 1)[None]
-    is_bf16_on_cpu = cpu_attention.applies_to(query)
-    if is_bf16_on_cpu:
-        key, value = key.contiguous(), value.contiguous()  # once, and not for each product
+    if queries > SMALL_BLOCK:
+        output = F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+        return output[0].transpose(0, 1)
 
-    def attend_stacked(query: Tensor, mask: Tensor) -> Tensor:
-        """The heads that share a key head go as further queries, so that its keys are read once."""
-        stacked = query.reshape(1, kv_heads, -1, head_dim)  # [1, kv_heads, group_size * queries, head_dim]
-        kernel = cpu_attention.attend if is_bf16_on_cpu else F.scaled_dot_product_attention
-        return kernel(stacked, key, value, mask, scale=scale).reshape(heads, query.shape[2], -1).transpose(0, 1)
-
-    if queries <= SMALL_BLOCK:
-        return attend_stacked(query, mask)
-    if is_bf16_on_cpu:
-        return torch.cat(list(map(attend_stacked, query.split(SMALL_BLOCK, 2), mask.split(SMALL_BLOCK))))
-    return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)[0].transpose(0, 1)
+    # In a small block, the heads that share a key head go as further queries, so that its keys are read once.
+    stacked = query.reshape(1, kv_heads, -1, head_dim)  # [1, kv_heads, group_size * queries, head_dim]
+    output = F.scaled_dot_product_attention(stacked, key, value, mask, scale=scale)
+    return output.reshape(heads, queries, -1).transpose(0, 1)
 
 
 def window_of(module: Any) -> int | None:

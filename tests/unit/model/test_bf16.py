@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import agentrl
 from agentrl.model.cpu import attention, bf16, onednn
 from agentrl.model.cpu.fused_lora import fused_lora
 from agentrl.model.policy import Row
+from agentrl.model.tree.attention import Blocks
+from agentrl.model.tree.trie import Tree
 from agentrl.runs.records import read_info
 from tests.helpers.engines import PROMPTS, Operations, sample
 from tests.helpers.library import toy_keywords
@@ -73,33 +74,56 @@ def test_an_adapter_far_below_the_rounding_still_moves_the_output_by_its_size(to
     assert (after - before)[is_coarse].mean() == pytest.approx(2e-4, rel=0.15)
 
 
-@pytest.mark.parametrize("stacked_heads", [1, 3])
-def test_attention_has_torchs_values_gradients_and_logsumexp(stacked_heads):
+@pytest.mark.parametrize("kv_heads", [2, 6])
+def test_attention_has_the_values_and_gradients_of_fp32(kv_heads):
     torch.manual_seed(0)
-    shapes = [(2, 4, stacked_heads * 5, 16), (2, 4, 40, 16), (2, 4, 40, 16)]
+    prefix = (0,) * 700  # so deep that a block has several chunks
+    tree = Tree.of([prefix + (branch,) * 50 for branch in (1, 2, 3)])
+    layout = Blocks.of(tree, torch.device("cpu"), start=20)
+    shapes = [(len(tree) - 20, 6, 16), (len(tree), kv_heads, 16), (len(tree), kv_heads, 8)]
     inputs = [torch.randn(shape).bfloat16().requires_grad_() for shape in shapes]
-    query, key, value = (tensor.float() for tensor in inputs)
-    mask = torch.zeros(2, 1, 5, 40).masked_fill(torch.rand(2, 1, 5, 40) < 0.5, -torch.inf)
-    whole_mask = mask.repeat(1, 1, stacked_heads, 1)
 
-    expected = F.scaled_dot_product_attention(query, key, value, whole_mask, scale=0.3)
-    actual = attention.attend(*inputs, mask.bfloat16(), 0.3)
-    torch.testing.assert_close(actual.float(), expected, atol=0.03, rtol=0)
-    own_gradients, plain_gradients = (torch.autograd.grad(out.square().sum(), inputs) for out in (actual, expected))
-    for own, plain in zip(own_gradients, plain_gradients, strict=True):
-        assert (own - plain).norm() < 0.02 * plain.norm()
-
-    output, logsumexp = attention.attend_with_logsumexp(*inputs, mask.bfloat16(), 0.3)
-    assert torch.equal(output, actual)
-    torch.testing.assert_close(logsumexp, (0.3 * query @ key.mT + whole_mask).logsumexp(-1), atol=0.03, rtol=0)
+    for window in (None, 30):
+        expected = layout.attend(*(tensor.float() for tensor in inputs), window, 0.3)
+        with Operations() as operations:
+            actual = layout.attend(*inputs, window, 0.3)
+        assert not operations.count("scaled_dot_product")
+        torch.testing.assert_close(actual.float(), expected, atol=0.04, rtol=0)
+        gradients_of = [torch.autograd.grad(output.square().sum(), inputs) for output in (actual, expected)]
+        for own, plain in zip(*gradients_of, strict=True):
+            assert (own - plain).norm() < 0.02 * plain.norm()
 
 
-def test_blocks_far_from_the_root_attend_like_fp32(published):
-    policy = make_policy(published())
-    rows = [Row(tuple(torch.randint(3, 600, (900,)).tolist()), range(800, 900))]
-    expected = policy.score(rows).logprobs
+def test_the_samplers_attention_has_the_logsumexp_of_fp32():
+    torch.manual_seed(0)
+    query, key, value = torch.randn(3, 2, 4, 40, 16).bfloat16()
+    mask = torch.zeros(2, 1, 40, 40).masked_fill(torch.rand(2, 1, 40, 40) < 0.5, -torch.inf)
+    scores = 0.3 * query.float() @ key.float().mT + mask
+
+    output, logsumexp = attention.attend_with_logsumexp(query, key, value, mask.bfloat16(), 0.3)
+    torch.testing.assert_close(output.float(), scores.softmax(-1) @ value.float(), atol=0.03, rtol=0)
+    torch.testing.assert_close(logsumexp, scores.logsumexp(-1), atol=0.03, rtol=0)
+    assert torch.equal(output, attention.attend(query, key, value, mask.bfloat16(), 0.3))
+
+
+def test_an_update_keeps_under_half_the_bytes(published):
+    policy = make_policy(published("llama"))
+    rows = [Row(tuple(torch.randint(3, 600, (900,)).tolist()), [899])]
+
+    def bytes_kept():
+        sizes = {}
+
+        def keep(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            policy.score(rows)
+        return sum(sizes.values())
+
+    in_fp32 = bytes_kept()
     policy.use_bf16_products()
-    assert (policy.score(rows).logprobs - expected).abs().mean() < 0.01 * expected.std()
+    assert bytes_kept() < in_fp32 / 2
 
 
 @pytest.mark.parametrize("vocab", [500, 128 * 80])

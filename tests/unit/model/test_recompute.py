@@ -43,6 +43,16 @@ def test_activation_checkpointing_turns_on_no_dropout(tiny, kind, rank):
     torch.testing.assert_close(backpropagate(checkpointing=True), backpropagate(checkpointing=False))
 
 
+def test_a_row_past_the_budget_is_computed_again_in_only_as_many_layers_as_need_it(tiny):
+    policy = make_policy(tiny(), micro_batch_tokens=60)
+    passes = []
+    for index, layer in enumerate(policy.model.model.layers):
+        layer.mlp.register_forward_pre_hook(lambda *_, index=index: passes.append(index))
+
+    policy.score([Row(tuple(range(100)), [99])]).logprobs.sum().backward()
+    assert passes == [0, 1, 0]
+
+
 def test_what_is_kept_for_the_backward_pass_stays_in_the_budget_however_long_a_row_is(tiny):
     def numbers_kept(length):
         policy = make_policy(tiny(), micro_batch_tokens=256)
