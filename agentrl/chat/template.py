@@ -90,7 +90,7 @@ class Chat:
     def with_tools_listed(self, messages: Sequence[Message], tools: Sequence[Json]) -> Sequence[Message]:
         """If the template never lists the tools, they go in the system message."""
         if tools and not self.dialect.shows_tools:
-            return _extend_system_prompt(messages, self._describe_tools(tools))
+            return extend_system_prompt(messages, self._describe_tools(tools))
         return messages
 
     def prompt_ids(self, messages: Sequence[Message], tools: Sequence[Json], thinking: bool = False) -> tuple[int, ...]:
@@ -230,7 +230,7 @@ def _choose_template(tokenizer: Any, template: str | None, now: datetime) -> tup
     return _choose_template(tokenizer, _FALLBACK_TEMPLATE, now)
 
 
-def _extend_system_prompt(messages: Sequence[Message], text: str) -> list[Message]:
+def extend_system_prompt(messages: Sequence[Message], text: str) -> list[Message]:
     """The conversation with `text` at the end of its system message, which is added if there is none."""
     if messages[0]["role"] == "system":
         if messages[0]["content"]:

@@ -13,6 +13,7 @@ from agentrl.rollout.runner import RolloutRunner
 from agentrl.rollout.session import EnvSpec
 from agentrl.rollout.sources import Aid, EngineSource, Framing, PromptTooLong
 from agentrl.tools.calls import run_calls
+from agentrl.tools.state import Sessions
 
 log = logging.getLogger(__name__)
 
@@ -54,11 +55,13 @@ class Conversation:
         self._tools = tools
         self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
         self._temperature = 0.0 if greedy else runner.settings.temperature
+        self._sessions = Sessions()
         self.start_over()
 
     def start_over(self) -> None:
         self._messages = tuple(self._opening)
         self._state: Json = {}
+        self._sessions.close()
 
     async def say(self, text: str, show: Callable[[Message], None]) -> None:
         """Shows the model's replies and the results of their calls, until it has answered."""
@@ -67,7 +70,7 @@ class Conversation:
         spec = EnvSpec(lambda: _Answering(self._tools, show, limits.observation_chars), Scorer((), RewardSettings()))
         framing = Framing(task, self._chat, limits, thinking=limits.thinking > 0.5, seed=secrets.token_hex())
         try:
-            async with spec.open(task, limits) as session:
+            async with spec.open(task, limits, sessions=self._sessions) as session:
                 episode = await session.play(EngineSource(framing, self._engine, self._temperature, Aid()))
         except PromptTooLong:
             log.warning(_WARNINGS[StopReason.CONTEXT])

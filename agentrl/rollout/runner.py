@@ -207,7 +207,9 @@ class RolloutRunner(_Runner):
             framing = Framing(tasks[slot], self.chat, self.settings, thinking, f"{seed}/{slot}/{member}")
             return EngineSource(framing, engine, temperature, aids[slot] if aids else Aid(), slot, member)
 
-        played = await self._play_slots(tasks, members, seed, new_source, self.settings.concurrency, engine)
+        limits = [spec.most_open for spec in self.env_specs.values() if spec.most_open and not self.agent]
+        side_by_side = self.settings.concurrency or min(limits, default=None)
+        played = await self._play_slots(tasks, members, seed, new_source, side_by_side, engine)
         if not keep_cache:
             engine.idle()
         return await self._scored(played)

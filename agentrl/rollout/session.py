@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from agentrl.chat.template import extend_system_prompt
 from agentrl.config.settings import RolloutSettings
 from agentrl.engines.clients.user import RecordedUser
 from agentrl.environment import Environment, Observation, SimulatedUser, Step
@@ -21,7 +22,8 @@ from agentrl.rollout.sources import ReplySource, SavedSource
 from agentrl.system.files import strict_json
 from agentrl.system.secrets import redacted
 from agentrl.tools.in_process import as_tools
-from agentrl.tools.state import ToolState
+from agentrl.tools.mcp_servers import instructions_for, start_sessions
+from agentrl.tools.state import Sessions, ToolState
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,21 @@ class EnvSpec:
     slots: asyncio.Semaphore | None = None  # one for each environment that may be open. A run's specs share them.
     user_parameter: str | None = None  # by which the constructor takes a simulated user
     make_user: Callable[[str], SimulatedUser] | None = None  # from an episode's seed
+    most_open: int | None = None  # the number of `slots`
 
     @contextlib.asynccontextmanager
     async def open(
-        self, task: Task, settings: RolloutSettings, seed: str | None = None, recorded: Sequence[Message] = ()
+        self,
+        task: Task,
+        settings: RolloutSettings,
+        seed: str | None = None,
+        recorded: Sequence[Message] = (),
+        sessions: Sessions | None = None,
     ) -> AsyncIterator["EnvSession"]:
         """A session that has not yet started. However the block ends, its environment is closed.
 
-        Only a sampled episode has a `seed`. In any other, a simulated user repeats the `recorded` conversation.
+        Only a sampled episode has a `seed`. In any other, a simulated user repeats the `recorded` conversation. It
+        has new sessions of its MCP servers, unless it goes on with the caller's `sessions`.
         """
         make_env = self.make_env
         if self.user_parameter:
@@ -49,7 +58,9 @@ class EnvSpec:
 
         initial_state = task.extra.get("state")
         state = ToolState(copy.deepcopy(initial_state) if isinstance(initial_state, dict) else {})
-        async with self.slots or contextlib.nullcontext(), open_instance(make_env, settings.timeout, state) as env:
+        async with self.slots or contextlib.nullcontext(), contextlib.AsyncExitStack() as stack:
+            state.sessions = sessions or stack.enter_context(contextlib.closing(Sessions()))
+            env = await stack.enter_async_context(open_instance(make_env, settings.timeout, state))
             yield EnvSession(env, task, settings, state, self.scorer)
 
 
@@ -110,8 +121,17 @@ class EnvSession:
         if observation.state is not None:
             strict_json.dumps(observation.state)  # or each tool call would fail, as if by the model's fault
             self._state.values = observation.state
-        self.messages = redacted(list(observation.messages))
-        self.tools = redacted(tuple(tool.schema() for tool in as_tools(observation.tools)))
+
+        tools = as_tools(observation.tools)
+        if self._state.sessions:
+            start_sessions(tools, self._state.sessions)
+        messages = redacted(list(observation.messages))
+        for text in redacted(instructions_for(tools)):
+            # A conversation that goes on, or was recorded, has them already.
+            if messages and not (messages[0]["role"] == "system" and text in (messages[0]["content"] or "")):
+                messages = extend_system_prompt(messages, text)
+        self.messages = messages
+        self.tools = redacted(tuple(tool.schema() for tool in tools))
 
     async def _answer(self, reply: Reply, turn: Turn) -> StopReason | None:
         """Takes a reply, and says whether the episode ends with it. One that was cut off ends it unanswered."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from agentrl.config.config import Config
@@ -16,6 +17,7 @@ from agentrl.rollout.rewards.scorer import Scorer, check_weights
 from agentrl.rollout.session import EnvSpec
 from agentrl.system.files.given import find_given
 from agentrl.system.files.modules import load_function, names_function
+from agentrl.tools.mcp_servers import most_open_episodes
 from agentrl.training.setup.env_args import constructor_arguments, user_parameter
 from agentrl.training.setup.env_classes import FoundEnv, find_environment, load_environment, own_terms
 from agentrl.training.setup.llms import load_judge, load_user
@@ -75,12 +77,13 @@ def open_env_specs(config: Config, samples: bool = True) -> Iterator[dict[str, E
         judge = load_judge(config)
         make_user = load_user(config) if needs_user else None
         models = [term for term in (judge, _load_reward_model(config)) if term]
-        slots = asyncio.Semaphore(config.rollout.concurrency) if config.rollout.concurrency else None
+        most_open = config.rollout.concurrency or most_open_episodes(itertools.chain(*tools.values()))
+        slots = asyncio.Semaphore(most_open) if most_open else None
         env_specs = {}
         for name, env in found.items():
             make_env = env_factory(sources[name], tools[name])
             scorer = make_scorer(name, models)
-            env_specs[name] = EnvSpec(make_env, scorer, slots, user_parameter(env.env_class), make_user)
+            env_specs[name] = EnvSpec(make_env, scorer, slots, user_parameter(env.env_class), make_user, most_open)
         yield env_specs
 
 
