@@ -57,13 +57,16 @@ def _device_names() -> list[str]:
     return names
 
 
-def load_model(name: str, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
-    """Load a plain transformers model from a folder or the hub. If `name` is an adapter, it is merged into its base."""
+def load_model(name: str, dtype: torch.dtype, trust_remote_code: bool = False, keep_lora: bool = False) -> Any:
+    """Load a transformers model from a folder or the hub. If `name` is an adapter, it is merged into its base.
+
+    With `keep_lora`, plain LoRA layers stay apart, so that the base's weights still fit in half precision.
+    """
     with explain_load_errors(name):
         base = adapter_base(name)
         model = _load_language_model(base or name, dtype, trust_remote_code)
         if base:
-            return _merge_adapter(model, name)
+            return _with_adapter(model, name, keep_lora)
         return model
 
 
@@ -137,14 +140,27 @@ def restore_computed_buffers(model: Any) -> None:
             setattr(model.get_submodule(owner), name, buffer)
 
 
-def _merge_adapter(model: Any, adapter: str) -> Any:
+def _with_adapter(model: Any, adapter: str, keep_lora: bool) -> Any:
     head = model.get_output_embeddings()
     targets = peft.PeftConfig.from_pretrained(adapter).target_modules or ()
     if any(module is head and path in targets for path, module in model.named_modules()):
         # Merged into a tied head, the adapter would change the input embeddings too.
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = False
-    return peft.PeftModel.from_pretrained(model, adapter).merge_and_unload()
+    wrapper = peft.PeftModel.from_pretrained(model, adapter)
+    return model if keep_lora and _has_only_plain_lora(model) else wrapper.merge_and_unload()
+
+
+def _has_only_plain_lora(model: Any) -> bool:
+    """Whether each of peft's layers adds just B A x to a linear layer, and all have one rank."""
+    layers = [module for module in model.modules() if type(module).__module__.startswith("peft.")]
+    return all(
+        type(layer) is peft.tuners.lora.Linear
+        and type(layer.base_layer) is torch.nn.Linear
+        and not (layer.lora_variant or any(layer.lora_bias.values()))
+        and layer.r == layers[0].r
+        for layer in layers
+    )
 
 
 def copy_sharing_weights(model: Any) -> Any:

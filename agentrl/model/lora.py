@@ -113,10 +113,15 @@ def add_adapters(
         warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out)")
         wrapper = peft.get_peft_model(model, config)
 
+    fuse_adapters(model)
+    return wrapper
+
+
+def fuse_adapters(model: Any) -> None:
+    """Turn peft's layers into `FusedLoraLinear`s, in place."""
     for module in model.modules():
         if type(module) is peft.tuners.lora.Linear and type(module.base_layer) in onednn.LINEAR_TYPES:
             module.__class__ = FusedLoraLinear
-    return wrapper
 
 
 def _target_modules(model: Any, layers: Layers, unused: Set[Tensor]) -> list[str]:

@@ -120,7 +120,8 @@ class Policy(Weights):
 
     def use_bf16_products(self) -> None:
         """Multiply the frozen weights in bf16, if this CPU is faster at that. The model must then not be merged."""
-        is_possible = self.uses_tree and self.lora.rank and not self.lora.quantize and not self.experts_per_token
+        is_base_frozen = self.lora.rank or not self.parameters
+        is_possible = self.uses_tree and is_base_frozen and not self.lora.quantize and not self.experts_per_token
         if is_possible and self.device.type == "cpu" and self.dtype == torch.float32 and bf16.is_fast():
             self.has_bf16_products = fast_paths.try_bf16_products(self.model, self._probe_tree)
             return_freed_memory()  # the weights in fp32 were loaded by other threads, whose heaps nothing else uses

@@ -18,7 +18,7 @@ from agentrl.errors import InputError
 from agentrl.model import loading
 from agentrl.model.cpu import onednn
 from agentrl.model.device import local_part
-from agentrl.model.lora import Layers, add_adapters, merged_weight
+from agentrl.model.lora import Layers, add_adapters, fuse_adapters, merged_weight
 from agentrl.model.quantize import quantize_linear_layers
 from agentrl.model.support import refusing_on_failure
 from agentrl.model.towers import unused_parameters
@@ -58,7 +58,9 @@ class Weights:
         if base is None:
             # Trained weights stay in fp32, where small updates don't round away. Frozen ones can be half.
             weight_dtype = self.dtype if lora.rank or frozen else torch.float32
-            self.model = loading.load_model(self.name, weight_dtype, trust_remote_code)
+            keep_lora = frozen and self.device.type == "cpu" and self.dtype == torch.float32
+            self.model = loading.load_model(self.name, weight_dtype, trust_remote_code, keep_lora)
+            fuse_adapters(self.model)
             if lora.quantize:
                 quantize_linear_layers(self.model, self.device)
             self.model.to(self.device)

@@ -50,6 +50,8 @@ async def open_inference(
     with tempfile.TemporaryDirectory(prefix="agentrl-") if config.servers else contextlib.nullcontext() as scratch:
         folder = Path(scratch) if scratch else None
         async with open_sampling(config, lambda runner: runner.check(tasks), folder, now, frozen=True) as inference:
+            if config.engine == "local" and config.compute.precision == "auto":
+                inference.policy.use_bf16_products()
             await inference.engine.update_weights(inference.policy, version=0)
             yield inference
 

@@ -1,15 +1,22 @@
 """Products in bf16, against the same model in fp32."""
 
+import asyncio
+
+import peft
 import pytest
 import torch
+import transformers
 
 import agentrl
+from agentrl.config.parsing import parse_config
+from agentrl.engines.engine import SamplingParams
 from agentrl.model.cpu import attention, bf16, onednn
 from agentrl.model.cpu.fused_lora import fused_lora
 from agentrl.model.policy import Row
 from agentrl.model.tree.attention import Blocks
 from agentrl.model.tree.trie import Tree
 from agentrl.runs.records import read_info
+from agentrl.training.setup.sampling import open_inference
 from tests.helpers.engines import PROMPTS, Operations, sample
 from tests.helpers.library import toy_keywords
 from tests.helpers.models import gradients, make_policy, plain_logprobs, plain_model, tiny_tokenizer
@@ -177,3 +184,23 @@ def test_a_run_takes_them_by_default_resumes_exactly_and_keeps_the_precision_it_
         patch.setattr(bf16, "is_fast", lambda: False)
         train("moved", steps=1)
     assert not read_info(train("moved"))["half_precision"]
+
+
+@pytest.mark.parametrize(("options", "stays_apart"), [({}, True), ({"use_dora": True}, False)])
+def test_a_saved_adapter_is_evaluated_without_being_rounded_into_its_base(published, tmp_path, options, stays_apart):
+    base = transformers.AutoModelForCausalLM.from_pretrained(published(), dtype=torch.float32)
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **options)
+    adapted = peft.get_peft_model(base, config)
+    adapted.save_pretrained(tmp_path / "adapter")
+    tiny_tokenizer().save_pretrained(tmp_path / "adapter")
+
+    async def reply(precision):
+        flags = [f"--model={tmp_path / 'adapter'}", "--compute.device=cpu", f"--compute.precision={precision}"]
+        async with open_inference(parse_config(flags), ()) as inference:
+            turn = await inference.engine.generate(PROMPTS[0], SamplingParams(1.0, 40, frozenset()))
+        ids = turn.prompt_ids + turn.output_ids
+        exact = plain_logprobs(adapted, ids, range(len(turn.prompt_ids), len(ids)))
+        return inference.policy.has_bf16_products, (torch.tensor(turn.logprobs) - exact).abs().mean().item()
+
+    assert asyncio.run(reply("auto")) == (stays_apart, pytest.approx(0, abs=0.02))
+    assert asyncio.run(reply("fp32")) == (False, pytest.approx(0, abs=1e-4))
