@@ -64,7 +64,7 @@ def throughput(device: str = "cpu", dtype: torch.dtype = torch.float32, size: in
         libraries.append(onednn.linear_kernel)
 
     square = (size, size)
-    layer_shaped = (size * 9 // 32, size * 3 // 4)  # SmolLM2's MLP, at the default size
+    layer_shaped = (size // 2, size * 2)  # Granite's MLP, at the default size
     rates = []
     for in_features, out_features in (square, layer_shaped):
         for multiply in libraries:

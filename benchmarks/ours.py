@@ -42,7 +42,7 @@ SCHEDULE_STEPS = 9  # the length of the learning rate's schedule, which does not
 def warm_start(workload: str, out: str) -> None:
     """Runs the warm start, and merges it into a plain model in OUT/model, which all contenders load.
 
-    It is stored in bf16, as models are published. All compute in fp32.
+    It is stored in bf16, as models are published.
     """
     _train(*WORKLOAD_FLAGS[workload], "--steps=0", f"--out={out}/warm")
     adapter = f"{out}/warm/model"
@@ -76,6 +76,7 @@ def tool_tasks(workload: str, model: str, batch: int, steps: int) -> None:
 def token_tasks(model: str, prompt_count: int, group_size: int, prompt_tokens: int, reply_tokens: int) -> None:
     """Times one step on random prompts of one length, with `group_size` replies of one length to each."""
     policy = Policy(model, SETTINGS.lora, SETTINGS.compute)
+    policy.use_bf16_products()
     engine = LocalEngine(SETTINGS.local)
     prompts = random_prompts(prompt_count, prompt_tokens, policy.config.vocab_size) * group_size
     optim = dataclasses.replace(SETTINGS.optim, minibatch=0)
@@ -109,7 +110,7 @@ def token_tasks(model: str, prompt_count: int, group_size: int, prompt_tokens: i
 
 def _train(*flags: str) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # stdout is for the result
-        fixed = [RECIPE, "--eval.every=0", "--checkpoint.every=0", "--compute.device=cpu"]
+        fixed = [*RECIPE, "--eval.every=0", "--checkpoint.every=0", "--compute.device=cpu"]
         status = cli.main(["train", *fixed, *flags])
     assert status == 0
 

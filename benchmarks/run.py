@@ -5,6 +5,7 @@ script again: `run.py MODULE.FUNCTION ARGUMENTS` calls a function of this folder
 """
 
 import asyncio
+import functools
 import importlib
 import json
 import subprocess
@@ -38,7 +39,7 @@ class Contest(NamedTuple):
 
 
 GROUP = 8
-TOOLS = Contest("tools", 6, 3, (TrlSetting(1, False), TrlSetting(4, True), TrlSetting(8, False)), 2, GROUP)
+TOOLS = Contest("tools", 6, 2, (TrlSetting(1, False), TrlSetting(4, True), TrlSetting(8, False)), 1, GROUP)
 AGENT = Contest("agent", 2, 1, (TrlSetting(1, False), TrlSetting(2, True)), 1, 4)
 MIN_AGENT_TURNS = 4
 MIN_AGENT_PROMPT_TOKENS = 1500
@@ -51,7 +52,7 @@ UNSHARED_REPLY_TOKENS = 32
 # By what share agentrl's work may differ from TRL's, for their times to be comparable.
 WORK_TOLERANCES = {"prompt_tokens": 0.0, "tokens_sampled": 0.25, "calls": 0.25}
 
-LABEL_WIDTH = 44
+LABEL_WIDTH = 50
 TRIAL_ERROR_CHARS = 200
 
 
@@ -80,26 +81,34 @@ def measure(label: str, function: str, *arguments: object) -> Figures:
     return report_figures(label, process.stdout)
 
 
-def fastest_trl_setting(contest: Contest, model: str) -> TrlSetting:
-    """Tries each setting on a short run. One that fails is passed over.
+@functools.cache
+def try_trl(contest: Contest, model: str, setting: TrlSetting, precision: str) -> Figures | None:
+    """A short run, or None if it fails."""
+    label = f"TRL trial, {precision}, {setting}"
+    size = (contest.trial_tasks, contest.trial_group, 1)
+    process = run_process("with_trl.tool_tasks", contest.workload, model, *size, *setting, precision)
+    if process.returncode != 0:
+        print_row(label, f"failed: {process.stderr.strip()[-TRIAL_ERROR_CHARS:]}")
+        return None
+    return report_figures(label, process.stdout)
 
-    Sampling and the update have a setting each, so each is chosen by the time of its own phase.
-    """
-    sampling_seconds = {}
-    update_seconds = {}
-    for setting in contest.trials:
-        label = f"TRL trial, {setting}"
-        size = (contest.trial_tasks, contest.trial_group, 1)
-        process = run_process("with_trl.tool_tasks", contest.workload, model, *size, *setting)
-        if process.returncode != 0:
-            print_row(label, f"failed: {process.stderr.strip()[-TRIAL_ERROR_CHARS:]}")
-            continue
-        figures = report_figures(label, process.stdout)
-        sampling_seconds[setting] = figures["seconds_sampling"]
-        update_seconds[setting] = figures["seconds"] - figures["seconds_sampling"]
 
-    fastest_update = min(update_seconds, key=lambda setting: update_seconds[setting])
-    fastest_sampling = min(sampling_seconds, key=lambda setting: sampling_seconds[setting])
+def fastest_trl_precision(contest: Contest, model: str) -> str:
+    """Without instructions for it, bf16 is many times slower than fp32, and is not tried."""
+    if not measure("this processor", "run.processor")["has_bf16"]:
+        return "fp32"
+    trials = {precision: try_trl(contest, model, contest.trials[0], precision) for precision in ("bf16", "fp32")}
+    seconds = {precision: figures["seconds"] for precision, figures in trials.items() if figures}
+    return min(seconds, key=seconds.__getitem__)
+
+
+def fastest_trl_setting(contest: Contest, model: str, precision: str) -> TrlSetting:
+    """Sampling and the update have a setting each, so each is chosen by the time of its own phase in a trial."""
+    trials = {
+        setting: figures for setting in contest.trials if (figures := try_trl(contest, model, setting, precision))
+    }
+    fastest_update = min(trials, key=lambda setting: trials[setting]["seconds"] - trials[setting]["seconds_sampling"])
+    fastest_sampling = min(trials, key=lambda setting: trials[setting]["seconds_sampling"])
     return TrlSetting(fastest_update.micro_batch, fastest_sampling.continuous_batching)
 
 
@@ -109,12 +118,14 @@ def measure_agentrl(contest: Contest, model: str) -> Figures:
     return figures | measure("matrix throughput", "run.matrix_throughput")
 
 
-def measure_agentrl_and_trl(contest: Contest, model: str) -> tuple[Figures, Figures]:
+def measure_agentrl_and_trl(contest: Contest, model: str, precision: str) -> tuple[Figures, Figures]:
     """agentrl is over in a minute, and a shared machine's speed drifts. So it runs before and after TRL."""
     before = measure_agentrl(contest, model)
-    setting = fastest_trl_setting(contest, model)
+    setting = fastest_trl_setting(contest, model, precision)
     size = (contest.tasks, GROUP, contest.steps)
-    trl = measure(f"TRL, {setting}", "with_trl.tool_tasks", contest.workload, model, *size, *setting)
+    trl = measure(
+        f"TRL, {precision}, {setting}", "with_trl.tool_tasks", contest.workload, model, *size, *setting, precision
+    )
     after = measure_agentrl(contest, model)
     return {name: fmean([before[name], after[name]]) for name in before}, trl
 
@@ -138,16 +149,17 @@ def differences(ours: Figures, trl: Figures) -> list[str]:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        agent, trl_agent = measure_agentrl_and_trl(AGENT, warm_start(AGENT, scratch))
-
         model = warm_start(TOOLS, scratch)
-        ours, trl = measure_agentrl_and_trl(TOOLS, model)
-        plain = measure("plain loop", "plain.tool_tasks", model, TOOLS.tasks)
+        precision = fastest_trl_precision(TOOLS, model)
+        ours, trl = measure_agentrl_and_trl(TOOLS, model, precision)
+        agent, trl_agent = measure_agentrl_and_trl(AGENT, warm_start(AGENT, scratch), precision)
         operations = measure("operations of a sampling pass", "operations.main", model)
 
         lengths = (UNSHARED_PROMPT_TOKENS, UNSHARED_REPLY_TOKENS)
         ours_unshared = measure("nothing shared: agentrl", "ours.token_tasks", model, UNSHARED_PROMPTS, 1, *lengths)
-        plain_unshared = measure("nothing shared: padded", "plain.token_tasks", model, UNSHARED_PROMPTS, *lengths)
+        plain_unshared = measure(
+            "nothing shared: padded", "plain.token_tasks", model, UNSHARED_PROMPTS, *lengths, precision
+        )
 
         large_batch = measure("10 times the batch", "ours.tool_tasks", TOOLS.workload, model, 10 * TOOLS.tasks, 1)
         # One prompt with 4 replies. The last two numbers are the tokens of the prompt and of a reply.
@@ -163,7 +175,6 @@ def main() -> None:
         **speedups("speedup", ours, trl, ours["rate"]),
         **speedups("speedup_agent", agent, trl_agent, ours["rate"]),
         **speedups("speedup_unshared", ours_unshared, plain_unshared, ours["rate"]),
-        **speedups("speedup_plain", ours, plain, ours["rate"]),
         "memory_ratio": ours["peak_gb"] / trl["peak_gb"],
         "memory_ratio_agent": agent["peak_gb"] / trl_agent["peak_gb"],
         "matmul_share": matmul_share(ours),
@@ -187,10 +198,20 @@ def main() -> None:
         sys.exit(f"the agent's prompts had under {MIN_AGENT_PROMPT_TOKENS} tokens")
 
 
-def matrix_throughput() -> None:
-    from arithmetic import throughput  # late, since it imports torch
+def processor() -> None:
+    from agentrl.model.cpu import bf16  # late, since it imports torch
 
-    print(json.dumps({"rate": throughput()}))
+    print(json.dumps({"has_bf16": bf16.is_fast()}))
+
+
+def matrix_throughput() -> None:
+    """In the precision of agentrl's products."""
+    import torch
+    from arithmetic import throughput
+
+    from agentrl.model.cpu import bf16
+
+    print(json.dumps({"rate": throughput(dtype=torch.bfloat16 if bf16.is_fast() else torch.float32)}))
 
 
 def rollout_loop(model: str) -> None:

@@ -1,7 +1,9 @@
 """TRL's GRPOTrainer on a workload, with agentrl's template, tools and reward terms."""
 
+import copy
 import json
 import math
+import re
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +13,6 @@ from typing import Any
 import help_desk
 import jsonschema
 import peft
-import torch
 import transformers
 import trl
 import trl.chat_template_utils
@@ -20,8 +21,8 @@ from workload import SETTINGS, first_tasks, print_result, settings_of
 import datasets
 from agentrl.chat.syntaxes import call_from_json
 from agentrl.config.config import Config
-from agentrl.config.settings import RolloutSettings
 from agentrl.episode import Episode, Json, Message, Reply, StopReason, Task
+from agentrl.model.loading import DTYPES
 from agentrl.rollout.rewards.terms import TERMS
 from agentrl.system.files.modules import load_module
 from agentrl.system.files.reading import builtin_folder
@@ -97,7 +98,14 @@ class TimedGRPOTrainer(trl.GRPOTrainer):
 
 
 def tool_tasks(
-    workload_name: str, model: str, batch: int, group: int, steps: int, micro_batch: int, continuous_batching: bool
+    workload_name: str,
+    model: str,
+    batch: int,
+    group: int,
+    steps: int,
+    micro_batch: int,
+    continuous_batching: bool,
+    precision: str,
 ) -> None:
     """Times RL steps of `batch` tasks each."""
     workload = Workload.named(workload_name)
@@ -117,10 +125,12 @@ def tool_tasks(
 
     timer = StepTimer()
     with tempfile.TemporaryDirectory() as scratch:
-        config = _grpo_config(scratch, workload.config.rollout, batch, group, steps, micro_batch, continuous_batching)
+        config = _grpo_config(
+            scratch, workload.config, batch, group, steps, micro_batch, continuous_batching, precision
+        )
         lora = peft.LoraConfig(r=SETTINGS.lora.rank, lora_alpha=SETTINGS.lora.alpha, target_modules="all-linear")
         trainer = TimedGRPOTrainer(
-            transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
+            transformers.AutoModelForCausalLM.from_pretrained(model, dtype=DTYPES[precision]),
             reward,
             config,
             datasets.Dataset.from_list(rows),
@@ -138,19 +148,31 @@ def _load_tokenizer(model: str, schemas: Sequence[Json]) -> Any:
     tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="left")
     replace_tools = "{%- set tools = " + json.dumps(schemas) + " if tools else none -%}"
     tokenizer.chat_template = replace_tools + tokenizer.chat_template
-    tokenizer.response_template = trl.chat_template_utils.qwen3_template
+    # TRL has none for Granite, whose calls are written as Qwen's are.
+    template = copy.deepcopy(trl.chat_template_utils.qwen3_template)
+    template["start_anchor"] = "<|start_of_role|>assistant<|end_of_role|>"
+    template["fields"]["content"]["close_pattern"] = re.escape(tokenizer.eos_token) + r"\s*"
+    tokenizer.response_template = template
     return tokenizer
 
 
 def _grpo_config(
-    out: str, limits: RolloutSettings, batch: int, group: int, steps: int, micro_batch: int, continuous_batching: bool
+    out: str,
+    ours: Config,
+    batch: int,
+    group: int,
+    steps: int,
+    micro_batch: int,
+    continuous_batching: bool,
+    precision: str,
 ) -> Any:
     """agentrl's default objective and limits, in TRL's words."""
+    limits = ours.rollout
     batching_config = {"num_blocks": 128, "max_batch_tokens": 512} if continuous_batching else None
     return trl.GRPOConfig(
         out,
         use_cpu=True,
-        bf16=False,
+        bf16=precision == "bf16",
         activation_checkpointing=False,  # its default costs a further forward pass
         loss_type="cispo",
         epsilon_high=SETTINGS.loss.ratio_max,
@@ -165,7 +187,7 @@ def _grpo_config(
         max_tool_calling_iterations=limits.turns - 1,
         use_transformers_continuous_batching=continuous_batching,
         transformers_continuous_batching_config=batching_config,
-        learning_rate=SETTINGS.optim.lr,
+        learning_rate=ours.optim.lr,
         lr_scheduler_type="constant",
         adam_beta2=SETTINGS.optim.beta2,
         shuffle_dataset=False,

@@ -16,8 +16,9 @@ from agentrl.episode import Episode, Json, StopReason, Task, Turn
 from agentrl.training.setup.tasks import load_split
 
 GROUP = 8
-RECIPE = "--config=smollm2"
-# Those settings of that recipe which the contenders read. `make gpu` runs on hosts that lack the recipes' parser.
+# Plain CISPO in groups of one size and at fixed rates, which TRL can do too.
+RECIPE = ["--config=smollm2", "--model=ibm-granite/granite-4.0-350m", "--warm_start.lr=2e-4", "--optim.lr=1e-5"]
+# That recipe's own settings, for the scripts that can't parse it: `make gpu` runs on hosts that lack the parser.
 SETTINGS = Config(
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
     rollout=RolloutSettings(turns=3, temperature=0.8, max_new_tokens=96, max_tokens=2048),
@@ -33,7 +34,7 @@ WORKLOAD_FLAGS = {
         "--reward.terms=null",
         "--rollout.turns=5",
         "--rollout.max_tokens=4096",
-        "--warm_start.steps=20",
+        "--warm_start.steps=16",
         "--warm_start.batch=3",
         "--warm_start.final_lr_ratio=0.1",
     ],
@@ -44,7 +45,7 @@ FIRST_ORDINARY_TOKEN = 100  # the special tokens have lower ids
 def settings_of(workload: str) -> Config:
     from agentrl.config.parsing import parse_config  # late, since `make gpu` runs on hosts without its parser
 
-    return parse_config([RECIPE, "--compute.precision=fp32", *WORKLOAD_FLAGS[workload]])  # as its contenders compute
+    return parse_config([*RECIPE, *WORKLOAD_FLAGS[workload]])
 
 
 def first_tasks(count: int, config: Config = SETTINGS) -> list[Task]:
