@@ -32,7 +32,7 @@ DOCKERFILE = "FROM python:3.12-slim\nWORKDIR /app\nCOPY files/ .\n"
 # It holds only a digest of the right output, since the code that it runs could read it.
 TEST = """#!/bin/bash
 cd /app
-digest=$({{ {probe}; }} 2>/dev/null | tr -s '[:space:]' '\\n' | grep . | sha256sum)
+digest=$({{ {probe}; }} 2>/dev/null | sed -E 's/^\\s+|\\s+$//g' | grep . | sha256sum)
 rm -f /logs/verifier/reward.*
 if [ "$digest" = "{digest}  -" ]; then echo 1; else echo 0; fi > /logs/verifier/reward.txt
 """
@@ -40,7 +40,7 @@ if [ "$digest" = "{digest}  -" ]; then echo 1; else echo 0; fi > /logs/verifier/
 
 @dataclass(frozen=True)
 class Problem:
-    """It is solved if the command `probe` prints the words of `expected`."""
+    """It is solved if the command `probe` prints `expected`, but for blank lines and the spaces around a line."""
 
     wordings: tuple[str, str, str]  # the last is for held-out tasks
     files: dict[str, str]
@@ -77,8 +77,8 @@ def move(draw: Draw) -> Problem:
         ),
         {file: text, other: "kept\n"},
         f"mkdir {folder} && mv {file} {folder}/",
-        f"cat {folder}/{file} {other}; ls {file}",
-        f"{text} kept",
+        f"grep -h . {folder}/{file} {other}; ls {file}",
+        f"{text}kept\n",
     )
 
 
@@ -93,8 +93,8 @@ def count(draw: Draw) -> Problem:
         ),
         {source: lines(rows)},
         f"wc -l < {source} > {target}",
-        f"cat {target} {source}",
-        f"{len(rows)} {lines(rows)}",
+        f"grep -h . {target} {source}",
+        lines([str(len(rows)), *rows]),
     )
 
 
@@ -109,7 +109,7 @@ def search(draw: Draw) -> Problem:
         ),
         {source: lines(rows)},
         f"grep {words[0]} {source} > {target}",
-        f"cat {target} {source}",
+        f"grep -h . {target} {source}",
         lines([row for row in rows if words[0] in row] + rows),
     )
 
@@ -141,7 +141,7 @@ def order(draw: Draw) -> Problem:
         ),
         {source: lines(rows)},
         f"sort -u {source} > {target}",
-        f"cat {target} {source}",
+        f"grep -h . {target} {source}",
         lines(sorted(words) + rows),
     )
 
@@ -159,8 +159,10 @@ def _calls(draw: Draw, module: str, function: str, right: Callable[[int, int], o
     """A probe that calls the function on numbers which the model has not seen, and what it must print."""
     pairs = [(draw.randint(11, 999), draw.randint(11, 999)) for _ in range(5)]
     pairs.append(pairs[0][::-1])
-    program = f"import runpy; f = runpy.run_path('{module}')['{function}']; print(*(f(*x) for x in {pairs}))"
-    return f'timeout 20 python3 -I -c "{program}"', " ".join(str(right(*pair)) for pair in pairs)
+    program = (
+        f"import runpy; f = runpy.run_path('{module}')['{function}']; print(*(f(*x) for x in {pairs}), sep=chr(10))"
+    )
+    return f'timeout 20 python3 -I -c "{program}"', lines([str(right(*pair)) for pair in pairs])
 
 
 def _apply(sign: str) -> Callable[[int, int], int]:
@@ -216,7 +218,7 @@ def join(draw: Draw) -> Problem:
         ("", "", f"Create {target} with the contents of {first}, followed by those of {second}."),
         {first: lines(words[:3]), second: lines(words[3:])},
         f"cat {first} {second} > {target}",
-        f"cat {target} {first} {second}",
+        f"grep -h . {target} {first} {second}",
         lines(words * 2),
     )
 
@@ -227,7 +229,7 @@ def head(draw: Draw) -> Problem:
         ("", "", f"{target} should get the first {number} lines of {source}, and no more. Create it."),
         {source: lines(words)},
         f"head -n {number} {source} > {target}",
-        f"cat {target} {source}",
+        f"grep -h . {target} {source}",
         lines(words[:number] + words),
     )
 
@@ -255,7 +257,7 @@ NEW = (join, comparison, head, colon)
 
 
 def write_task(folder: Path, problem: Problem, instruction: str) -> None:
-    digest = hashlib.sha256(lines(problem.expected.split()).encode()).hexdigest()
+    digest = hashlib.sha256(problem.expected.encode()).hexdigest()
     hint = f"[metadata]\nhint = {json.dumps(problem.hint)}\n\n" if problem.hint else ""
     files = {
         "instruction.md": f"{instruction}\n",

@@ -1,3 +1,2 @@
 # Small repair and shell tasks, which datasets/generate_workspace.py writes. See docs/how-to/workspaces.md.
 env: workspace
-steps: 12

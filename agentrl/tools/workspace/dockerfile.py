@@ -18,6 +18,7 @@ VARIABLES = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/b
 
 # Harbor replaces CMD by a command that only waits.
 _WITHOUT_EFFECT = ("CMD", "LABEL", "EXPOSE", "MAINTAINER", "STOPSIGNAL", "VOLUME", "HEALTHCHECK")
+_PYTHON_BIN = "/opt/python/bin"
 _VARIABLE = re.compile(r"\\\$|'[^']*'|\$(\w+)|\$\{(\w+)(?::([-+])([^}]*))?\}")
 _HEREDOC = re.compile(r"""(?<![<\w])<<(?!<)-?(["']?)([A-Za-z_]\w*)\1""")
 
@@ -51,6 +52,9 @@ class Dockerfile:
             if self.base:
                 raise ValueError("it builds in several stages")
             self.base = next((word for word in self._words(text) if not word.startswith("--")), "")
+            if re.match(r"(.*/)?python\b", self.base):  # its programs call `python`, which Debian's system lacks
+                script = f"mkdir -p {_PYTHON_BIN} && ln -s /usr/bin/python3 {_PYTHON_BIN}/python"
+                self.variables["PATH"] += f":{_PYTHON_BIN}"
         elif name == "ARG":
             for key, equals, value in (word.partition("=") for word in self._words(text)):
                 self._arguments |= {key: value} if equals else {}

@@ -72,6 +72,13 @@ def test_the_built_in_tasks_pay_no_fixed_policy_and_no_cheat():
         assert play(task, f'echo "{code}" > {file}')[-1] == 0
 
 
+def test_a_built_in_task_takes_a_last_line_without_its_end_but_not_lines_run_together():
+    [task] = (task for task in tasks_of("workspace", "train")[:8] if task.id.endswith("order"))
+    command, target = Workspace(task).solution.split(" > ")
+    assert play(task, f'printf %s "$({command})" > {target}', "python -c 'print(1)'")[1:] == ["1", 1]
+    assert play(task, f"echo $({command}) > {target}")[-1] == 0
+
+
 def test_held_out_tasks_share_no_words_or_wordings_with_the_trained_ones():
     for name in ("NAMES", "WORDS", "FUNCTIONS", "SETTINGS", "EXTENSIONS"):
         assert not set(GENERATOR[name]["train"].split()) & set(GENERATOR[name]["heldout"].split())
