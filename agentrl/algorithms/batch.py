@@ -1,5 +1,6 @@
 """Episodes in the form that the learner takes: rows of tokens, with numbers for each token that is scored."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ import numpy as np
 from agentrl.algorithms.advantages import Advantages, EpisodeAdvantages, token_weights
 from agentrl.algorithms.critic import ValueEstimate
 from agentrl.algorithms.imitation import SUCCESS_ADVANTAGE
+from agentrl.chat.masks import Grammars, Mask
 from agentrl.episode import Episode, Groups, Json
 from agentrl.model.policy import Row
 from agentrl.model.tree.trie import count_distinct_tokens
@@ -73,7 +75,26 @@ def branch_advantages(groups: Groups, advantages: EpisodeAdvantages) -> EpisodeA
     return split
 
 
-def make_samples(groups: Groups, advantages: EpisodeAdvantages | None) -> list[Sample]:
+def episode_row(episode: Episode, grammars: Grammars | None) -> Row:
+    """Its sampled tokens, each among those that its grammar allowed. Only a process that scores it finds those."""
+    if not any(turn.grammar for turn in episode.turns):
+        return Row(episode.ids, episode.positions)
+    assert grammars, "an episode with a grammar needs the policy's tokenizer"
+
+    @functools.cache
+    def masks() -> list[Mask]:
+        found: list[Mask] = []
+        for turn in episode.turns:
+            ids = turn.output_ids
+            found += grammars.compile(turn.grammar).masks(ids) if turn.grammar else [None] * len(ids)
+        return found
+
+    return Row(episode.ids, episode.positions, masks=masks)
+
+
+def make_samples(
+    groups: Groups, advantages: EpisodeAdvantages | None, grammars: Grammars | None = None
+) -> list[Sample]:
     """A sample for each episode, group after group, without weights as yet. Without `advantages`, they are all 0."""
     episodes = list(itertools.chain.from_iterable(groups))
     episode_advantages: list[float | Sequence[float]] = [0.0] * len(episodes)
@@ -84,7 +105,7 @@ def make_samples(groups: Groups, advantages: EpisodeAdvantages | None) -> list[S
     for episode, advantage in zip(episodes, episode_advantages, strict=True):
         advantages_by_token = _token_advantages(episode, advantage)
         sample = Sample(
-            row=Row(episode.ids, episode.positions),
+            row=episode_row(episode, grammars),
             weights=(),
             is_find=episode.searched and SUCCESS_ADVANTAGE in advantages_by_token,
             sampler_logprobs=episode.logprobs,

@@ -20,6 +20,7 @@ from agentrl.algorithms.batch import (
     branch_advantages,
     count_distinct,
     deal_minibatches,
+    episode_row,
     group_samples,
     has_advantage,
     imitated_episodes,
@@ -36,11 +37,12 @@ from agentrl.algorithms.losses import Loss
 from agentrl.algorithms.optimizer import schedule
 from agentrl.algorithms.probe import Probe, ProbeRow, mark_probe
 from agentrl.algorithms.step_size import SETTLING_STEPS, Fit, StepSize
+from agentrl.chat.masks import Grammars
 from agentrl.config.settings import AUTO, LossSettings, OptimSettings
 from agentrl.episode import Episode, Groups, Json
 from agentrl.model.device import download
 from agentrl.model.distributed.data_parallel import DataParallel
-from agentrl.model.policy import Policy, Row
+from agentrl.model.policy import Policy
 from agentrl.model.tree.trie import count_distinct_tokens
 
 HELD_OUT_METRICS = ("loss", "margin", "accuracy", "likelier")
@@ -86,13 +88,18 @@ class Trainer(Learner):
         critic: Critic | None = None,
         parallel: DataParallel | None = None,
         solved: Solved = attrgetter("success"),
+        grammars: Grammars | None = None,
     ) -> None:
-        """`steps` is the length of the learning-rate schedule, and `temperature` that of the sampling."""
+        """`steps` is the length of the learning-rate schedule, and `temperature` that of the sampling.
+
+        `grammars` are those of the policy's tokenizer, for episodes that were sampled under one.
+        """
         super().__init__(policy, optim, critic, parallel)
         self._settings = settings
         self._optim = optim
         self._steps = steps
         self._solved = solved
+        self._grammars = grammars
         self.step_size = StepSize() if optim.lr == AUTO else None
 
         self.reference = policy.snapshot() if settings.beta else {}
@@ -132,7 +139,7 @@ class Trainer(Learner):
         With a critic, `advantages` is None, and GAE gives them. With `whole`, there is a single minibatch.
         """
         branches = split_branches(groups)
-        samples = make_samples(branches, branch_advantages(groups, advantages) if advantages else None)
+        samples = make_samples(branches, branch_advantages(groups, advantages) if advantages else None, self._grammars)
         metrics: Json = {}
         samples = self._with_own_logprobs(branches, samples, every_one=bool(self.critic or teacher))
         if self.reference:
@@ -234,7 +241,7 @@ class Trainer(Learner):
         return rescored
 
     def _logprobs(self, episodes: Sequence[Episode]) -> list[Tensor]:
-        rows = [Row(episode.ids, episode.positions) for episode in episodes]
+        rows = [episode_row(episode, self._grammars) for episode in episodes]
         return self.forward(rows, self._objective.temperature, self._objective.bundle_size)
 
     def _with_reference_logprobs(self, groups: Groups, samples: Sequence[Sample]) -> list[Sample]:

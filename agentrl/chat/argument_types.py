@@ -21,12 +21,12 @@ def typed_arguments(name: str, texts: Mapping[str, str], tools: Sequence[Json]) 
     arguments: Json = {}
     for key, text in texts.items():
         schema = parameters.get("properties", {}).get(key)
-        allowed_types = _allowed_types(schema, root=parameters)
-        if allowed_types and schema.get("nullable") is True:  # OpenAPI's
-            allowed_types.add("null")
-        if allowed_types and "string" not in allowed_types and not text.strip():
+        types = allowed_types(schema, root=parameters)
+        if types and schema.get("nullable") is True:  # OpenAPI's
+            types.add("null")
+        if types and "string" not in types and not text.strip():
             continue
-        arguments[key] = _typed_value(text, allowed_types)
+        arguments[key] = _typed_value(text, types)
     return arguments
 
 
@@ -37,7 +37,7 @@ def _parameters_of(name: str, tools: Sequence[Json]) -> Json:
     return {}
 
 
-def _typed_value(text: str, allowed_types: set[str]) -> Any:
+def _typed_value(text: str, types: set[str]) -> Any:
     try:
         value = strict_json.loads(_PYTHON_LITERALS.get(text.strip(), text))
     except ValueError:
@@ -45,7 +45,7 @@ def _typed_value(text: str, allowed_types: set[str]) -> Any:
 
     if isinstance(value, str):  # the quotes are part of the text
         return text
-    if "string" in allowed_types and _json_type(value) not in allowed_types:
+    if "string" in types and _json_type(value) not in types:
         return text
     return value
 
@@ -54,7 +54,7 @@ def _json_type(value: Any) -> str:
     return _JSON_TYPES.get(type(value), "object")
 
 
-def _allowed_types(schema: Any, root: Json, depth: int = 0) -> set[str]:
+def allowed_types(schema: Any, root: Json, depth: int = 0) -> set[str]:
     """The JSON types that a schema names, with "integer" as "number". Empty if it names none."""
     if not isinstance(schema, dict) or depth > _MAX_SCHEMA_DEPTH:
         return set()
@@ -72,15 +72,15 @@ def _allowed_types(schema: Any, root: Json, depth: int = 0) -> set[str]:
     for keyword in ("anyOf", "oneOf", "allOf"):
         subschemas.extend(schema.get(keyword, ()))
     if "$ref" in schema:
-        subschemas.append(_resolve_reference(schema["$ref"], root))
+        subschemas.append(resolve_reference(schema["$ref"], root))
 
     types: set[str] = set()
     for subschema in subschemas:
-        types |= _allowed_types(subschema, root, depth + 1)
+        types |= allowed_types(subschema, root, depth + 1)
     return types
 
 
-def _resolve_reference(reference: str, root: Json) -> Any:
+def resolve_reference(reference: str, root: Json) -> Any:
     """The schema at a pointer such as "#/$defs/Unit". None if there is none."""
     target: Any = root
     for key in reference.split("/")[1:]:

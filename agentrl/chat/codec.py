@@ -6,6 +6,7 @@ from typing import Any
 
 _BREAK = "\ufdd0"  # a Unicode noncharacter: `encode` cuts the text there and drops it
 _MATCH_NOTHING = "(?!)"
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 # A tokenizer needs some 200 bytes for each character that it is given, so longer text is first measured in chunks.
 _CHUNK_CHARS = 2**16
 # Chunks can have a few more tokens than their text has in one piece, but never this many times as many.
@@ -68,6 +69,13 @@ class Codec:
     def decode(self, ids: Sequence[int]) -> str:
         """The exact text of the ids, control tokens included."""
         return self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def settled(self, ids: Sequence[int]) -> Sequence[int]:
+        """The ids of an unfinished text, but for a run of byte tokens at its end. One bad byte spoils such a run."""
+        end = len(ids)
+        while end and _BYTE_TOKEN.fullmatch(self._tokenizer.convert_ids_to_tokens(ids[end - 1]) or ""):
+            end -= 1
+        return ids[:end]
 
     def _encode(self, text: str, start: bool) -> tuple[int, ...]:
         ids: list[int] = []

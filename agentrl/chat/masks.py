@@ -18,6 +18,7 @@ Mask = bytes | None  # a bit for each token id, the lowest first, set if it is a
 _CACHED_GRAMMARS = 64
 _CACHED_MASKS = 1024
 _MAX_REASON_CHARS = 200
+_OF_A_SCHEMA = "failed to compile JSON schema: "
 
 
 class GrammarError(InputError):
@@ -125,5 +126,6 @@ class Grammars:
         start = LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(text), log_level=0)
         start.compute_bitmask()  # some limits are met only here
         if start.is_error():
-            raise GrammarError(start.get_error().partition("\n")[0].split("): ", 1)[-1][:_MAX_REASON_CHARS])
+            reason = start.get_error().partition("\n")[0].split("): ", 1)[-1]  # without its place in the grammar
+            raise GrammarError(reason.removeprefix(_OF_A_SCHEMA)[:_MAX_REASON_CHARS])
         return Grammar(text, start)

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from agentrl.chat.syntaxes import SYNTAXES, Syntax, malformed_call
 from agentrl.episode import Call, Json, Reply
@@ -25,6 +25,16 @@ class _CallBlock(NamedTuple):
     closed: bool
 
 
+class Part(NamedTuple):
+    """A stretch of a reply. Markers that say nothing are in none."""
+
+    kind: Literal["text", "thought", "think_closer", "calls", "closer"]  # a closer is one without an opener
+    written: str
+    thought: str = ""
+    calls: Sequence[Call] = ()
+    is_unbalanced: bool = False
+
+
 def parse_reply(
     text: str, thinking: bool = False, syntax: Syntax = SYNTAXES["hermes"], tools: Sequence[Json] = ()
 ) -> Reply:
@@ -33,43 +43,63 @@ def parse_reply(
     `thinking` says that the prompt has already opened a think block. `tools` give types to arguments, in a syntax that
     writes them as bare text.
     """
+    return join_parts(text, split_reply(text, thinking, syntax, tools))
+
+
+def split_reply(text: str, thinking: bool, syntax: Syntax, tools: Sequence[Json], in_json: bool = False) -> list[Part]:
+    """The parts of a reply. If its answer is known to be `in_json`, a marker in that is only part of a string."""
     source = syntax.think_opener + text if thinking else text
     markers = _compile_markers(syntax)
 
-    content: list[str] = []
-    thoughts: list[str] = []
-    calls: list[Call] = []
-    unbalanced_tags = 0
+    parts = []
     position = 0
     while marker := markers.any_marker.search(source, position):
-        content.append(source[position : marker.start()])
+        before = source[position : marker.start()]
+        if in_json and (before.strip() or not marker[0].strip()):
+            break
+        parts.append(Part("text", before))
         position = marker.end()
 
         match marker.lastgroup:
             case "think_opener":  # calls that are drafted in the block are not calls
                 thought, closer, _ = source[position:].partition(syntax.think_closer)
-                thoughts.append(thought)
                 position += len(thought) + len(closer)
-            case "think_closer":  # the block was never opened, so all before it was reasoning
-                thoughts.append("".join(content))
-                content.clear()
+                parts.append(Part("thought", source[marker.start() : position], thought))
+            case "think_closer":
+                parts.append(Part("think_closer", marker[0]))
             case "opener":
-                block = _read_call_block(source, position, syntax, markers, tools)
-                calls += block.calls
-                position = block.end
-                if not block.closed:
-                    unbalanced_tags += 1
+                calls, position, closed = _read_call_block(source, position, syntax, markers, tools)
+                parts.append(Part("calls", source[marker.start() : position], calls=calls, is_unbalanced=not closed))
             case "closer":
-                unbalanced_tags += 1
-    content.append(source[position:])
+                parts.append(Part("closer", marker[0], is_unbalanced=True))
+    return [*parts, Part("text", source[position:])]
+
+
+def join_parts(text: str, parts: Sequence[Part]) -> Reply:
+    """The reply whose `text` has these parts."""
+    content: list[str] = []
+    thoughts: list[str] = []
+    for part in parts:
+        if part.kind == "text":
+            content.append(part.written)
+        elif part.kind == "thought":
+            thoughts.append(part.thought)
+        elif part.kind == "think_closer":  # the block was never opened, so all before it was reasoning
+            thoughts.append("".join(content))
+            content.clear()
 
     return Reply(
         content="".join(content).strip(),
-        calls=tuple(calls),
+        calls=tuple(call for part in parts for call in part.calls),
         reasoning="\n".join(thoughts).strip() if thoughts else None,
         text=text,
-        unbalanced_tags=unbalanced_tags,
+        unbalanced_tags=sum(part.is_unbalanced for part in parts),
     )
+
+
+def marker_pattern(syntax: Syntax) -> str:
+    """A regular expression for all of the syntax's markers."""
+    return _compile_markers(syntax).any_marker.pattern
 
 
 def _read_call_block(text: str, position: int, syntax: Syntax, markers: _Markers, tools: Sequence[Json]) -> _CallBlock:

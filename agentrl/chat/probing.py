@@ -20,7 +20,7 @@ GREETING: Message = {"role": "user", "content": "Hello"}
 
 _PROPERTIES = {"count": {"type": "integer", "description": "N."}, "text": {"type": "string", "description": "Text."}}
 _FUNCTION = {"name": "probe_tool", "description": "Probe.", "parameters": {"type": "object", "properties": _PROPERTIES}}
-_TOOLS = [{"type": "function", "function": _FUNCTION}]
+TOOLS = [{"type": "function", "function": _FUNCTION}]
 _CALL = Call("probe_tool", {"count": 7, "text": MARK})
 
 _ANSWER_MESSAGE = Reply(MARK).message()
@@ -68,7 +68,7 @@ def find_dialect(render: Render) -> Dialect | None:
 
 def shows_tools(render: Render) -> bool:
     """Whether the template lists the tools in the prompt."""
-    return _CALL.name in render([GREETING], _TOOLS)
+    return _CALL.name in render([GREETING], TOOLS)
 
 
 def find_turn_ends(render: Render, dialect: Dialect, controls: Collection[str]) -> TurnEnds:
@@ -80,8 +80,8 @@ def find_turn_ends(render: Render, dialect: Dialect, controls: Collection[str]) 
             answering.append(GREETING)
             calling.append(_RESULT_MESSAGE)
 
-        after_answer = _after_mark(render(dialect.adapt(answering), _TOOLS, add_generation_prompt=False))
-        after_call = _after_mark(render(dialect.adapt(calling), _TOOLS, add_generation_prompt=False))
+        after_answer = _after_mark(render(dialect.adapt(answering), TOOLS, add_generation_prompt=False))
+        after_call = _after_mark(render(dialect.adapt(calling), TOOLS, add_generation_prompt=False))
         answer_end = dialect.find_end_of_turn(after_answer, controls)
         call_end = dialect.find_end_of_turn(after_call, controls)
         if answer_end and call_end and not after_answer[: answer_end.start()].strip():
@@ -99,7 +99,7 @@ def tools_affect_later_turns(render: Render, dialect: Dialect) -> bool:
     """Whether the tools change the text after a reply, as in a template that lists them before the last question."""
     for messages in ([GREETING, _ANSWER_MESSAGE, GREETING], [GREETING, _CALL_MESSAGE, _RESULT_MESSAGE]):
         try:
-            with_tools = render(dialect.adapt(messages), _TOOLS)
+            with_tools = render(dialect.adapt(messages), TOOLS)
             without_tools = render(dialect.adapt(messages), ())
         except InputError:
             return True
@@ -110,9 +110,9 @@ def tools_affect_later_turns(render: Render, dialect: Dialect) -> bool:
 
 def reply_text(render: Render, dialect: Dialect, reply: Reply, thinking: bool = False) -> str:
     """What the template writes for a reply to a greeting, after the prompt."""
-    prompt = render([GREETING], _TOOLS, thinking=thinking)
+    prompt = render([GREETING], TOOLS, thinking=thinking)
     messages = dialect.adapt([GREETING, reply.message()])
-    whole = render(messages, _TOOLS, thinking=thinking, add_generation_prompt=False)
+    whole = render(messages, TOOLS, thinking=thinking, add_generation_prompt=False)
 
     prefix = os.path.commonprefix([prompt, whole])  # noqa: RUF071 (these are no paths)
     if prefix != prompt:  # they can part inside a tag, which the reply must get whole
@@ -167,7 +167,7 @@ def _calls_survive(render: Render, dialect: Dialect, reply: Reply) -> bool:
         text = reply_text(render, dialect, reply)
     except InputError:
         return False
-    return parse_reply(text, syntax=dialect.syntax, tools=_TOOLS).calls == reply.calls
+    return parse_reply(text, syntax=dialect.syntax, tools=TOOLS).calls == reply.calls
 
 
 def _after_mark(text: str) -> str:

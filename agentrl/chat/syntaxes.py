@@ -10,7 +10,7 @@ at which it stopped, before any closer. It raises only ValueError, which says wh
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from agentrl.chat.argument_types import typed_arguments
 from agentrl.chat.literals import GEMMA_QUOTE, LiteralReader
@@ -36,6 +36,13 @@ class Syntax:
     value_closers: tuple[str, ...] = ()  # markers inside a call, which must not be taken for the end of the turn
     think_opener: str = "<think>"
     think_closer: str = "</think>"
+
+    # What constrained decoding must know, and can't read off a template.
+    arguments: Literal["json", "tags", "python", "gemma"] = "json"  # all but the first write them field by field
+    after_thought: str = ""  # for a model that always reasons, what it writes next
+    other_leads: tuple[str, ...] = ()  # what the model may write before a call's name, where the template differs
+    other_middles: tuple[str, ...] = ()  # likewise between the name and the JSON
+    text_with_call: str = ""  # if a call must begin the reply, a pattern without look-around for text that holds one
 
 
 def call_from_json(value: Any) -> Call:
@@ -229,8 +236,11 @@ SYNTAXES = {
         read=_read_qwen_xml,
         closer="</tool_call>",
         value_closers=("</parameter>", "</function>"),
+        arguments="tags",
     ),
-    "glm": Syntax(opener="<tool_call>", read=_read_glm, closer="</tool_call>", value_closers=("</arg_value>",)),
+    "glm": Syntax(
+        opener="<tool_call>", read=_read_glm, closer="</tool_call>", value_closers=("</arg_value>",), arguments="tags"
+    ),
     "deepseek": Syntax(
         opener="<｜tool▁call▁begin｜>",
         read=_read_deepseek,
@@ -244,6 +254,10 @@ SYNTAXES = {
         fillers=("<|start|>assistant", "<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
         think_opener="<|channel|>analysis<|message|>",
         think_closer="<|end|>",
+        after_thought="<|start|>assistant",
+        other_leads=("<|channel|>commentary to=functions.",),
+        other_middles=(" <|constrain|>json<|message|>",),
+        text_with_call=r"(?s:.*)to=functions\.(?s:.*)",
     ),
     "gemma4": Syntax(
         opener=r"<\|tool_call>",
@@ -252,11 +266,16 @@ SYNTAXES = {
         value_closers=(GEMMA_QUOTE,),
         think_opener="<|channel>thought",
         think_closer="<channel|>",
+        arguments="gemma",
     ),
-    "pythonic": Syntax(opener=re.escape(PYTHONIC_OPENER), read=_read_pythonic, closer=PYTHONIC_CLOSER),
+    "pythonic": Syntax(
+        opener=re.escape(PYTHONIC_OPENER), read=_read_pythonic, closer=PYTHONIC_CLOSER, arguments="python"
+    ),
     "llama": Syntax(
         # A reply that is only JSON with a name can also be an answer, so the arguments' key must be there too.
         opener=r'<\|python_tag\|>|\A\s*(?=\{[^{]*"name"[^{]*"(?:parameters|arguments)")',
         read=_read_json_objects,
+        other_leads=('<|python_tag|>{"name": "',),
+        text_with_call=r'(?s:.*<\|python_tag\|>.*|\{"name".*|\s*\{[^{]*"name"[^{]*"(?:parameters|arguments)".*)',
     ),
 }

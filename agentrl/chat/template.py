@@ -10,6 +10,7 @@ from typing import Any
 from agentrl.chat import probing
 from agentrl.chat.codec import Codec
 from agentrl.chat.dialect import Dialect, UnfitTemplate
+from agentrl.chat.masks import Grammars
 from agentrl.chat.parse import parse_reply
 from agentrl.chat.renderer import TemplateRenderer
 from agentrl.chat.syntaxes import PYTHONIC_OPENER
@@ -61,6 +62,7 @@ class Chat:
             raise InputError("model: its tokenizer has no end-of-sequence token, so a reply could never end")
         self.tokenizer = tokenizer
         self.codec = Codec(tokenizer, max_tokens)
+        self.grammars = Grammars(tokenizer)
         self._renderer, self.dialect = _choose_template(tokenizer, template, now or datetime.now())
 
         turn_ends = probing.find_turn_ends(self._renderer, self.dialect, self.codec.controls)
@@ -153,12 +155,11 @@ class Chat:
         if turn.finish == "stop":
             output_ids = output_ids[:-1]
         text = self.codec.decode(output_ids)  # all at once, since a character can span several tokens
-        return self.parse(text, turn.prompt_ids, tools)
+        return parse_reply(text, self.is_in_think_block(turn.prompt_ids), self.dialect.syntax, tools)
 
-    def parse(self, text: str, prompt_ids: Sequence[int], tools: Sequence[Json]) -> Reply:
-        """Parses the text of a reply to that prompt."""
-        prompt_tail = self.codec.decode(prompt_ids[-_PROMPT_TAIL_TOKENS:])
-        return parse_reply(text, self._opens_think_block(prompt_tail), self.dialect.syntax, tools)
+    def is_in_think_block(self, prompt_ids: Sequence[int]) -> bool:
+        """Whether the prompt has opened one, so that the reply begins with its reasoning."""
+        return self._opens_think_block(self.codec.decode(prompt_ids[-_PROMPT_TAIL_TOKENS:]))
 
     def _describe_tools(self, tools: Sequence[Json]) -> str:
         """A list of the tools with an example call, for a template that writes calls but never shows the tools."""

@@ -8,7 +8,7 @@ In half precision on a GPU the head's inputs are rounded, as a server's are, but
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +16,13 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from agentrl.chat.masks import Mask
 from agentrl.model import tensor_cores
 from agentrl.model.cpu import bf16
 from agentrl.model.cpu.onednn import linear
 from agentrl.model.device import upload
 from agentrl.model.lora import FusedLoraLinear
+from agentrl.model.masks import distinct_rows, masked
 
 CHUNK = 256  # hidden states whose logits exist at once
 GPU_CHUNK = 1024  # each chunk reads the head's weight and adds to its gradient, which fewer rows would not pay for
@@ -109,13 +111,20 @@ def score_logits(logits: Tensor, rows: Tensor, targets: Tensor, entropy_grad: bo
 
 
 def score_targets(
-    model: Any, hidden: Tensor, nodes: np.ndarray, targets: np.ndarray, temperature: float, entropy_grad: bool = False
+    model: Any,
+    hidden: Tensor,
+    nodes: np.ndarray,
+    targets: np.ndarray,
+    temperature: float,
+    entropy_grad: bool = False,
+    masks: Sequence[Mask] = (),
 ) -> HeadOutput:
     """Score token `targets[i]` as the one that follows node `nodes[i]`. `hidden` is [nodes, hidden].
 
-    Logits are computed only for the nodes that have a target, and only once for a node that has several.
+    Logits are computed only for the nodes that have a target, and only once for a node that has several. With
+    `masks`, target i is scored among the tokens that `masks[i]` allows.
     """
-    distinct_nodes, rows = np.unique(nodes, return_inverse=True)  # target i reads row `rows[i]` of their logits
+    distinct_nodes, rows, row_masks = distinct_rows(nodes, masks)  # target i reads row `rows[i]` of their logits
 
     # Sort the targets by row, so that those of each chunk lie together. The three arrays are uploaded in one copy.
     chunk_size = CHUNK if hidden.is_cpu else GPU_CHUNK
@@ -130,6 +139,7 @@ def score_targets(
         states.split(chunk_size),
         rows_in_chunk.split(targets_per_chunk),
         sorted_targets.split(targets_per_chunk),
+        [row_masks[start : start + chunk_size] for start in range(0, len(states), chunk_size)],
         strict=True,
     )
     outputs = [score_chunk(*chunk) for chunk in chunks]
@@ -141,11 +151,11 @@ def score_targets(
 
 def _choose_chunk_scorer(
     model: Any, hidden: Tensor, temperature: float, entropy_grad: bool
-) -> Callable[[Tensor, Tensor, Tensor], HeadOutput]:
+) -> Callable[[Tensor, Tensor, Tensor, Sequence[Mask]], HeadOutput]:
     """The cheapest way to score a chunk's states, rows and targets that keeps no logits for the backward pass."""
 
-    def score(states: Tensor, rows: Tensor, targets: Tensor) -> HeadOutput:
-        return score_logits(logits(model, states, temperature), rows, targets, entropy_grad)
+    def score(states: Tensor, rows: Tensor, targets: Tensor, masks: Sequence[Mask]) -> HeadOutput:
+        return score_logits(masked(logits(model, states, temperature), masks), rows, targets, entropy_grad)
 
     frozen = _head_is_frozen_and_linear(model)
     no_backward_pass = not hidden.requires_grad and (frozen or not torch.is_grad_enabled())
@@ -165,7 +175,7 @@ def _head_is_frozen_and_linear(model: Any) -> bool:
 
 
 def _score_with_frozen_head(
-    model: Any, temperature: float, states: Tensor, rows: Tensor, targets: Tensor
+    model: Any, temperature: float, states: Tensor, rows: Tensor, targets: Tensor, masks: Sequence[Mask]
 ) -> HeadOutput:
     """Score a chunk and find its gradient in the same pass, so that no logit is computed twice.
 
@@ -173,7 +183,7 @@ def _score_with_frozen_head(
     target's row of the head, less the mean row.
     """
     with torch.no_grad(), torch.autocast(states.device.type, enabled=False):
-        chunk_logits = logits(model, states, temperature)  # [states, vocab]
+        chunk_logits = masked(logits(model, states, temperature), masks)  # [states, vocab]
         probs = chunk_logits.softmax(-1)
 
         # Every logit exceeds its log-prob by the row's logsumexp, which is read off the largest one.

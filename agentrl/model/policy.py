@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from agentrl.chat.masks import Mask
 from agentrl.config.settings import ComputeSettings, LoraSettings
 from agentrl.errors import InputError
 from agentrl.model import fast_paths, head
@@ -20,6 +21,7 @@ from agentrl.model.context import rope_threshold
 from agentrl.model.cpu import bf16
 from agentrl.model.device import upload
 from agentrl.model.lora import Layers
+from agentrl.model.masks import masked
 from agentrl.model.moe import load_balancing_loss
 from agentrl.model.recompute import activation_checkpointing
 from agentrl.model.support import refusing_on_failure
@@ -43,6 +45,7 @@ class Row:
     ids: Ids
     positions: Sequence[int]  # indices into `ids`, from 1 on
     instead: Ids | None = None  # one id for each position, to score there in place of the row's own
+    masks: Callable[[], Sequence[Mask]] | None = None  # gives one for each position, if it was sampled under a grammar
 
     @property
     def targets(self) -> Sequence[int]:
@@ -55,6 +58,13 @@ class Row:
     def inputs(self) -> Ids:
         """The ids that go through the model. The last token predicts nothing."""
         return self.ids[:-1]
+
+
+def _masks_of(rows: Sequence[Row]) -> list[Mask]:
+    """One for each position of the rows, or none if no row has any."""
+    if not any(row.masks for row in rows):
+        return []
+    return [mask for row in rows for mask in (row.masks() if row.masks else [None] * len(row.positions))]
 
 
 @dataclass(frozen=True)
@@ -268,7 +278,9 @@ class Policy(Weights):
                 scored = head.HeadOutput(logprobs=hidden.new_zeros(0), entropy=hidden.new_zeros(0))
             else:
                 entropy_grad = read == "entropy"
-                scored = head.score_targets(self.model, hidden, nodes, np.array(targets), temperature, entropy_grad)
+                scored = head.score_targets(
+                    self.model, hidden, nodes, np.array(targets), temperature, entropy_grad, _masks_of(rows)
+                )
 
             states = hidden.index_select(0, self._upload(nodes))
             return Scores(states, scored.logprobs, scored.entropy, self._balance_loss(output, tree.paths))
@@ -294,7 +306,7 @@ class Policy(Weights):
         self.tokens_computed += len(row.inputs)
 
         predicting = self._upload(row.positions) - 1  # [positions]
-        logits = output.logits[0, predicting].float() / temperature  # [positions, vocab]
+        logits = masked(output.logits[0, predicting].float() / temperature, _masks_of([row]))  # [positions, vocab]
         logit_rows = self._upload(range(len(logits)))
         scored = head.score_logits(logits, logit_rows, self._upload(row.targets), entropy_grad=read == "entropy")
 

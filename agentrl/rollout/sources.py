@@ -4,12 +4,13 @@ import dataclasses
 import random
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from agentrl.chat.codec import describe_length
 from agentrl.chat.hints import Hint
+from agentrl.chat.masks import Grammar
 from agentrl.chat.template import Chat
 from agentrl.config.settings import RolloutSettings
 from agentrl.engines.clients.interface import Llm, LlmContextFull, LlmRequest
@@ -107,6 +108,14 @@ class Framing:
     seed: str = ""
 
 
+class Extras(NamedTuple):
+    """What an agent's request may ask of a reply besides. They are fields of `SamplingParams`."""
+
+    grammar: Grammar | None = None
+    top_logprobs: int = 0
+    on_progress: Callable[[Turn], None] | None = None
+
+
 class TokenSource(ReplySource):
     """Replies as token ids. The ids only ever grow: what was sampled is never decoded and encoded again."""
 
@@ -117,7 +126,9 @@ class TokenSource(ReplySource):
         self._covered = 0  # how many messages the last turn's ids hold
 
     @abstractmethod
-    async def write(self, ids: Ids, room: int, seed: int, messages: Sequence[Message], tools: Sequence[Json]) -> Turn:
+    async def write(
+        self, ids: Ids, room: int, seed: int, messages: Sequence[Message], tools: Sequence[Json], extras: Extras
+    ) -> Turn:
         """At most `room` tokens in reply to the prompt `ids`, which shows `messages` and `tools`."""
 
     async def next_reply(self, messages: Sequence[Message], tools: Sequence[Json]) -> Said | StopReason:
@@ -129,7 +140,7 @@ class TokenSource(ReplySource):
                 raise PromptTooLong.of(self.framing.task, len(ids), limits)
             return StopReason.CONTEXT
 
-        self._last = await self.write(ids, room, self._seeds.getrandbits(31), messages, tools)
+        self._last = await self.write(ids, room, self._seeds.getrandbits(31), messages, tools, Extras())
         self._covered = len(messages) + 1
         return Said(self.framing.chat.read(self._last, tools), self._last)
 
@@ -156,10 +167,14 @@ class EngineSource(TokenSource):
         self._hint = Hint(aid.hint, framing.chat, framing.thinking, framing.limits.max_tokens)
         self._turns_begun = 0
 
-    async def write(self, ids: Ids, room: int, seed: int, messages: Sequence[Message], tools: Sequence[Json]) -> Turn:
+    async def write(
+        self, ids: Ids, room: int, seed: int, messages: Sequence[Message], tools: Sequence[Json], extras: Extras
+    ) -> Turn:
         shown = self._hint.put_into(ids, messages, tools)
         room = min(room, self.framing.limits.max_tokens - len(shown))
-        sampling = SamplingParams(self._temperature, room, self.framing.chat.stop_ids, seed, self._slot)
+        sampling = SamplingParams(
+            self._temperature, room, self.framing.chat.stop_ids, seed, self._slot, **extras._asdict()
+        )
         if self.aid.search_turns:
             heat = SEARCH_HEAT if self._turns_begun == self._member % self.aid.search_turns else 0.0
             sampling = dataclasses.replace(sampling, temperature=heat * self._temperature, top_k=SEARCH_TOP_K)
@@ -174,7 +189,9 @@ class WrittenSource(TokenSource):
         super().__init__(framing)
         self._source = source
 
-    async def write(self, ids: Ids, room: int, seed: int, messages: Sequence[Message], tools: Sequence[Json]) -> Turn:
+    async def write(
+        self, ids: Ids, room: int, seed: int, messages: Sequence[Message], tools: Sequence[Json], extras: Extras
+    ) -> Turn:
         said = await self._source.next_reply(messages, tools)
         if isinstance(said, StopReason):
             raise InputError(f"the demonstration of task {self.framing.task.id} ends before its episode does")

@@ -14,11 +14,11 @@ from typing import NamedTuple, NotRequired, TypedDict
 
 from agentrl.algorithms.advantages import Advantages
 from agentrl.data.native import task_from_row, task_to_row
-from agentrl.episode import Call, Episode, Json, Message, Reply, StopReason, Turn
+from agentrl.episode import Call, Episode, Json, Message, Reply, StopReason, TopLogprobs, Turn
 from agentrl.errors import InputError
 from agentrl.model.tree.trie import common_prefix
 
-VERSION = 4  # of a line
+VERSION = 5  # of a line
 
 _OFFERED_TOOLS = "offered"  # in a task's row, it stands for the episode's `tools`
 
@@ -33,6 +33,10 @@ class TurnEntry(TypedDict):
     reply: Json  # the fields of a Reply
     rewards: Mapping[str, float]  # the terms that this turn earned
     advantage: float | None  # None in evaluation
+    # Since version 5, for an agent's turn:
+    grammar: NotRequired[int]  # its place in the line's `grammars`
+    top_logprobs: NotRequired[Sequence[TopLogprobs]]
+    repeat: NotRequired[int]
 
 
 class EpisodeLine(TypedDict):
@@ -69,6 +73,8 @@ class EpisodeLine(TypedDict):
     answer: NotRequired[str]  # what the agent handed in
     # Since version 4:
     graded: NotRequired[bool]  # only if it is false
+    # Since version 5:
+    grammars: NotRequired[list[str] | None]  # the distinct ones that its turns had to follow; None for the base's
 
 
 class _BaseChoice(NamedTuple):
@@ -142,6 +148,8 @@ def _encode_episode(
         line["searched"] = True
     if not episode.graded:
         line["graded"] = False
+    if grammars := _grammars(episode):
+        line["grammars"] = None if base.episode and _grammars(base.episode) == grammars else grammars
     if episode.final_answer is not None:
         line["answer"] = episode.final_answer
     if episode.earlier_branches:
@@ -163,7 +171,12 @@ def _encode_task(episode: Episode) -> Json:
     return row
 
 
+def _grammars(episode: Episode) -> list[str]:
+    return list(dict.fromkeys(turn.grammar for turn in episode.turns if turn.grammar))
+
+
 def _encode_turns(episode: Episode, advantages: Sequence[float] | None) -> list[TurnEntry]:
+    grammars = _grammars(episode)
     entries = []
     for index, (turn, reply) in enumerate(zip(episode.turns, episode.replies, strict=True)):
         entry = TurnEntry(
@@ -175,6 +188,12 @@ def _encode_turns(episode: Episode, advantages: Sequence[float] | None) -> list[
             rewards=episode.turn_rewards[index],
             advantage=advantages[index] if advantages else None,
         )
+        if turn.grammar:
+            entry["grammar"] = grammars.index(turn.grammar)
+        if turn.top_logprobs:
+            entry["top_logprobs"] = turn.top_logprobs
+        if turn.repeat:
+            entry["repeat"] = turn.repeat
         entries.append(entry)
     return entries
 
@@ -224,7 +243,7 @@ class StoredEpisode:
         return Episode(
             task=task_from_row(line["task"], "", line.get("env", ""), check_tools=False),
             messages=tuple(line["messages"]),
-            turns=tuple(_decode_turn(turn, ids) for turn in line["turns"]),
+            turns=tuple(_decode_turn(turn, ids, line.get("grammars", ())) for turn in line["turns"]),
             stop=StopReason(line["stop"]),
             rewards=line["rewards"],
             reward=line["reward"],
@@ -242,7 +261,7 @@ class StoredEpisode:
         )
 
 
-def _decode_turn(entry: Json, ids: tuple[int, ...]) -> Turn:
+def _decode_turn(entry: Json, ids: tuple[int, ...], grammars: Sequence[str]) -> Turn:
     start = entry["start"]
     end = start + len(entry["logprobs"])
     return Turn(
@@ -251,6 +270,9 @@ def _decode_turn(entry: Json, ids: tuple[int, ...]) -> Turn:
         logprobs=tuple(entry["logprobs"]),
         finish=entry["finish"],
         policy_version=entry["policy_version"],
+        grammar=grammars[entry["grammar"]] if "grammar" in entry else None,
+        top_logprobs=tuple(tuple(map(tuple, top)) for top in entry.get("top_logprobs", ())),
+        repeat=entry.get("repeat", 0),
     )
 
 
@@ -298,6 +320,8 @@ def _restore_from_base(line: Json, earlier_lines: Sequence[Json]) -> None:
         line["task"] = base["task"]
     if line["tools"] is None:
         line["tools"] = base["tools"]
+    if line.get("grammars", ()) is None:
+        line["grammars"] = base["grammars"]
 
     task = line["task"]
     if isinstance(task["messages"], int):

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import TYPE_CHECKING
 
+from agentrl.chat.masks import Grammars
 from agentrl.config.config import Config
 from agentrl.config.settings import LossSettings
 from agentrl.errors import InputError
@@ -122,7 +123,7 @@ async def _train_phases(loaded: LoadedRun, ranks: Ranks, recorder: Recorder | No
             run = Training("warm_start", config, state, trainer, workers, checkpointer, ranks, recorder)
             await loop.warm_start(run, tasks.warm_start_batches)
 
-        trainer = _build_trainer(config, loaded.policy, ranks)
+        trainer = _build_trainer(config, loaded.policy, ranks, inference.runner.chat.grammars)
         guard = checkpointer.guard = Guard(config, trainer)
         if start.checkpoint and start.position.step > 0:
             checkpointer.restore(trainer, start.checkpoint)
@@ -189,7 +190,7 @@ def _open_recorder(loaded: LoadedRun, folder: RunFolder) -> Iterator[Recorder]:
         yield Recorder(config, folder, display, trackers, loaded.inference.runner.chat)
 
 
-def _build_trainer(config: Config, policy: "Policy", ranks: Ranks) -> "Trainer":
+def _build_trainer(config: Config, policy: "Policy", ranks: Ranks, grammars: Grammars | None = None) -> "Trainer":
     """The policy as it stands now becomes the trainer's reference."""
     from agentrl.algorithms.critic import Critic
     from agentrl.algorithms.losses import make_loss
@@ -201,7 +202,16 @@ def _build_trainer(config: Config, policy: "Policy", ranks: Ranks) -> "Trainer":
     temperature = 1.0 if loss.offline else config.rollout.temperature
     solved = functools.partial(has_solved, settings=config.curriculum)
     trainer = Trainer(
-        policy, make_loss(loss), loss, config.optim, config.steps, temperature, critic, DataParallel(ranks), solved
+        policy,
+        make_loss(loss),
+        loss,
+        config.optim,
+        config.steps,
+        temperature,
+        critic,
+        DataParallel(ranks),
+        solved,
+        grammars,
     )
     trainer.offload(config.compute.offload)
     return trainer

@@ -78,6 +78,23 @@ return {"reward": response["usage"]["completion_tokens"] / 4, "answer": "fine", 
 """
 
 
+# A forced call, and then three answers in JSON, of which it goes on with the likeliest. A random model can do that.
+CONSTRAINED = """
+digit = {"type": "integer", "minimum": 0, "maximum": 9}
+schema = {"type": "object", "properties": {"a": digit}, "required": ["a"], "additionalProperties": False}
+tools = [{"type": "function", "function": {"name": "add", "parameters": schema}}]
+messages = [*task.messages, say(llm, task.messages, tools=tools, tool_choice="required", parallel_tool_calls=False)]
+messages.append({"role": "tool", "tool_call_id": messages[-1]["tool_calls"][0]["id"], "content": "7"})
+
+as_json = {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
+choices = post(llm, {"messages": messages, "n": 3, "logprobs": True, "top_logprobs": 2, **as_json})["choices"]
+best = max(choices, key=lambda choice: sum(entry["logprob"] for entry in choice["logprobs"]["content"]))
+say(llm, [*messages, best["message"], user("Why?")], max_tokens=1, **as_json)
+digits = [json.loads(choice["message"]["content"])["a"] for choice in choices]
+return {"reward": sum(digits) / 27, "digits": digits}
+"""
+
+
 def agent_flags(folder, model):
     data = write_rows(folder / "tasks.jsonl", [{"prompt": f"Say {number}"} for number in range(4)])
     flags = {"agent.run": write_agent(folder, SUMMARISING), "model": model, "data": data, "eval.data": data}

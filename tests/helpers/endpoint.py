@@ -15,13 +15,16 @@ from tests.helpers.models import tiny_tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
 CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 
 
 class Client:
     """Sends requests to a session whose model says `replies`."""
 
-    def __init__(self, *replies, **limits):
-        self.chat = Chat(tiny_tokenizer())
+    def __init__(self, *replies, chat=None, **limits):
+        self.chat = chat or Chat(tiny_tokenizer())
+        self.streamed = []  # what was written to the client, write by write
         self.engine = Script(self.chat, replies)
         settings = RolloutSettings(**{"turns": 9, "max_new_tokens": 400, "max_tokens": 9000, **limits})
         self.session = PolicySession(EngineSource(Framing(ask(), self.chat, settings, seed="seed"), self, 1.0, Aid()))
@@ -32,7 +35,17 @@ class Client:
 
     def send(self, body, path=CHAT):
         raw = body if isinstance(body, bytes) else json.dumps(body).encode()
-        return routes.answer("POST", path, raw, "m", self.session)
+        return routes.answer("POST", path, raw, "m", self.session, self.receive)
+
+    async def receive(self, data):
+        self.streamed.append(data)
+
+    def events(self, body, path=CHAT):
+        """The data of each event of the request's stream."""
+        self.streamed.clear()
+        assert asyncio.run(self.send(body | {"stream": True}, path)) is None
+        lines = b"".join(self.streamed).split(b"\n")
+        return [json.loads(line.removeprefix(b"data: ")) for line in lines if line.startswith(b"data: {")]
 
     def post(self, body, path=CHAT):
         answer = asyncio.run(self.send(body, path))

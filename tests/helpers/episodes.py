@@ -52,6 +52,10 @@ class Script:
         if isinstance(reply, str):
             reply = [*self.chat.codec.encode(reply), self.chat.tokenizer.eos_token_id]
         output = tuple(reply[: sampling.max_new_tokens])
+        for length in range(1, len(output) if sampling.on_progress else 0):
+            sampling.on_progress(Turn(ids, output[:length], (-1.0,) * length, "length", 0))
+            for _ in range(3):  # so that a stream sends each token by itself
+                await asyncio.sleep(0)
         return Turn(ids, output, (-1.0,) * len(output), "stop" if output[-1] in sampling.stop_ids else "length", 0)
 
     def idle(self):

@@ -1,7 +1,10 @@
 """OpenAI's and Anthropic's routes of `agentrl serve`."""
 
 import asyncio
+import dataclasses
+import functools
 import secrets
+import threading
 from collections.abc import Sequence
 from http import HTTPStatus
 
@@ -11,11 +14,13 @@ from agentrl.api.backbone import Backbone
 from agentrl.api.sampler import FixedWeights, ReplyRequest, reply_requests
 from agentrl.api.tinker_server.worker import ModelWorker, WorkItem
 from agentrl.chat.template import Chat
-from agentrl.episode import Json
-from agentrl.errors import InputError
+from agentrl.episode import Json, Turn
+from agentrl.errors import InputError, RunError
 from agentrl.rollout.chat_api import routes
-from agentrl.rollout.chat_api.completion import build_prompt, read_answer
-from agentrl.rollout.chat_api.requests import ApiError, ChatRequest, Completion
+from agentrl.rollout.chat_api.completion import build_grammar, build_prompt
+from agentrl.rollout.chat_api.replies import ReplyReader
+from agentrl.rollout.chat_api.requests import ApiError, ChatRequest, Completion, Listener
+from agentrl.rollout.sources import Extras
 
 DEFAULT_MAX_TOKENS = 1024
 
@@ -36,23 +41,24 @@ class ChatRoutes:
                 raise
             self._chat = error  # Tinker's routes need no template
 
-    async def handle(self, request: web.Request) -> web.Response:
+    async def handle(self, request: web.Request) -> web.StreamResponse:
         return await routes.handle(request, self._name, self)
 
     def count_tokens(self, request: ChatRequest) -> int:
         return len(build_prompt(self._required_chat(), request, thinking=bool(request.thinking)).ids)
 
-    async def complete(self, request: ChatRequest) -> Completion:
+    async def complete(self, request: ChatRequest, listener: Listener | None = None) -> list[Completion]:
         chat = self._required_chat()
         if request.biased:
             raise ApiError("agentrl supports no penalties and no logit_bias", code="unsupported")
 
         prompt = build_prompt(chat, request, thinking=bool(request.thinking))
         room = prompt.room(request, request.max_tokens or DEFAULT_MAX_TOKENS, self._backbone.bounds.context)
-        [reply_request] = reply_requests(
+        grammar = build_grammar(chat, request, prompt)
+        plain_requests = reply_requests(
             self._backbone,
             prompt.ids,
-            samples=1,
+            samples=request.replies,
             max_tokens=room,
             temperature=1.0 if request.temperature is None else request.temperature,
             stop=[*chat.stop_ids, *request.stop],
@@ -61,17 +67,41 @@ class ChatRoutes:
             top_p=1.0 if request.top_p is None else request.top_p,
         )
 
-        queued = self._worker.submit(WorkItem(self._sample, reply_request, batch_key="chat"))
-        result = await asyncio.wrap_future(queued)
-        if "error" in result:
-            raise ApiError(result["error"], HTTPStatus.INTERNAL_SERVER_ERROR)
-        return read_answer(chat, request, prompt, result["turn"], secrets.token_hex(12)).completion
+        loop = asyncio.get_running_loop()
+        is_over = threading.Event()  # so that nothing more is sampled for a client that has hung up
+        at_stop_string = plain_requests[0].sampling.ends
+
+        def ends(output_ids: Sequence[int]) -> bool:
+            return is_over.is_set() or bool(at_stop_string and at_stop_string(output_ids))
+
+        def pass_on(reader: ReplyReader, turn: Turn) -> None:
+            loop.call_soon_threadsafe(reader.on_progress, turn)
+
+        readers = []
+        requests = []
+        for index, (ids, sampling) in enumerate(plain_requests):
+            readers.append(ReplyReader(chat, request, prompt, secrets.token_hex(12), index, listener))
+            on_progress = functools.partial(pass_on, readers[-1]) if listener else None
+            extras = Extras(grammar, request.top_logprobs or 0, on_progress)
+            requests.append(ReplyRequest(ids, dataclasses.replace(sampling, ends=ends, **extras._asdict())))
+
+        queued = self._worker.submit(WorkItem(self._sample, requests, batch_key="chat", num_samples=len(requests)))
+        try:
+            result = await asyncio.wrap_future(queued)
+            if "error" in result:
+                raise RunError(result["error"])
+            return [
+                reader.finish(turn, grammar).completion for reader, turn in zip(readers, result["turns"], strict=True)
+            ]
+        except RunError as error:
+            raise ApiError(str(error), HTTPStatus.INTERNAL_SERVER_ERROR) from None
+        finally:
+            is_over.set()
 
     def _required_chat(self) -> Chat:
         if isinstance(self._chat, InputError):
             raise ApiError(str(self._chat))
         return self._chat
 
-    def _sample(self, batch: Sequence[ReplyRequest]) -> list[Json]:
-        [turns] = self._weights.generate([batch])
-        return [{"turn": turn} for turn in turns]
+    def _sample(self, batch: Sequence[Sequence[ReplyRequest]]) -> list[Json]:
+        return [{"turns": turns} for turns in self._weights.generate(batch)]

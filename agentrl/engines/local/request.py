@@ -92,6 +92,7 @@ class DecodeRequest:
             logprobs=tuple(self._logprobs),
             finish="stop" if self._stopped else "length",
             policy_version=policy_version,
+            grammar=self.sampling.grammar.text if self.sampling.grammar else None,
             top_logprobs=tuple(self._top_logprobs),
         )
 

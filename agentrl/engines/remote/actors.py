@@ -130,6 +130,10 @@ class ActorClient(HttpClient):
         super().__init__(url, backend.kind, backend.settings.timeout, backend.settings.retries)
         self._process = process
 
+    async def request_events(self, route: str, body: Any, on_event: Callable[[Any], None]) -> None:
+        """An actor's call has one result, so the whole reply is one event."""
+        on_event(await self.request_async(route, body | {"stream": False}))
+
     async def _request(self, route: str, body: Any, admin: bool, timeout: float | None, parse: bool) -> Any:
         timeout = timeout or self._timeout
         try:

@@ -6,7 +6,7 @@ import functools
 import json
 import os
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ import aiohttp
 
 from agentrl.config.llms import is_base_url
 from agentrl.engines.remote.retries import RetryRule
-from agentrl.engines.remote.transport import Refusal, open_session, send
+from agentrl.engines.remote.transport import OnLine, Refusal, open_session, send
 from agentrl.errors import InputError, RunError
 
 
@@ -27,6 +27,7 @@ class ServerKind:
     engine: str  # as in --engine ENGINE. It is also the name of its section of settings, and of its package.
     key_variable: str
     admin_key_variable: str  # for the routes that change the server
+    grammar_flags: str = ""  # with which, and with its tokenizer, it constrains decoding by llguidance
 
 
 class HttpClient:
@@ -79,6 +80,21 @@ class HttpClient:
         future = self._submit(self._request(route, body, admin, timeout, parse))
         return await asyncio.wrap_future(future)
 
+    async def request_events(self, route: str, body: Any, on_event: Callable[[Any], None]) -> None:
+        """POSTs `body`, and passes the JSON of each server-sent event to `on_event`, on the caller's event loop."""
+        loop = asyncio.get_running_loop()
+        lines: asyncio.Queue[bytes | None] = asyncio.Queue()
+        sending = self._send(route, body, False, None, lambda line: loop.call_soon_threadsafe(lines.put_nowait, line))
+        request = asyncio.wrap_future(self._submit(sending))
+        request.add_done_callback(lambda _: lines.put_nowait(None))
+        try:
+            while (line := await lines.get()) is not None:
+                if line.startswith(b"data: {"):
+                    on_event(self._parsed(line.removeprefix(b"data: "), route))
+            await request
+        finally:
+            request.cancel()
+
     def request_with_retries(
         self, route: str, body: Any = None, *, admin: bool = False, timeout: float | None = None, parse: bool = True
     ) -> Any:
@@ -103,13 +119,26 @@ class HttpClient:
         raise RunError(f"the connection to {self.description} is closed")
 
     async def _request(self, route: str, body: Any, admin: bool, timeout: float | None, parse: bool) -> Any:
+        content = await self._send(route, body, admin, timeout)
+        return self._parsed(content, route) if content and parse else None
+
+    async def _send(
+        self, route: str, body: Any, admin: bool, timeout: float | None, on_line: OnLine | None = None
+    ) -> bytes:
         if self._session is None:  # only now, because aiohttp must make it on the loop that uses it
             self._session = open_session(self.url)
         key = self._admin_key if admin else self._key
         timeout = timeout or self._timeout
         try:
-            content = await send(
-                self._session, self.url, body, key=key, timeout=timeout, server=self.description, route=route
+            return await send(
+                self._session,
+                self.url,
+                body,
+                key=key,
+                timeout=timeout,
+                server=self.description,
+                route=route,
+                on_line=on_line,
             )
         except Refusal as refusal:
             if not refusal.is_about_key:
@@ -118,8 +147,7 @@ class HttpClient:
             message = f"{self.description} refused the key for {route}. Set {variable} to its key."
             raise Refusal(message, refusal.status) from None
 
-        if not content or not parse:
-            return None
+    def _parsed(self, content: bytes, route: str) -> Any:
         try:
             return json.loads(content)
         except ValueError:

@@ -2,15 +2,18 @@
 
 import asyncio
 import contextlib
-import functools
+import dataclasses
+import json
 import math
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from agentrl.engines.engine import SamplingParams
 from agentrl.engines.remote.pool import ServerPool
 from agentrl.engines.remote.protocol import Generation, GenerationRequest, ServerApi
 from agentrl.engines.remote.retries import RetryRule, ServerTimeout, ServerUnreachable, TransientError, WrongWeights
+from agentrl.engines.remote.transport import error_text
 from agentrl.episode import Turn
 from agentrl.errors import InputError, RunError
 from agentrl.model.policy import Policy
@@ -72,11 +75,25 @@ class RemoteEngine:
         if min(ids) < 0 or max(ids) >= self._vocab_size:
             raise RunError("a prompt has an id outside the model's vocabulary, which would kill the server")
 
+        listener = sampling.on_progress
+        has_streamed = False
+
+        def on_progress(turn: Turn) -> None:
+            nonlocal has_streamed
+            has_streamed = True
+            assert listener
+            listener(turn)
+
+        async def try_once() -> Turn:
+            return await self._generate_on_any_server(ids, sampling, may_repeat=lambda: not has_streamed)
+
+        if listener:
+            sampling = dataclasses.replace(sampling, on_progress=on_progress)
         async with self._request_slots:
             async with self._update_lock:
                 self._num_in_flight += 1
             try:
-                return await self._retry.run(functools.partial(self._generate_on_any_server, ids, sampling))
+                return await self._retry.run(try_once)
             finally:
                 self._num_in_flight -= 1
 
@@ -123,7 +140,9 @@ class RemoteEngine:
         self._pool.transfer.stage(policy, label)
         self._pool.deliver_weights(require_all)
 
-    async def _generate_on_any_server(self, ids: tuple[int, ...], sampling: SamplingParams) -> Turn:
+    async def _generate_on_any_server(
+        self, ids: tuple[int, ...], sampling: SamplingParams, may_repeat: Callable[[], bool]
+    ) -> Turn:
         """One try. Moving on from a lost server to another does not use up a retry."""
         while True:
             server = self._pool.server_for(sampling.group)
@@ -139,6 +158,8 @@ class RemoteEngine:
                 is_back_already = server.times_rejoined != times_rejoined
                 if is_lost and not is_back_already:
                     self._pool.mark_lost(server, error)
+                if not may_repeat():  # another try would sample other tokens than those that were passed on
+                    raise RunError(f"a streamed reply broke off: {error}") from None
                 if not (is_lost and has_others):
                     raise
 
@@ -151,7 +172,7 @@ class RemoteEngine:
             adapter=None if transfer.replaces_base else transfer.label,
         )
         try:
-            reply = await api.generate(request)
+            generation = await _receive(api, request)
         except TransientError:
             with contextlib.suppress(RunError):
                 await api.abort(request.request_id)  # or it would go on sampling for nobody
@@ -161,16 +182,55 @@ class RemoteEngine:
                 raise WrongWeights(str(error)) from None
             raise
 
+        if transfer.replaces_base and generation.weights_label != transfer.label:
+            raise WrongWeights(f"{api.client.description} answered with other weights than ours")
+        assert self._version is not None
+        return _turn(request, generation, self._version)
+
+
+async def _receive(api: ServerApi, request: GenerationRequest) -> Generation:
+    """Sends the request once, and puts a streamed reply together."""
+    sampling = request.sampling
+    generation = Generation((), (), (), None, None)
+
+    def take(reply: Any) -> None:
+        nonlocal generation
         try:
-            generation = api.parse_generation(request, reply)
-            if transfer.replaces_base and generation.weights_label != transfer.label:
-                raise WrongWeights(f"{api.client.description} answered with other weights than ours")
+            if "error" in reply:  # a stream has status 200 whatever happens
+                raise RunError(f"{api.client.description} refused: {error_text(json.dumps(reply).encode())}")
+            generation = generation.joined(api.parse_generation(request, reply))
             _check_logprobs(generation)
         except (LookupError, TypeError) as error:
             raise TransientError(f"the server's reply has an unknown form: {error!r}") from None
+        if sampling.on_progress and not generation.finish:
+            sampling.on_progress(_turn(request, generation, policy_version=0))
 
-        assert self._version is not None
-        return Turn(ids, generation.output_ids, generation.logprobs, generation.finish, self._version)
+    try:
+        if sampling.on_progress:
+            await api.client.request_events(api.generate_route, api.generation_body(request), take)
+        else:
+            take(await api.client.request_async(api.generate_route, api.generation_body(request)))
+    except RunError as error:
+        if sampling.grammar and not isinstance(error, TransientError):
+            needs = f"{api.client.kind.grammar_flags}, and without --skip-tokenizer-init"
+            raise RunError(f"{error}. To constrain decoding, the server must be started with {needs}.") from None
+        raise
+    if not generation.finish:
+        raise TransientError("the server's reply broke off")
+    return generation
+
+
+def _turn(request: GenerationRequest, generation: Generation, policy_version: int) -> Turn:
+    grammar = request.sampling.grammar
+    return Turn(
+        prompt_ids=request.prompt_ids,
+        output_ids=generation.output_ids,
+        logprobs=generation.logprobs,
+        finish=generation.finish or "length",
+        policy_version=policy_version,
+        grammar=grammar.text if grammar else None,
+        top_logprobs=generation.top_logprobs,
+    )
 
 
 def _check_logprobs(generation: Generation) -> None:

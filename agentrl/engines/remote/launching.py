@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,12 +19,12 @@ from agentrl.model.policy import Policy
 
 @contextlib.contextmanager
 def start_servers(
-    backend: Backend, policy: Policy, device: torch.device, max_tokens: int, folder: Path
+    backend: Backend, policy: Policy, device: torch.device, max_tokens: int, folder: Path, tokenizer: Any = None
 ) -> Iterator[list[RemoteServer]]:
     """Starts servers with the policy's weights, waits until they are ready, and kills them when the block ends.
 
     On CUDA they take consecutive GPUs, from the trainer's `device` on, unless Ray places them. Their log and temporary
-    files go in `folder`.
+    files go in `folder`. With the policy's `tokenizer`, they take grammars.
     """
     engine = backend.kind.engine
     log_path = folder / f"{engine}.log"
@@ -33,9 +34,14 @@ def start_servers(
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=f"{engine}-", dir=folder.resolve())))
         model_path = scratch / "model"
         policy.save_merged(model_path, policy.dtype)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(model_path)
 
         def flags_for(gpu: GpuPlace | None) -> list[str]:
-            return backend.server_flags(policy, model_path, gpu, max_tokens)
+            flags = backend.server_flags(policy, model_path, gpu, max_tokens)
+            if tokenizer is None:
+                return flags
+            return [flag for flag in flags if flag != "--skip-tokenizer-init"] + backend.kind.grammar_flags.split()
 
         if ray_address:
             from agentrl.engines.remote.actors import start_actors  # which needs Ray

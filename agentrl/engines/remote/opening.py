@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,7 +22,12 @@ from agentrl.model.policy import Policy
 
 @contextlib.contextmanager
 def open_remote_engine(
-    backend: Backend, policy: Policy, max_tokens: int, folder: Path, device: torch.device | None = None
+    backend: Backend,
+    policy: Policy,
+    max_tokens: int,
+    folder: Path,
+    device: torch.device | None = None,
+    tokenizer: Any = None,
 ) -> Iterator[RemoteEngine]:
     """An engine on the servers at the `url` setting, or else on servers that run until the block ends.
 
@@ -30,13 +36,14 @@ def open_remote_engine(
         max_tokens: the length of the longest episode.
         folder: takes the servers' log and, by default, the weights on their way to them.
         device: the trainer's, if the policy itself waits on the CPU.
+        tokenizer: the policy's, if the servers that are started must take grammars.
     """
     device = device or policy.device
     with contextlib.ExitStack() as stack:
         if backend.settings.url:
             servers = stack.enter_context(connect_to_servers(backend))
         else:
-            servers = stack.enter_context(start_servers(backend, policy, device, max_tokens, folder))
+            servers = stack.enter_context(start_servers(backend, policy, device, max_tokens, folder, tokenizer))
 
         engine = build_engine(servers, backend, policy, folder, device)
         stack.callback(engine.close)

@@ -4,11 +4,12 @@ Their methods raise `TransientError` where another try may succeed and `RunError
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from agentrl.engines.engine import SamplingParams
 from agentrl.engines.remote.client import HttpClient
+from agentrl.episode import Json, TopLogprobs
 
 if TYPE_CHECKING:
     from agentrl.model.policy import Policy
@@ -36,19 +37,32 @@ class GenerationRequest:
 
 @dataclass(frozen=True)
 class Generation:
-    """A server's reply, which the engine has yet to check."""
+    """A server's reply, or a piece of a streamed one, which the engine has yet to check."""
 
     output_ids: tuple[int, ...]  # the stop token included
     logprobs: tuple[float, ...]  # at the sampling temperature
     logprob_ids: tuple[int, ...]  # the tokens that the server says the log-probs are for
-    finish: Literal["stop", "length"]
+    finish: Literal["stop", "length"] | None  # None in all pieces but the last
     weights_label: str | None  # of the base weights that sampled it, or None if the request named an adapter
+    top_logprobs: tuple[TopLogprobs, ...] = ()
+    start: int | None = None  # where a piece begins in the reply, if not after the one before
+
+    def joined(self, piece: "Generation") -> "Generation":
+        """The reply so far, with its next piece."""
+        return replace(
+            piece,
+            output_ids=self.output_ids[: piece.start] + piece.output_ids,
+            logprobs=self.logprobs[: piece.start] + piece.logprobs,
+            logprob_ids=self.logprob_ids[: piece.start] + piece.logprob_ids,
+            top_logprobs=self.top_logprobs[: piece.start] + piece.top_logprobs,
+        )
 
 
 class ServerApi(Protocol):
     """The routes of one server."""
 
     client: HttpClient
+    generate_route: str
 
     def is_ready(self) -> bool:
         """Whether the server takes requests. It never raises."""
@@ -65,11 +79,11 @@ class ServerApi(Protocol):
     def detokenize(self, ids: Sequence[int]) -> str:
         """The text of the ids, special tokens included. A server that was started without its tokenizer refuses."""
 
-    async def generate(self, request: GenerationRequest) -> Any:
-        """Sends the request once, and returns the reply's JSON."""
+    def generation_body(self, request: GenerationRequest) -> Json:
+        """What to send to `generate_route`. It asks for a stream if the request has an `on_progress`."""
 
     def parse_generation(self, request: GenerationRequest, reply: Any) -> Generation:
-        """Reads what `generate` returned. A reply of an unknown form may raise `LookupError` or `TypeError`."""
+        """Reads that route's reply, or one event of it. An unknown form may raise `LookupError` or `TypeError`."""
 
     async def abort(self, request_id: str) -> None:
         """Stops sampling for one request."""

@@ -7,7 +7,7 @@ import email.utils
 import json
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlsplit
@@ -25,6 +25,8 @@ MIN_SECRET_CHARACTERS = 8  # a shorter key is a placeholder such as "x", and hid
 HIDDEN_KEY = b"[key]"
 
 _TRANSIENT_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS)
+
+OnLine = Callable[[bytes], object]
 
 
 class Refusal(RunError):
@@ -49,12 +51,20 @@ def open_session(url: str) -> aiohttp.ClientSession:
 
 
 async def send(
-    session: aiohttp.ClientSession, url: str, body: Any, *, key: str, timeout: float, server: str, route: str = ""
+    session: aiohttp.ClientSession,
+    url: str,
+    body: Any,
+    *,
+    key: str,
+    timeout: float,
+    server: str,
+    route: str = "",
+    on_line: OnLine | None = None,
 ) -> bytes:
     """POSTs `body` as JSON to `url + route`, or GETs without one, and returns the reply's content.
 
     It tries once, and raises `TransientError` or `Refusal`, whose messages name the `server` and the route. The key
-    goes only into the header, and no redirect is followed.
+    goes only into the header, and no redirect is followed. With `on_line`, a good reply goes to that as it comes.
     """
     to_route = f" {route}" if route else ""
     try:
@@ -66,6 +76,13 @@ async def send(
             timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=CONNECT_SECONDS),
             allow_redirects=False,
         ) as response:
+            if on_line and response.status == HTTPStatus.OK:
+                unfinished = b""  # aiohttp's own reader of lines has a limit
+                async for chunk in response.content.iter_any():
+                    *lines, unfinished = (unfinished + chunk).split(b"\n")
+                    for line in lines:
+                        on_line(line)
+                return b""
             content = await response.read()
     except (aiohttp.ClientError, OSError, ValueError) as error:  # its own text may hold the request's headers
         if type(error) is TimeoutError:  # a time-out of connecting is a subclass

@@ -15,6 +15,7 @@ SGLANG = ServerKind(
     engine="sglang",
     key_variable="SGLANG_API_KEY",
     admin_key_variable="SGLANG_ADMIN_API_KEY",
+    grammar_flags="--grammar-backend llguidance --incremental-streaming-output",
 )
 
 # How many seconds to wait for an answer, by route.
@@ -22,6 +23,8 @@ ABORT_SECONDS = 2
 STATUS_SECONDS = 5
 INFO_SECONDS = 30
 FLUSH_SECONDS = 90
+
+IMPOSSIBLE = -1e38  # for a log-prob of -inf, it sends the least number of fp32
 
 
 def router_workers(client: HttpClient) -> list[str]:
@@ -35,6 +38,8 @@ def router_workers(client: HttpClient) -> list[str]:
 
 class SglangApi:
     """The `ServerApi` of an SGLang server. That protocol says what each method does."""
+
+    generate_route = "/generate"
 
     def __init__(self, client: HttpClient) -> None:
         self.client = client
@@ -79,7 +84,7 @@ class SglangApi:
     def detokenize(self, ids: Sequence[int]) -> str:
         return self.client.request("/detokenize", {"tokens": ids, "skip_special_tokens": False})["text"]
 
-    async def generate(self, request: GenerationRequest) -> Any:
+    def generation_body(self, request: GenerationRequest) -> Json:
         sampling = request.sampling
         body: Json = {
             "input_ids": request.prompt_ids,
@@ -99,21 +104,31 @@ class SglangApi:
         }
         if request.adapter is not None:
             body["lora_path"] = request.adapter  # despite its name, the field takes the adapter's name
-        return await self.client.request_async("/generate", body)
+        if sampling.grammar:
+            body["sampling_params"]["ebnf"] = sampling.grammar.text  # llguidance tells Lark from EBNF by itself
+        if sampling.top_logprobs:
+            body["top_logprobs_num"] = sampling.top_logprobs
+        if sampling.on_progress:
+            body["stream"] = True
+        return body
 
     def parse_generation(self, request: GenerationRequest, reply: Any) -> Generation:
         meta = reply["meta_info"]
-        finish = meta["finish_reason"]
-        if finish["type"] not in ("stop", "length"):  # an aborted request comes with status 200
+        finish = meta["finish_reason"] or {"type": None}
+        if finish["type"] not in ("stop", "length", None):  # an aborted request comes with status 200
             raise TransientError(f"the server aborted the request: {finish.get('message')}")
 
         entries = meta["output_token_logprobs"]  # each [log-prob, id, text]
+        tops = meta["output_top_logprobs"] if request.sampling.top_logprobs else ()  # each a list of such entries
         return Generation(
             output_ids=tuple(reply["output_ids"]),
             logprobs=tuple(entry[0] for entry in entries),
             logprob_ids=tuple(entry[1] for entry in entries),
             finish=finish["type"],
             weights_label=meta["weight_version"] if request.adapter is None else None,
+            top_logprobs=tuple(tuple((entry[1], entry[0]) for entry in top if entry[0] > IMPOSSIBLE) for top in tops),
+            # Unless it was started with --incremental-streaming-output, each piece has all those before it.
+            start=meta["completion_tokens"] - len(entries) if request.sampling.on_progress else None,
         )
 
     async def abort(self, request_id: str) -> None:

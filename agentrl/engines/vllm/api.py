@@ -8,11 +8,16 @@ from agentrl.engines.remote.client import HttpClient, ServerKind
 from agentrl.engines.remote.protocol import Generation, GenerationRequest, ServedModel
 from agentrl.engines.remote.retries import TransientError
 from agentrl.engines.vllm.setup import GENERATE_ROUTE, INFO_SECONDS, check_setup, read_setup
-from agentrl.episode import Json
+from agentrl.episode import Json, TopLogprobs
 from agentrl.errors import RunError
 
 VLLM = ServerKind(
-    name="vLLM", article="a", engine="vllm", key_variable="VLLM_API_KEY", admin_key_variable="VLLM_API_KEY"
+    name="vLLM",
+    article="a",
+    engine="vllm",
+    key_variable="VLLM_API_KEY",
+    admin_key_variable="VLLM_API_KEY",
+    grammar_flags="--structured-outputs-config.backend guidance",
 )
 
 # How many seconds to wait for an answer, by route.
@@ -21,10 +26,14 @@ STATUS_SECONDS = 5
 
 REQUEST_ID_PREFIX = "generate-tokens-"  # the server puts it before ours
 SEED_LIMIT = 2**63
+MAX_LOGPROBS = 20
+IMPOSSIBLE = -9999.0  # what it sends for a log-prob of -inf or NaN
 
 
 class VllmApi:
     """The `ServerApi` of a vLLM server. That protocol says what each method does."""
+
+    generate_route = GENERATE_ROUTE
 
     def __init__(self, client: HttpClient, weights: str, lora_rank: int) -> None:
         self.client = client
@@ -55,7 +64,7 @@ class VllmApi:
     def detokenize(self, ids: Sequence[int]) -> str:
         return self.client.request("/detokenize", {"tokens": ids})["prompt"]
 
-    async def generate(self, request: GenerationRequest) -> Any:
+    def generation_body(self, request: GenerationRequest) -> Json:
         sampling = request.sampling
         body: Json = {
             "request_id": request.request_id,
@@ -68,26 +77,33 @@ class VllmApi:
                 "stop_token_ids": sorted(sampling.stop_ids),
                 "ignore_eos": True,  # so that only our stop tokens end a reply
                 "seed": sampling.seed % SEED_LIMIT,
-                "logprobs": 0,  # those of the sampled tokens, and of no others
+                # The sampled token is always listed, and takes the place of one of the likeliest.
+                "logprobs": min(sampling.top_logprobs + 1, MAX_LOGPROBS) if sampling.top_logprobs else 0,
                 "detokenize": False,
             },
         }
-        return await self.client.request_async(GENERATE_ROUTE, body)
+        if sampling.grammar:
+            body["sampling_params"]["structured_outputs"] = {"grammar": sampling.grammar.text}
+        if sampling.on_progress:
+            body["stream"] = True
+        return body
 
     def parse_generation(self, request: GenerationRequest, reply: Any) -> Generation:
         choice = reply["choices"][0]
-        if choice["finish_reason"] not in ("stop", "length"):  # an aborted request comes with status 200
+        if choice["finish_reason"] not in ("stop", "length", None):  # an aborted request comes with status 200
             raise TransientError("the server aborted the request")
 
         entries = choice["logprobs"]["content"]
-        labels = {span["version"] for span in choice["weight_versions"]}
+        labels = {span["version"] for span in choice["weight_versions"] or ()}  # only the last piece has any
+        top = request.sampling.top_logprobs
         return Generation(
             output_ids=tuple(choice["token_ids"]),
-            # vLLM sends NaN as -9999 without a rank.
+            # NaN comes without a rank.
             logprobs=tuple(entry["logprob"] if entry["rank"] else math.nan for entry in entries),
             logprob_ids=tuple(entry["token_id"] for entry in entries),
             finish=choice["finish_reason"],
             weights_label=labels.pop() if len(labels) == 1 and request.adapter is None else None,
+            top_logprobs=tuple(_likeliest(entry, top) for entry in entries) if top else (),
         )
 
     async def abort(self, request_id: str) -> None:
@@ -106,3 +122,8 @@ class VllmApi:
 
     def wake_up(self, include_weights: bool) -> None:
         self.client.request("/wake_up", {}, admin=True)
+
+
+def _likeliest(entry: Json, count: int) -> TopLogprobs:
+    possible = [item for item in entry["top_logprobs"] if item["logprob"] > IMPOSSIBLE and item["rank"] <= count]
+    return tuple((item["token_id"], item["logprob"]) for item in sorted(possible, key=lambda item: item["rank"]))

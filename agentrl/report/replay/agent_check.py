@@ -17,7 +17,7 @@ from agentrl.rollout.agents.player import open_player
 from agentrl.rollout.failures import as_failure
 from agentrl.rollout.runner import RolloutRunner
 from agentrl.rollout.session import EnvSpec
-from agentrl.rollout.sources import Framing, Ids, TokenSource
+from agentrl.rollout.sources import Extras, Framing, Ids, TokenSource
 from agentrl.training.setup.sampling import load_chat
 
 EXCERPT_TOKENS = 24
@@ -29,17 +29,36 @@ class _RecordedTurns(TokenSource):
     def __init__(self, framing: Framing, recorded: Episode) -> None:
         super().__init__(framing)
         self._turns: dict[Ids, deque[Turn]] = {}  # by prompt
-        for turn in recorded.all_turns:
+        for turn in sorted(recorded.all_turns, key=lambda turn: turn.repeat):
             self._turns.setdefault(turn.prompt_ids, deque()).append(turn)
 
-    async def write(self, ids: Ids, room: int, seed: int, messages: Sequence[Message], tools: Sequence[Json]) -> Turn:
+    async def write(
+        self, ids: Ids, room: int, seed: int, messages: Sequence[Message], tools: Sequence[Json], extras: Extras
+    ) -> Turn:
         if self._turns.get(ids):
             return self._turns[ids].popleft()
+        if extras.grammar and (begun := self._with_begun_call(ids)):
+            return begun
         nearest = max(self._turns, key=lambda prompt: common_prefix(prompt, ids))
         start = max(0, common_prefix(nearest, ids) - EXCERPT_TOKENS // 3)
         decode = self.framing.chat.codec.decode
         old, new = (decode(prompt[start : start + EXCERPT_TOKENS]) for prompt in (nearest, ids))
         raise RunError(f"the agent sends a request that was not recorded. It had {old!r} where it now has {new!r}")
+
+    def _with_begun_call(self, ids: Ids) -> Turn | None:
+        """Before version 5 of the episodes' format, the beginning of a forced call was part of the prompt."""
+        for prompt, turns in self._turns.items():
+            begun = prompt[len(ids) :]
+            if (
+                turns
+                and prompt[: len(ids)] == ids
+                and not turns[0].grammar
+                and self.framing.chat.stop_ids.isdisjoint(begun)
+            ):
+                turn = turns.popleft()
+                logprobs = (0.0,) * len(begun) + turn.logprobs
+                return dataclasses.replace(turn, prompt_ids=ids, output_ids=begun + turn.output_ids, logprobs=logprobs)
+        return None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -60,7 +60,7 @@ def had_thinking_on(episode: Episode, chat: Chat) -> bool:
     opening = episode.messages[: reply_places(episode)[0]]
     without = chat.prompt_ids(opening, episode.tools)
     with_thinking = chat.prompt_ids(opening, episode.tools, thinking=True)
-    prompt = episode.turns[0].prompt_ids  # for an agent, a forced call may follow either
+    prompt = episode.turns[0].prompt_ids  # in an older run, a forced call may follow either
     if prompt[: len(without)] == without and len(without) >= len(with_thinking):
         return False
     return prompt[: len(with_thinking)] == with_thinking

@@ -7,9 +7,10 @@ from agentrl.config.settings import RolloutSettings
 from agentrl.engines.clients.interface import LlmContextFull, LlmError, LlmReply, LlmRequest
 from agentrl.episode import Message, StopReason
 from agentrl.rollout.agents.branches import Exchange, find_parent
-from agentrl.rollout.agents.session import AgentSession
-from agentrl.rollout.chat_api.completion import Answer, shown_tools
-from agentrl.rollout.chat_api.requests import ApiError, ChatRequest, Completion, IssuedCall
+from agentrl.rollout.agents.session import AgentSession, all_or_first_error
+from agentrl.rollout.chat_api.completion import shown_tools
+from agentrl.rollout.chat_api.replies import Answer
+from agentrl.rollout.chat_api.requests import ApiError, ChatRequest, Completion, IssuedCall, Listener
 from agentrl.rollout.sources import ApiSource
 
 
@@ -25,10 +26,13 @@ class ApiAgentSession(AgentSession):
     def count_tokens(self, request: ChatRequest) -> int:
         raise ApiError("agentrl can't count the tokens of a model behind an API", code="unsupported")
 
-    async def _answer(self, request: ChatRequest) -> Exchange:
+    async def _answer(self, request: ChatRequest, listener: Listener | None) -> list[Exchange]:
+        if request.top_logprobs is not None:
+            raise ApiError("agentrl has no log-probs of a model behind an API", code="unsupported")
         parent = find_parent(self.exchanges, request)
+        api_request = self._api_request(request, parent)
         try:
-            reply = await self._llm.complete(self._api_request(request, parent))
+            replies = await all_or_first_error(self._llm.complete(api_request) for _ in range(request.replies))
         except LlmContextFull as error:
             self.limit_reached = StopReason.CONTEXT
             raise ApiError(f"prompt is too long: {error}", code="context_length_exceeded") from None
@@ -36,9 +40,12 @@ class ApiAgentSession(AgentSession):
             self.engine_error = error
             raise ApiError(str(error), HTTPStatus.INTERNAL_SERVER_ERROR) from error
 
-        exchange = Exchange(request, Answer(reply.turn(), reply.reply, _completion(reply, request)), parent)
-        self._api_messages[exchange] = reply.api_message
-        return exchange
+        exchanges = []
+        for index, reply in enumerate(replies):
+            answer = Answer(reply.turn(), reply.reply, _completion(reply, request, index))
+            exchanges.append(Exchange(request, answer, parent))
+            self._api_messages[exchanges[-1]] = reply.api_message
+        return exchanges
 
     def _api_request(self, request: ChatRequest, parent: Exchange | None) -> LlmRequest:
         # Some APIs want their earlier replies back whole, with fields that the agent has never seen.
@@ -56,10 +63,11 @@ class ApiAgentSession(AgentSession):
             tools=shown_tools(request),
             must_call=request.required_tool or request.tool_choice == "required",
             stop=request.stop,
+            schema=request.answer_format.schema if request.answer_format else None,
         )
 
 
-def _completion(answer: LlmReply, request: ChatRequest) -> Completion:
+def _completion(answer: LlmReply, request: ChatRequest, index: int) -> Completion:
     """As under training, a call that is broken or cut off comes as text."""
     reply = answer.reply
     content = reply.content
@@ -73,9 +81,10 @@ def _completion(answer: LlmReply, request: ChatRequest) -> Completion:
         id=answer_id,
         content=content,
         reasoning=reply.reasoning,
-        calls=tuple(IssuedCall(f"{answer_id}{index}", call.name, call.arguments) for index, call in enumerate(calls)),
+        calls=tuple(IssuedCall(f"{answer_id}{at}", call.name, call.arguments) for at, call in enumerate(calls)),
         cut_off=answer.cut_off,
         stop_string=None,  # OpenAI's API does not tell
         prompt_tokens=answer.prompt_tokens,
         output_tokens=answer.output_tokens,
+        index=index,
     )

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from agentrl.chat.template import Chat
 from agentrl.episode import Call, Episode, Json, Message, Reply, StopReason, Task
 from agentrl.errors import InputError
-from agentrl.rollout.chat_api.completion import Answer, Prompt, build_prompt, shown_tools
+from agentrl.rollout.chat_api.completion import Prompt, shown_tools
+from agentrl.rollout.chat_api.replies import Answer
 from agentrl.rollout.chat_api.requests import ChatRequest
 from agentrl.system.files import strict_json
 
@@ -16,7 +17,7 @@ EXCERPT_CHARS = 200
 
 @dataclass(frozen=True, eq=False)
 class Exchange:
-    """A request, and the answer that the agent got."""
+    """A request, and an answer that the agent got to it."""
 
     request: ChatRequest
     answer: Answer
@@ -69,7 +70,7 @@ def continued_prompt(chat: Chat, request: ChatRequest, parent: Exchange, thinkin
         added = chat.observation_ids(turn, history, request.messages[len(history) :], shown_tools(request), thinking)
     except InputError:
         return None
-    return build_prompt(chat, request, thinking, turn.prompt_ids + turn.output_ids + added)
+    return Prompt(turn.prompt_ids + turn.output_ids + added, thinking)
 
 
 def first_difference(earlier: Exchange, request: ChatRequest) -> str:

@@ -10,7 +10,7 @@ from aiohttp import web
 from agentrl.environment import Endpoint
 from agentrl.rollout.agents.session import AgentSession
 from agentrl.rollout.chat_api import routes
-from agentrl.rollout.chat_api.requests import ApiError, ChatRequest, Completion
+from agentrl.rollout.chat_api.requests import ApiError, ChatRequest, Completion, Listener
 from agentrl.system import http_server
 
 MODEL_NAME = "agentrl"  # no real name, since SDKs change their requests for the names that they know
@@ -26,8 +26,8 @@ class _Retried:
     def count_tokens(self, request: ChatRequest) -> int:
         return self._session.count_tokens(request)
 
-    async def complete(self, request: ChatRequest) -> Completion:
-        return await self._session.complete(request, is_retry=True)
+    async def complete(self, request: ChatRequest, listener: Listener | None = None) -> list[Completion]:
+        return await self._session.complete(request, listener, is_retry=True)
 
 
 class AgentServer:
@@ -46,13 +46,13 @@ class AgentServer:
             del self._sessions[key]
             session.close()
 
-    async def handle(self, request: web.Request) -> web.Response:
+    async def handle(self, request: web.Request) -> web.StreamResponse:
         answer = await self._answer(request)
         if answer.status != HTTPStatus.OK:
             answer.headers["x-should-retry"] = "false"  # nothing here goes better at a second try, and SDKs heed this
         return answer
 
-    async def _answer(self, request: web.Request) -> web.Response:
+    async def _answer(self, request: web.Request) -> web.StreamResponse:
         session = self._sessions.get(routes.sent_key(request.headers))
         if session is None:
             message = "this key belongs to no running episode. Use the one that the episode was given."

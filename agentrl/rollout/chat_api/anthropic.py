@@ -1,6 +1,6 @@
 """Anthropic's Messages API: /v1/messages."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 from typing import Any
 
@@ -10,12 +10,15 @@ from agentrl.rollout.chat_api.requests import (
     ChatRequest,
     Completion,
     Event,
+    Growth,
+    answer_format,
     assistant_message,
     conversation,
     refuse_unsupported,
     required,
     sent_tools,
     stop_strings,
+    strict_names,
     text_of,
     tool_call,
     tool_schema,
@@ -25,7 +28,7 @@ from agentrl.system.files import strict_json
 
 SUPPORTED = (
     *("model", "messages", "system", "tools", "tool_choice", "stop_sequences", "stream", "max_tokens"),
-    *("temperature", "top_p", "top_k", "thinking", "output_config"),
+    *("temperature", "top_p", "top_k", "thinking", "output_config", "output_format"),
     # These concern Anthropic's billing, caches and machines.
     *("metadata", "service_tier", "cache_control", "speed", "inference_geo", "billing_policy", "diagnostics"),
     "context_management",  # it allows the server to drop old parts of the conversation, which ours never does
@@ -46,7 +49,9 @@ def read_request(body: Json) -> ChatRequest:
     if body.get("thread"):
         raise ApiError("agentrl keeps no threads. Send the whole history: for the tool runner, pass thread=False.")
     refuse_unsupported(body, SUPPORTED, only_as={})
-    refuse_unsupported(typed(body, "output_config", dict, {}), ["effort", "task_budget"], only_as={})
+    output_config = typed(body, "output_config", dict, {})
+    refuse_unsupported(output_config, ["format", "effort", "task_budget"], only_as={})
+    output_format = typed(output_config, "format", dict, typed(body, "output_format", dict))
 
     messages = _system_messages(body["system"]) if body.get("system") else []
     for message in required(body, "messages", list):
@@ -67,6 +72,8 @@ def read_request(body: Json) -> ChatRequest:
     return ChatRequest(
         messages=conversation(messages),
         tools=tools,
+        strict_tools=strict_names(sent_tools(body)),
+        answer_format=answer_format(output_format, strict=True),
         tool_choice=tool_choice,
         required_tool=required(choice, "name", str) if choice["type"] == "tool" else None,
         parallel_calls=not typed(choice, "disable_parallel_tool_use", bool),
@@ -127,7 +134,8 @@ def write_count(tokens: int) -> Json:
     return {"input_tokens": tokens}
 
 
-def write_response(completion: Completion, body: Json) -> Json:
+def write_response(completions: Sequence[Completion], body: Json) -> Json:
+    [completion] = completions
     blocks: list[Json] = []
     if completion.reasoning:
         blocks.append({"type": "thinking", "thinking": completion.reasoning, "signature": completion.id})
@@ -157,30 +165,65 @@ def _stop_reason(completion: Completion) -> str:
     return "stop_sequence" if completion.stop_string else "end_turn"
 
 
-def write_events(completion: Completion, body: Json) -> Iterator[Event]:
-    def event(name: str, **data: Any) -> Event:
-        return Event(name, {"type": name, **data})
+class BlockWriter:
+    """An `EventWriter`. One block is open at a time."""
 
-    message = write_response(completion, body)
-    ending = {key: message[key] for key in ("stop_reason", "stop_sequence")}
-    begun: Json = message | dict.fromkeys(ending) | {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
-    yield event("message_start", message=begun)
+    def __init__(self, body: Json) -> None:
+        self._body = body
+        self._blocks = 0  # that have been begun
+        self._open: str | None = None  # the type of the last, until it is closed
+        self._signature = ""
 
-    for index, block in enumerate(message["content"]):
-        if block["type"] == "tool_use":
-            empty = block | {"input": {}}
-            deltas = [{"type": "input_json_delta", "partial_json": strict_json.dumps(block["input"])}]
-        else:
-            fields = [key for key in block if key != "type"]  # text, or thinking and signature
-            empty = block | dict.fromkeys(fields, "")
-            deltas = [{"type": f"{key}_delta", key: block[key]} for key in fields]
-        yield event("content_block_start", index=index, content_block=empty)
-        for delta in deltas:
-            yield event("content_block_delta", index=index, delta=delta)
-        yield event("content_block_stop", index=index)
+    def grow(self, growth: Growth) -> Iterator[Event]:
+        if growth.is_first:
+            self._signature = growth.completion.id
+            message = write_response([growth.completion], self._body)
+            message |= {"content": [], "stop_reason": None, "stop_sequence": None}
+            message["usage"]["output_tokens"] = 0
+            yield _event("message_start", message=message)
 
-    yield event("message_delta", delta=ending, usage={"output_tokens": completion.output_tokens})
-    yield event("message_stop")
+        for kind, text in (("thinking", growth.reasoning), ("text", growth.content)):
+            if text and self._open != kind:
+                yield from self._begin({"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {}))
+            if text:
+                yield self._delta(f"{kind}_delta", **{kind: text})
+
+    def end(self, completions: Sequence[Completion]) -> Iterator[Event]:
+        message = write_response(completions, self._body)
+        for block in message["content"][self._blocks :]:
+            if block["type"] == "tool_use":
+                yield from self._begin(block | {"input": {}})
+                yield self._delta("input_json_delta", partial_json=strict_json.dumps(block["input"]))
+            else:
+                yield from self._begin(block)  # an empty text
+        yield from self._close()
+
+        ending = {key: message[key] for key in ("stop_reason", "stop_sequence")}
+        yield _event("message_delta", delta=ending, usage={"output_tokens": message["usage"]["output_tokens"]})
+        yield _event("message_stop")
+
+    def fail(self, error: ApiError) -> Iterator[Event]:
+        yield Event("error", write_error(error))
+
+    def _begin(self, block: Json) -> Iterator[Event]:
+        yield from self._close()
+        yield _event("content_block_start", index=self._blocks, content_block=block)
+        self._blocks += 1
+        self._open = block["type"]
+
+    def _close(self) -> Iterator[Event]:
+        if self._open == "thinking":
+            yield self._delta("signature_delta", signature=self._signature)
+        if self._open:
+            yield _event("content_block_stop", index=self._blocks - 1)
+        self._open = None
+
+    def _delta(self, kind: str, **fields: str) -> Event:
+        return _event("content_block_delta", index=self._blocks - 1, delta={"type": kind, **fields})
+
+
+def _event(name: str, **data: Any) -> Event:
+    return Event(name, {"type": name, **data})
 
 
 def write_error(error: ApiError) -> Json:

@@ -1,7 +1,7 @@
 """OpenAI's Chat Completions API: /v1/chat/completions."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 from typing import Any
 
@@ -11,12 +11,16 @@ from agentrl.rollout.chat_api.requests import (
     ChatRequest,
     Completion,
     Event,
+    Growth,
+    TokenLogprob,
+    answer_format,
     assistant_message,
     conversation,
     refuse_unsupported,
     required,
     sent_tools,
     stop_strings,
+    strict_names,
     text_of,
     tool_call,
     tool_schema,
@@ -32,6 +36,7 @@ BOOKKEEPING = (
 BIASES = ("frequency_penalty", "presence_penalty", "logit_bias")
 SUPPORTED = (
     *("model", "messages", "tools", "tool_choice", "parallel_tool_calls", "stop", "stream", "stream_options"),
+    *("response_format", "n", "logprobs", "top_logprobs"),
     *("max_tokens", "max_completion_tokens", "temperature", "top_p", "top_k", "seed", "reasoning_effort"),
     *("verbosity", "prediction"),  # a hint that only OpenAI's models know, and one that only speeds them up
     *BIASES,
@@ -40,15 +45,21 @@ SUPPORTED = (
 
 
 def read_request(body: Json) -> ChatRequest:
-    refuse_unsupported(body, SUPPORTED, only_as={"n": 1, "response_format": {"type": "text"}, "modalities": ["text"]})
-    tools = []
+    refuse_unsupported(body, SUPPORTED, only_as={"modalities": ["text"]})
+    functions = []
     for tool in sent_tools(body):
         require_function(tool)
-        tools.append(tool_schema(required(tool, "function", dict)))
+        functions.append(required(tool, "function", dict))
+    response_format = typed(body, "response_format", dict, {})
+    top_logprobs = typed(body, "top_logprobs", int, 0)
 
     return ChatRequest(
         messages=conversation([_read_message(message) for message in required(body, "messages", list)]),
-        tools=tools,
+        tools=[tool_schema(function) for function in functions],
+        strict_tools=strict_names(functions),
+        answer_format=answer_format(typed(response_format, "json_schema", dict, {}) | response_format),
+        replies=typed(body, "n", int, 1),
+        top_logprobs=top_logprobs if typed(body, "logprobs", bool) or top_logprobs else None,
         **read_tool_choice(body),
         stop=stop_strings(typed(body, "stop", (str, list))),
         max_tokens=typed(body, "max_completion_tokens", int, typed(body, "max_tokens", int)),
@@ -104,22 +115,67 @@ def _read_message(message: Any) -> Message:
     return assistant_message(content, typed(message, "reasoning_content", str), calls)
 
 
-def write_response(completion: Completion, body: Json) -> Json:
-    choice = {"index": 0, "message": _message(completion), "finish_reason": _finish_reason(completion)}
-    return _envelope("chat.completion", completion, body) | {"choices": [choice], "usage": _usage(completion)}
+def write_response(completions: Sequence[Completion], body: Json) -> Json:
+    choices = []
+    for completion in completions:
+        choice = {
+            "index": completion.index,
+            "message": _message(completion),
+            "finish_reason": _finish_reason(completion),
+        }
+        if completion.logprobs is not None:
+            choice["logprobs"] = {"content": write_logprobs(completion.logprobs)}
+        choices.append(choice)
+    return _envelope("chat.completion", completions[0], body) | {"choices": choices, "usage": _usage(completions)}
 
 
-def write_events(completion: Completion, body: Json) -> Iterator[Event]:
-    envelope = _envelope("chat.completion.chunk", completion, body)
-    delta = _message(completion)
-    for index, call in enumerate(delta.get("tool_calls", ())):
-        call["index"] = index
+def write_logprobs(logprobs: Sequence[TokenLogprob]) -> list[Json]:
+    """The Responses API has the same form."""
 
-    yield Event(None, envelope | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]})
-    yield Event(None, envelope | {"choices": [{"index": 0, "delta": {}, "finish_reason": _finish_reason(completion)}]})
-    if typed(typed(body, "stream_options", dict, {}), "include_usage", bool):
-        yield Event(None, envelope | {"choices": [], "usage": _usage(completion)})
-    yield Event(None, "[DONE]")
+    def entry(item: TokenLogprob) -> Json:
+        return {"token": item.token.decode(errors="replace"), "logprob": item.logprob, "bytes": list(item.token)}
+
+    return [entry(item) | {"top_logprobs": [entry(other) for other in item.top]} for item in logprobs]
+
+
+class ChunkWriter:
+    """An `EventWriter`."""
+
+    def __init__(self, body: Json) -> None:
+        self._body = body
+        self._with_usage = typed(typed(body, "stream_options", dict, {}), "include_usage", bool)
+        self._envelope: Json = {}
+
+    def grow(self, growth: Growth) -> Iterator[Event]:
+        index = growth.completion.index
+        if growth.is_first:
+            self._envelope = self._envelope or _envelope("chat.completion.chunk", growth.completion, self._body)
+            yield self._chunk(index, {"role": "assistant"})
+        texts = {"reasoning_content": growth.reasoning, "content": growth.content}
+        delta = {key: text for key, text in texts.items() if text}
+        if growth.logprobs:
+            yield self._chunk(index, delta, logprobs={"content": write_logprobs(growth.logprobs)})
+        elif delta:
+            yield self._chunk(index, delta)
+
+    def end(self, completions: Sequence[Completion]) -> Iterator[Event]:
+        for completion in completions:
+            message = _message(completion)
+            if message["content"] == "":
+                yield self._chunk(completion.index, {"content": ""})
+            for index, call in enumerate(message.get("tool_calls", ())):
+                yield self._chunk(completion.index, {"tool_calls": [call | {"index": index}]})
+            yield self._chunk(completion.index, {}, finish_reason=_finish_reason(completion))
+        if self._with_usage:
+            yield Event(None, self._envelope | {"choices": [], "usage": _usage(completions)})
+        yield Event(None, "[DONE]")
+
+    def fail(self, error: ApiError) -> Iterator[Event]:
+        yield Event(None, write_error(error))
+
+    def _chunk(self, index: int, delta: Json, **fields: Any) -> Event:
+        choice = {"index": index, "delta": delta, "finish_reason": None, **fields}
+        return Event(None, self._envelope | {"choices": [choice]})
 
 
 def write_error(error: ApiError) -> Json:
@@ -150,9 +206,11 @@ def _finish_reason(completion: Completion) -> str:
     return "tool_calls" if completion.calls else "stop"
 
 
-def _usage(completion: Completion) -> Json:
+def _usage(completions: Sequence[Completion]) -> Json:
+    prompt_tokens = completions[0].prompt_tokens
+    output_tokens = sum(completion.output_tokens for completion in completions)
     return {
-        "prompt_tokens": completion.prompt_tokens,
-        "completion_tokens": completion.output_tokens,
-        "total_tokens": completion.prompt_tokens + completion.output_tokens,
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": output_tokens,
+        "total_tokens": prompt_tokens + output_tokens,
     }

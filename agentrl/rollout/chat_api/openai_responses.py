@@ -1,7 +1,7 @@
 """OpenAI's Responses API: /v1/responses. It keeps no state, so each request holds the whole history."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from agentrl.episode import Json, Message
@@ -11,11 +11,15 @@ from agentrl.rollout.chat_api.requests import (
     ChatRequest,
     Completion,
     Event,
+    Growth,
+    TokenLogprob,
+    answer_format,
     assistant_message,
     conversation,
     refuse_unsupported,
     required,
     sent_tools,
+    strict_names,
     text_of,
     tool_call,
     tool_schema,
@@ -26,7 +30,7 @@ from agentrl.system.files import strict_json
 
 SUPPORTED = (
     *("model", "input", "instructions", "tools", "tool_choice", "parallel_tool_calls", "stream", "stream_options"),
-    *("max_output_tokens", "temperature", "top_p", "reasoning", "text", "include"),
+    *("max_output_tokens", "temperature", "top_p", "reasoning", "text", "include", "top_logprobs"),
     *openai_chat.BOOKKEEPING,
 )
 TEXT_PARTS = ("input_text", "output_text", "text")
@@ -38,9 +42,11 @@ def read_request(body: Json) -> ChatRequest:
     if body.get("previous_response_id") or body.get("conversation"):
         raise ApiError("agentrl stores no responses. Send the whole history as input.", code="unsupported")
     refuse_unsupported(body, SUPPORTED, only_as={"truncation": "disabled"})
-    refuse_unsupported(typed(body, "text", dict, {}), ["verbosity"], only_as={"format": {"type": "text"}})
-    if any("logprobs" in str(name) for name in typed(body, "include", list, [])):
-        raise ApiError("agentrl does not return logprobs", code="unsupported")
+    text = typed(body, "text", dict, {})
+    refuse_unsupported(text, ["format", "verbosity"], only_as={})
+    top_logprobs = typed(body, "top_logprobs", int, 0)
+    wants_logprobs = top_logprobs or "message.output_text.logprobs" in typed(body, "include", list, [])
+    functions = _functions(body)
 
     messages: list[Message] = []
     if typed(body, "instructions", str):
@@ -53,7 +59,10 @@ def read_request(body: Json) -> ChatRequest:
 
     return ChatRequest(
         messages=conversation(messages),
-        tools=[tool_schema(tool) for tool in _functions(body)],
+        tools=[tool_schema(function) for function in functions],
+        strict_tools=strict_names(functions),
+        answer_format=answer_format(typed(text, "format", dict)),
+        top_logprobs=top_logprobs if wants_logprobs else None,
         **openai_chat.read_tool_choice(body),
         max_tokens=typed(body, "max_output_tokens", int),
         temperature=typed(body, "temperature", (int, float)),
@@ -122,7 +131,8 @@ def write_count(tokens: int) -> Json:
     return {"object": "response.input_tokens", "input_tokens": tokens}
 
 
-def write_response(completion: Completion, body: Json) -> Json:
+def write_response(completions: Sequence[Completion], body: Json) -> Json:
+    [completion] = completions
     return {
         "id": f"resp_{completion.id}",
         "object": "response",
@@ -146,15 +156,11 @@ def write_response(completion: Completion, body: Json) -> Json:
 
 
 def _output_items(completion: Completion, body: Json) -> list[Json]:
-    items: list[Json] = []
+    items = []
     if completion.reasoning:
-        content = [{"type": "reasoning_text", "text": completion.reasoning}]
-        items.append({"type": "reasoning", "id": f"rs_{completion.id}", "summary": [], "content": content})
+        items.append(_reasoning_item(completion))
     if completion.content or not completion.calls:
-        message: Json = {"type": "message", "id": f"msg_{completion.id}", "role": "assistant"}
-        message["status"] = "incomplete" if completion.cut_off else "completed"
-        message["content"] = [{"type": "output_text", "text": completion.content, "annotations": []}]
-        items.append(message)
+        items.append(_message_item(completion))
     own_names = {tool["name"]: tool["own_names"] for tool in _functions(body)}
     for call in completion.calls:
         item = {"type": "function_call", "id": f"fc_{call.id}", "call_id": f"call_{call.id}", "status": "completed"}
@@ -163,34 +169,95 @@ def _output_items(completion: Completion, body: Json) -> list[Json]:
     return items
 
 
-def write_events(completion: Completion, body: Json) -> Iterator[Event]:
-    response = write_response(completion, body)
-    begun: Json = response | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
-
-    events = [Event("response.created", {"response": begun}), Event("response.in_progress", {"response": begun})]
-    for index, item in enumerate(response["output"]):
-        events += _item_events(item, index)
-    events.append(Event(f"response.{response['status']}", {"response": response}))
-
-    for number, (name, data) in enumerate(events):
-        assert isinstance(data, dict)
-        yield Event(name, {"type": name, "sequence_number": number, **data})
+def _reasoning_item(completion: Completion) -> Json:
+    content = [{"type": "reasoning_text", "text": completion.reasoning}]
+    return {"type": "reasoning", "id": f"rs_{completion.id}", "summary": [], "content": content}
 
 
-def _item_events(item: Json, index: int) -> Iterator[Event]:
-    """The item is announced empty, filled by one delta, and then given whole."""
-    place: Json = {"item_id": item["id"], "output_index": index}
-    if item["type"] == "function_call":
-        yield Event("response.output_item.added", {"output_index": index, "item": item | {"arguments": ""}})
-        yield Event("response.function_call_arguments.delta", place | {"delta": item["arguments"]})
-        done = {"arguments": item["arguments"], "name": item["name"]}
-        yield Event("response.function_call_arguments.done", place | done)
-    else:
-        [part] = item["content"]
-        place["content_index"] = 0
-        yield Event("response.output_item.added", {"output_index": index, "item": item | {"content": []}})
-        yield Event("response.content_part.added", place | {"part": part | {"text": ""}})
-        yield Event(f"response.{part['type']}.delta", place | {"delta": part["text"], "logprobs": []})
-        yield Event(f"response.{part['type']}.done", place | {"text": part["text"], "logprobs": []})
-        yield Event("response.content_part.done", place | {"part": part})
-    yield Event("response.output_item.done", {"output_index": index, "item": item})
+def _message_item(completion: Completion) -> Json:
+    part: Json = {"type": "output_text", "text": completion.content, "annotations": []}
+    if completion.logprobs is not None:
+        part["logprobs"] = openai_chat.write_logprobs(completion.logprobs)
+    status = "incomplete" if completion.cut_off else "completed"
+    return {"type": "message", "id": f"msg_{completion.id}", "role": "assistant", "status": status, "content": [part]}
+
+
+class ItemWriter:
+    """An `EventWriter`. Each item is announced empty, filled by deltas, and then given whole."""
+
+    def __init__(self, body: Json) -> None:
+        self._body = body
+        self._begun: Json = {}  # the response as it was announced
+        self._events = 0
+        self._items: list[Json] = []  # that have been announced, as they were then
+        self._is_open = False  # whether the last of them has yet to be given whole
+        self._logprobs: list[TokenLogprob] = []  # that wait for some text to go with
+
+    def grow(self, growth: Growth) -> Iterator[Event]:
+        completion = growth.completion
+        if growth.is_first:
+            unfinished: Json = {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+            self._begun = write_response([completion], self._body) | unfinished
+            yield self._event("created", response=self._begun)
+            yield self._event("in_progress", response=self._begun)
+
+        self._logprobs += growth.logprobs
+        if growth.reasoning:
+            if not self._items:
+                yield from self._begin(_reasoning_item(completion))
+            yield self._part_event("reasoning_text.delta", delta=growth.reasoning)
+        if growth.content:
+            if not self._items or self._items[-1]["type"] != "message":
+                yield from self._close(_reasoning_item(completion))
+                yield from self._begin(_message_item(completion))
+            yield self._text_delta(growth.content)
+
+    def end(self, completions: Sequence[Completion]) -> Iterator[Event]:
+        response = write_response(completions, self._body) | {"created_at": self._begun["created_at"]}
+        for item in response["output"][max(len(self._items) - 1, 0) :]:
+            if not self._is_open:
+                yield from self._begin(item)
+            yield from self._close(item)
+        yield self._event(response["status"], response=response)
+
+    def fail(self, error: ApiError) -> Iterator[Event]:
+        failure = {"status": "failed", "error": {"code": error.code or "server_error", "message": str(error)}}
+        yield self._event("failed", response=self._begun | failure)
+
+    def _begin(self, item: Json) -> Iterator[Event]:
+        self._items.append(item)
+        self._is_open = True
+        empty: Json = {"arguments": ""} if item["type"] == "function_call" else {"content": []}
+        empty["status"] = "in_progress"
+        yield self._event("output_item.added", output_index=len(self._items) - 1, item=item | empty)
+        for part in item.get("content", ()):
+            no_logprobs: Json = {"logprobs": []} if "logprobs" in part else {}
+            yield self._part_event("content_part.added", part=part | {"text": ""} | no_logprobs)
+
+    def _close(self, item: Json) -> Iterator[Event]:
+        if not self._is_open:
+            return
+        self._is_open = False
+        index = len(self._items) - 1
+        if item["type"] == "function_call":
+            place = {"item_id": item["id"], "output_index": index}
+            yield self._event("function_call_arguments.delta", **place, delta=item["arguments"])
+            yield self._event("function_call_arguments.done", **place, arguments=item["arguments"], name=item["name"])
+        if item["type"] == "message" and self._logprobs:
+            yield self._text_delta("")
+        for part in item.get("content", ()):
+            yield self._part_event(f"{part['type']}.done", text=part["text"], logprobs=part.get("logprobs", []))
+            yield self._part_event("content_part.done", part=part)
+        yield self._event("output_item.done", output_index=index, item=item)
+
+    def _text_delta(self, text: str) -> Event:
+        logprobs, self._logprobs = self._logprobs, []
+        return self._part_event("output_text.delta", delta=text, logprobs=openai_chat.write_logprobs(logprobs))
+
+    def _part_event(self, kind: str, **data: Any) -> Event:
+        place = {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1, "content_index": 0}
+        return self._event(kind, **place, **data)
+
+    def _event(self, kind: str, **data: Any) -> Event:
+        self._events += 1
+        return Event(f"response.{kind}", {"type": f"response.{kind}", "sequence_number": self._events - 1, **data})

@@ -2,21 +2,26 @@
 
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, Literal, NamedTuple, Protocol
 
 from agentrl.chat.codec import describe_length
+from agentrl.chat.reply_grammar import ANY_OBJECT, Shape
 from agentrl.data.conversations import name_tool_results
 from agentrl.episode import Json, Message
 from agentrl.system.files import strict_json
 from agentrl.tools.schemas import read_schema
+from agentrl.tools.validation import checked_schema
 
 MAX_STOP_STRINGS = 16
 # Far more of either would take seconds to check and render, before the prompt's length could be refused.
 MAX_MESSAGES = 2**15
 MAX_TOOLS = 2**11
+MAX_SCHEMA_CHARS = 2**17  # of all the schemas that one reply is held to
+MAX_REPLIES = 128  # this and the next are OpenAI's limits
+MAX_TOP_LOGPROBS = 20
 
 
 class ApiError(Exception):
@@ -48,8 +53,12 @@ class ChatRequest:
     tool_choice: Literal["auto", "none", "required"] = "auto"
     required_tool: str | None = None  # the one that must be called
     parallel_calls: bool = True
+    strict_tools: frozenset[str] = frozenset()
+    answer_format: Shape | None = None  # if a reply without calls must be JSON
     stop: tuple[str, ...] = ()
     max_tokens: int | None = None
+    replies: int = 1
+    top_logprobs: int | None = None  # None if it wants no log-probs at all
     # Training has its own values for these.
     temperature: float | None = None
     top_p: float | None = None
@@ -70,6 +79,10 @@ class ChatRequest:
             raise ApiError(f"tool_choice names {self.required_tool}, which is not among the tools")
         if self.max_tokens is not None and self.max_tokens < 1:
             raise ApiError("the limit of tokens must be at least 1")
+        if not 1 <= self.replies <= MAX_REPLIES:
+            raise ApiError(f"n must be from 1 to {MAX_REPLIES}")
+        if not 0 <= (self.top_logprobs or 0) <= MAX_TOP_LOGPROBS:
+            raise ApiError(f"top_logprobs must be from 0 to {MAX_TOP_LOGPROBS}")
 
 
 class IssuedCall(NamedTuple):
@@ -80,9 +93,17 @@ class IssuedCall(NamedTuple):
     arguments: Json
 
 
+class TokenLogprob(NamedTuple):
+    """A token of a reply, or one of the likeliest in its place."""
+
+    token: bytes
+    logprob: float
+    top: tuple["TokenLogprob", ...] = ()
+
+
 @dataclass(frozen=True)
 class Completion:
-    """The model's answer to a `ChatRequest`."""
+    """One reply of the model to a `ChatRequest`. While it is unfinished, it has no calls, and its texts only grow."""
 
     id: str  # each API puts its own prefix before it
     content: str
@@ -92,16 +113,31 @@ class Completion:
     stop_string: str | None  # the one that ended it
     prompt_tokens: int
     output_tokens: int
+    index: int = 0  # among the request's replies
+    logprobs: tuple[TokenLogprob, ...] | None = None
+
+
+Listener = Callable[[Completion], None]  # is told of unfinished replies
+
+
+class Growth(NamedTuple):
+    """What a streamed reply has gained since its client was last told of it."""
+
+    completion: Completion
+    reasoning: str
+    content: str
+    logprobs: tuple[TokenLogprob, ...]
+    is_first: bool
 
 
 class ChatModel(Protocol):
     """What stands behind the routes. Both methods may raise ApiError."""
 
-    async def complete(self, request: ChatRequest) -> Completion:
-        """Samples a reply."""
+    async def complete(self, request: ChatRequest, listener: Listener | None = None) -> list[Completion]:
+        """Samples the replies."""
 
     def count_tokens(self, request: ChatRequest) -> int:
-        """The length of the prompt from which it would be sampled."""
+        """The length of the prompt from which they would be sampled."""
 
 
 class Event(NamedTuple):
@@ -109,6 +145,19 @@ class Event(NamedTuple):
 
     name: str | None
     data: Json | str
+
+
+class EventWriter(Protocol):
+    """Writes one streamed response in the form of an API."""
+
+    def grow(self, growth: Growth) -> Iterator[Event]:
+        """The events for more reasoning or text."""
+
+    def end(self, completions: Sequence[Completion]) -> Iterator[Event]:
+        """The events for all else, once the replies are finished and all their text has been given."""
+
+    def fail(self, error: ApiError) -> Iterator[Event]:
+        """The events that end a stream early."""
 
 
 # Reading a request's JSON
@@ -186,6 +235,34 @@ def tool_schema(source: Json, parameters_key: str = "parameters") -> Json:
         return read_schema(function)
     except ValueError as error:
         raise ApiError(f"tools: {error}") from None
+
+
+def strict_names(functions: Sequence[Json]) -> frozenset[str]:
+    return frozenset(function["name"] for function in functions if typed(function, "strict", bool))
+
+
+def answer_format(source: Json | None, strict: bool = False) -> Shape | None:
+    """From an object with a `type` and, for json_schema, a `schema`."""
+    kind = required(source, "type", str) if source else "text"
+    if kind == "text":
+        return None
+    if kind == "json_object":
+        return Shape("", ANY_OBJECT, strict=True)
+    if kind != "json_schema":
+        raise ApiError("the type of a response format is text, json_object or json_schema")
+
+    schema = required(source, "schema", dict)
+    check_schema_size([schema])
+    try:
+        return Shape("", checked_schema(schema), typed(source, "strict", bool, strict))
+    except ValueError as error:
+        raise ApiError(f"the schemas of the response format {error}") from None
+
+
+def check_schema_size(schemas: Sequence[Json]) -> None:
+    if len(strict_json.dumps(schemas)) > MAX_SCHEMA_CHARS:
+        message = f"the schemas that a reply is held to can have at most {MAX_SCHEMA_CHARS:,} characters together"
+        raise ApiError(message, code="invalid_json_schema")
 
 
 def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:

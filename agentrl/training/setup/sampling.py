@@ -98,7 +98,7 @@ async def open_sampling(
             await check_tasks(runner)
 
         policy = _load_policy(config, device, dtype, frozen)
-        with _open_engine(config, policy, runner.settings.max_tokens, folder, device, uses_servers) as engine:
+        with _open_engine(config, policy, runner, folder, device, uses_servers) as engine:
             server_limits = _limit_context(limits, engine.context, "server")
             if server_limits != limits:
                 runner = dataclasses.replace(runner, settings=server_limits)
@@ -163,14 +163,21 @@ def _load_policy(config: Config, device: "torch.device", dtype: "torch.dtype", f
 
 @contextlib.contextmanager
 def _open_engine(
-    config: Config, policy: "Policy", max_tokens: int, folder: Path | None, device: "torch.device", uses_servers: bool
+    config: Config,
+    policy: "Policy",
+    runner: RolloutRunner,
+    folder: Path | None,
+    device: "torch.device",
+    uses_servers: bool,
 ) -> Iterator[Engine]:
     if uses_servers:
         from agentrl.engines.backends import backend_of
         from agentrl.engines.remote.opening import open_remote_engine
 
         assert folder
-        with open_remote_engine(backend_of(config), policy, max_tokens, folder, device) as engine:
+        tokenizer = runner.chat.tokenizer if config.agent.is_set else None  # only an agent can ask for a grammar
+        max_tokens = runner.settings.max_tokens
+        with open_remote_engine(backend_of(config), policy, max_tokens, folder, device, tokenizer) as engine:
             yield engine
     else:
         from agentrl.engines.local.engine import LocalEngine

@@ -7,13 +7,17 @@ import signal
 
 import psutil
 import pytest
+import torch
 
+from agentrl.chat.masks import Grammars
 from agentrl.config.parsing import parse_config
 from agentrl.engines.backends import backend_of
 from agentrl.engines.engine import SamplingParams
 from agentrl.engines.local.engine import LocalEngine
 from agentrl.engines.remote.opening import open_remote_engine
-from tests.helpers.models import make_policy, nudge, plain_logprobs, plain_model
+from agentrl.errors import RunError
+from tests.helpers.grammars import SHORT_JSON, WORDS, masked_distributions
+from tests.helpers.models import make_policy, nudge, plain_logprobs, plain_model, tiny_tokenizer
 from tests.helpers.processes import wait_until
 from tests.helpers.servers import listening_addresses, server_python, servers_of
 
@@ -40,8 +44,8 @@ class Bench:
         self.models.append(plain_model(self.policy))
         await self.engine.update_weights(self.policy, len(self.models) - 1)
 
-    async def generate(self, prompt, tokens=4, temperature=0.7, stop=(END_OF_TURN,), seed=0):
-        return await self.engine.generate(prompt, SamplingParams(temperature, tokens, frozenset(stop), seed))
+    async def generate(self, prompt, tokens=4, temperature=0.7, stop=(END_OF_TURN,), seed=0, **extras):
+        return await self.engine.generate(prompt, SamplingParams(temperature, tokens, frozenset(stop), seed, **extras))
 
     def generate_all(self, prompts, **options):
         async def gather():
@@ -80,8 +84,12 @@ def bench(request, tiny, tmp_path_factory):
             flags = [f"--engine={name}", f"--{name}.weights={weights}", f"--{name}.take_turns=true"]
             config = parse_config([*flags, f"--lora.rank={rank}"])
             folder = tmp_path_factory.mktemp(name)
-            engine = stack.enter_context(open_remote_engine(backend_of(config), policy, MAX_TOKENS, folder))
+            tokenizer = tiny_tokenizer() if weights == "disk" else None  # as in a run with an agent, and in one without
+            engine = stack.enter_context(
+                open_remote_engine(backend_of(config), policy, MAX_TOKENS, folder, tokenizer=tokenizer)
+            )
         bench = Bench(engine, policy, run)
+        bench.takes_grammars = weights != "adapter"
         run(bench.update())
         yield bench
 
@@ -108,6 +116,46 @@ def test_a_greedy_reply_has_log_probs_at_temperature_one_even_beside_a_sampled_o
     assert bench.gap(greedy, 1.0) < 1e-3
     assert bench.gap(sampled, 0.4) < 1e-3
     assert bench.run(bench.generate(SHORT, 8, temperature=0, seed=9)).output_ids == greedy.output_ids
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_log_probs_under_a_grammar_are_among_the_tokens_that_it_allows(bench, temperature):
+    grammars = Grammars(tiny_tokenizer())
+    choices = [grammars.compile(SHORT_JSON), grammars.compile(WORDS), None] * 2
+
+    async def all_at_once():
+        options = [{"seed": seed, "grammar": grammar, "top_logprobs": 3} for seed, grammar in enumerate(choices)]
+        return await asyncio.gather(
+            *(bench.generate(SHORT, 50 if each["grammar"] else 4, temperature, **each) for each in options)
+        )
+
+    if not bench.takes_grammars:
+        with pytest.raises(RunError, match=r"must be started with .* and without --skip-tokenizer-init"):
+            bench.run(bench.generate(SHORT, grammar=choices[0]))
+        return
+
+    for turn, grammar in zip(bench.run(all_at_once()), choices, strict=True):
+        assert turn.grammar == (grammar and grammar.text)
+        assert not grammar or (turn.finish == "stop" and None not in grammar.masks(turn.output_ids))
+        with torch.no_grad():
+            expected = masked_distributions(bench.models[turn.policy_version], turn, temperature or 1.0)
+        for row, token, logprob, top in zip(expected, turn.output_ids, turn.logprobs, turn.top_logprobs, strict=True):
+            assert logprob == pytest.approx(float(row[token]), abs=1e-3)
+            likeliest = [value for value in row.topk(3).values.tolist() if value > -torch.inf]
+            assert [value for _, value in top] == pytest.approx(likeliest, abs=1e-3)
+            assert [float(row[other]) for other, _ in top] == pytest.approx(likeliest, abs=1e-3)
+
+
+def test_a_reply_is_reported_as_it_grows(bench):
+    seen = []
+    turn = bench.run(bench.generate(bench.prompt_of_a_long_reply(80), 80, 0, on_progress=seen.append, top_logprobs=1))
+
+    assert (len(turn.output_ids), len(turn.top_logprobs), turn.finish) == (80, 80, "length")
+    assert bench.gap(turn, 1.0) < 1e-3
+    assert seen and len(seen[0].output_ids) < 80
+    for part in seen:
+        length = len(part.output_ids)
+        assert (part.output_ids, part.logprobs) == (turn.output_ids[:length], turn.logprobs[:length])
 
 
 def test_a_stop_token_ends_the_reply_and_is_kept(bench):

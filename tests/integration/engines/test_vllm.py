@@ -133,7 +133,7 @@ def test_an_aborted_reply_is_never_taken_for_a_whole_one(url):
     request = GenerationRequest("ours", (5, 6), SamplingParams(1.0, 1000, frozenset()), adapter=None)
 
     async def abort_in_mid_reply(api):
-        reply = asyncio.create_task(api.generate(request))
+        reply = asyncio.create_task(api.client.request_async(api.generate_route, api.generation_body(request)))
         await asyncio.to_thread(wait_until, lambda: running_requests(url))
         await api.abort(request.request_id)
         return await reply

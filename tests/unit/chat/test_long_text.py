@@ -46,7 +46,9 @@ def post(chat, body):
         build_prompt(chat, request, thinking=False).room(request, 10, MAX_TOKENS)
 
     model = types.SimpleNamespace(complete=complete)
-    answer = asyncio.run(routes.answer("POST", "/v1/chat/completions", json.dumps(body).encode(), "m", model))
+    answer = asyncio.run(
+        routes.answer("POST", "/v1/chat/completions", json.dumps(body).encode(), "m", model, send=None)
+    )
     return answer.status, json.loads(answer.body)["error"]
 
 

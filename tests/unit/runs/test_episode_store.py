@@ -27,7 +27,7 @@ def test_episodes_come_back_whole_and_share_their_prefixes_on_disk(builtin_tools
     assert "Łódź 🦊" in path.read_text()
 
     first, second, *_ = read_lines(path)
-    assert first["version"] == 4
+    assert first["version"] == 5
     assert first["id"] == "train-1-0-0"
     assert first["advantage"] == 1.0
     assert first["mask"][: second["shared"]] + second["mask"] == time_group[1].mask

@@ -67,6 +67,20 @@ def test_a_stored_run_with_ungraded_episodes_opens_checks_and_resumes(cli, tmp_p
     assert (status, "Resuming after step 2" in err) == (0, True), err
 
 
+@pytest.mark.parametrize(("run", "has_grammars"), [("v4-forced", False), ("v5-agent", True)])
+def test_a_stored_run_with_forced_calls_opens_checks_and_resumes(cli, tmp_path, monkeypatch, run, has_grammars):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    turns = [turn for episode in read_episodes(Path(run, "episodes/train-000001.jsonl")) for turn in episode.all_turns]
+    assert any(turn.grammar and turn.top_logprobs and turn.repeat for turn in turns) == has_grammars
+
+    status, out, _ = cli("replay", run, "--check", "--html=report.html")
+    assert (status, out.startswith("All ")) == (0, True), out
+    status, _, err = cli("train", "--resume", "--out", run, "--steps=2")
+    assert (status, "Resuming after step 1" in err) == (0, True), err
+    assert read_lines(Path(run, "metrics.jsonl"))[-1]["logprob_gap"] < 1e-3
+
+
 def even(episode):
     return float(episode.task.messages[-1]["content"].endswith(("0", "2", "4", "6", "8"))) + episode.ids[-1] / 1000
 

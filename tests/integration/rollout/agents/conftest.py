@@ -17,11 +17,13 @@ def agents_python():
 
 
 @pytest.fixture(autouse=True)
-def nothing_leaves_loopback(monkeypatch):
+def nothing_leaves_loopback(monkeypatch, tmp_path):
     """Each SDK has a public host as its default. Should one miss the episode's URL, it finds only a closed port."""
     for name in ("OPENAI_BASE_URL", "OPENAI_API_BASE", "ANTHROPIC_BASE_URL"):
         monkeypatch.setenv(name, "http://127.0.0.1:0")
     monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
+    monkeypatch.setenv("DSPY_CACHEDIR", str(tmp_path / "dspy"))
     monkeypatch.setenv("LANGSMITH_TRACING", "false")
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
 

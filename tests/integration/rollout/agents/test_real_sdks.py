@@ -61,6 +61,18 @@ def test_smolagents_trains_on_several_branches(cli, agents_python, caller, tmp_p
         assert line["tokens_computed"] < 1.02 * (sum(map(len, rows)) - repeated) < 0.6 * line["tokens_flat"]
 
 
+def test_dspy_trains_on_its_second_request_too_which_asks_for_json(cli, agents_python, tiny, tmp_path):
+    (tmp_path / "rewards.py").write_text("def varied(episode):\n    return sum(episode.ids) % 100 / 100\n")
+    agent = [f"--agent.run={EXAMPLES}/with_dspy.py:run", f"--agent.python={agents_python}"]
+    lines, episodes = train(cli, tmp_path, tiny(), *agent, f"--reward.functions={tmp_path}/rewards.py:varied")
+
+    assert all(line["grad_norm"] > 0 for line in lines)
+    assert all([bool(turn.grammar) for turn in episode.all_turns] == [False, True] for episode in episodes)
+    finished = [episode for episode in episodes if episode.turns[-1].finish == "stop"]
+    assert finished
+    assert all(json.loads(episode.replies[-1].content) == {"answer": int(episode.answer)} for episode in finished)
+
+
 def test_a_program_in_another_language_trains(cli, caller, tmp_path):
     require(shutil.which("node"), "needs node")
     _, episodes = train(cli, tmp_path, caller, f"--agent.command=node {EXAMPLES}/with_node.mjs")
@@ -126,6 +138,13 @@ def test_a_trained_adapter_is_served_back_to_the_agent(cli, agents_python, calle
         ]:
             response = requests.post(url, json=body | changed, headers=changed_headers)
             assert (response.status_code, response.json()["error"]["type"]) == (status, "invalid_request_error")
+
+
+def test_serve_streams_and_constrains_for_each_apis_client(agents_python, tiny, tmp_path):
+    with start_server(tiny(), tmp_path / "serve") as server:
+        script = ROOT / "tests/integration/rollout/agents/served_clients.py"
+        done = subprocess.run([agents_python, script, server.url, KEY], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_chat_runs_the_models_calls(cli, caller, tmp_path, monkeypatch):

@@ -2,11 +2,8 @@
 
 import pytest
 
-from tests.helpers.endpoint import CHAT, TOOLS, Client, user
+from tests.helpers.endpoint import CHAT, MESSAGES, RESPONSES, TOOLS, Client, user
 from tests.helpers.episodes import call
-
-MESSAGES = "/v1/messages"
-RESPONSES = "/v1/responses"
 
 
 def system(text, role="system"):

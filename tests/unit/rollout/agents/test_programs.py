@@ -263,7 +263,7 @@ def test_an_agent_that_retries_what_can_never_work_is_dropped(tmp_path):
     with pytest.raises(RunError, match="the engine broke"):
         play_agent(tmp_path, RETRYING, itertools.repeat(RunError("the engine broke")), timeout=3600)
     with pytest.raises(RunError, match="did not call the model"):
-        play_agent(tmp_path, RETRYING.replace("llm, messages", "llm, messages, n=2"), [], timeout=2)
+        play_agent(tmp_path, RETRYING.replace("llm, messages", "llm, messages, n=0"), [], timeout=2)
 
 
 def test_an_agent_may_take_its_time_to_hand_in_a_result_after_a_refusal(tmp_path, monkeypatch):
