@@ -38,6 +38,7 @@ class WorkspaceEnvironment(Environment):
         memory_mb: int | None = None,
         disk_mb: int | None = None,
         processes: int = 256,
+        network: bool = False,
         harbor_python: str | None = None,  # no Path, which would be resolved out of its virtual environment
         harbor_args: dict[str, Any] | None = None,
     ) -> None:
@@ -50,6 +51,7 @@ class WorkspaceEnvironment(Environment):
             "memory_mb": memory_mb,
             "disk_mb": disk_mb,
             "processes": processes,
+            "network": network,
             "harbor_python": harbor_python,
             "harbor_args": harbor_args,
         }

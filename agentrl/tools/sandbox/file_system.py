@@ -23,10 +23,8 @@ import psutil
 from agentrl.errors import RunError
 from agentrl.system.cleanup import at_cleanup
 from agentrl.tools.sandbox.box import ISOLATION_FLAGS
-from agentrl.tools.sandbox.namespaces import READY, Child, entering, sandbox_owner, start_user_namespace
+from agentrl.tools.sandbox.namespaces import READY, Child, entering, kill_children, sandbox_owner, start_user_namespace
 from agentrl.tools.sandbox.system_calls import seccomp_program
-
-assert sys.platform == "linux"
 
 MB = 2**20
 MAX_OPEN_FILES = 1024
@@ -82,6 +80,7 @@ class ImageStore:
 
     def _has_attributes(self) -> bool:
         """An overlay needs them to replace a folder, and tmpfs has had them only since Linux 6.6."""
+        assert sys.platform == "linux"
         try:
             os.setxattr(f"/proc/{self.keeper.pid}/root{SCRATCH}", "user.test", b"")
         except OSError:
@@ -148,7 +147,9 @@ class Root:
         command = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "sh", "-ec", "\n".join([*script, READY])]
         self._keeper = Child([*entering(self._store.keeper.pid), *command])
         said = await self._keeper.read()
-        if said != b"ready\n":
+        while not said.endswith(b"ready\n") and (chunk := await self._keeper.read()):
+            said += chunk
+        if not said.endswith(b"ready\n"):
             raise RunError(f"the sandbox did not start: {said.decode(errors='replace').strip()}")
         self._store.roots.add(self)
 
@@ -193,8 +194,7 @@ class Root:
         """Kills a sandbox, and returns its status."""
         status = await child.end()
         self._children.discard(child)
-        if self._is_given_up:
-            raise RunError("this machine ran short of memory. Lower --rollout.concurrency, or the workspaces' limits.")
+        self._require_alive()
         return status
 
     async def list_changes(self) -> bytes:
@@ -210,7 +210,10 @@ class Root:
     async def save_as_image(self) -> str:
         """For a root that started from the empty image."""
         image = f"{STORE}/image-{next(self._store.numbers)}"
-        await self._manage(["cp", "-a", CHANGES, image])
+        try:
+            await self._manage(["cp", "-a", CHANGES, image])
+        except RunError as error:
+            raise RunError(f"{error}. All tasks' images together must fit in half of the memory.") from None
         return image
 
     async def close(self) -> None:
@@ -238,21 +241,27 @@ class Root:
             used = _sum_fields(processes, "smaps_rollup", rb"(?:Pss_Anon|Pss_Shmem|SwapPss)")
             used += _sum_fields(processes, "status", b"VmPTE")
         if used > self._memory_mb * MB:
-            self._kill_sandboxes(f"it used over {self._memory_mb:,} MB of memory")
+            for child in list(self._children):
+                child.kill_sandbox(f"it used over {self._memory_mb:,} MB of memory")
         return used + files
 
     def give_up(self) -> None:
+        """Frees its processes and its files at once. Its episode is dropped."""
         self._is_given_up = True
-        self._kill_sandboxes("")
+        self._store.roots.discard(self)
+        if keeper := self._keeper:
+            kill_children(keeper.process.pid)
 
-    def _kill_sandboxes(self, reason: str) -> None:
-        for child in list(self._children):
-            child.kill_sandbox(reason)
-
-    def _child(self, command: Sequence[str], with_pids: bool, **streams: Any) -> Child:
+    def _require_alive(self) -> Child:
+        """Returns the keeper. If that has gone, what became of a command says nothing of the model."""
+        if self._is_given_up:
+            raise RunError("this machine ran short of memory. Lower --rollout.concurrency, or the workspaces' limits.")
         if not self._keeper or self._keeper.process.poll() is not None:
             raise RunError("the workspace has ended")
-        child = Child([*entering(self._keeper.process.pid, with_pids), *command], **streams)
+        return self._keeper
+
+    def _child(self, command: Sequence[str], with_pids: bool, **streams: Any) -> Child:
+        child = Child([*entering(self._require_alive().process.pid, with_pids), *command], **streams)
         self._children.add(child)
         return child
 

@@ -17,8 +17,6 @@ from typing import IO, Any
 from agentrl.errors import RunError
 from agentrl.tools.sandbox.box import NOBODY, READ_BYTES
 
-assert sys.platform == "linux"
-
 TOOL_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
 READY = "echo ready; read -r _ || exit 0"  # how a keeper's script ends
 KILL_AGAIN_SECONDS = 0.05
@@ -35,12 +33,14 @@ def spawn(command: Sequence[str], **streams: Any) -> "subprocess.Popen[bytes]":
 
 def sandbox_owner() -> int:
     """The id, in the user namespace, that sandboxes run under. Root's processes would be exempt from their limit."""
+    assert sys.platform == "linux"
     return NOBODY if os.geteuid() == 0 else 0
 
 
 def start_user_namespace(script: str) -> "subprocess.Popen[bytes]":
     """A keeper in which this user is root, once it has run the script."""
     process = spawn(["unshare", "--user", "--mount", "sh", "-ec", f"echo ready; read -r _\n{script}\n{READY}"])
+    assert sys.platform == "linux"
     assert process.stdin and process.stdout
     try:
         if (said := process.stdout.readline()) == b"ready\n":
@@ -71,6 +71,7 @@ class Child:
     def __init__(self, command: Sequence[str], **streams: Any) -> None:
         self.process = spawn(command, **streams)
         self.stopped = ""  # the limit for which it was killed
+        assert sys.platform == "linux"
         for pipe in filter(None, (self.process.stdin, self.process.stdout)):
             os.set_blocking(pipe.fileno(), False)
         if self.process.stdout:
@@ -90,6 +91,7 @@ class Child:
                 data = data[os.write(self.process.stdin.fileno(), data) :]
 
     async def wait(self) -> int:
+        assert sys.platform == "linux"
         if self.process.poll() is None:
             handle = os.pidfd_open(self.process.pid)
             try:
@@ -101,10 +103,8 @@ class Child:
     def kill_sandbox(self, reason: str = "") -> None:
         """For nsenter, whose child is bubblewrap: kills the sandbox's first process, and so all of them."""
         self.stopped = self.stopped or reason
-        with contextlib.suppress(OSError):  # it has ended
-            for bubblewrap in _children(self.process.pid) if self.process.returncode is None else ():
-                for first in _children(bubblewrap):
-                    os.kill(first, signal.SIGKILL)
+        for bubblewrap in _children(self.process.pid) if self.process.returncode is None else ():
+            kill_children(bubblewrap)
 
     async def end(self) -> int:
         """Returns once no process of its sandbox is left. Each parent has then collected its child."""
@@ -118,8 +118,18 @@ class Child:
                     return await self.wait()
 
 
+def kill_children(parent: int) -> None:
+    assert sys.platform == "linux"
+    for pid in _children(parent):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
 def _children(pid: int) -> list[int]:
-    return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+    try:
+        return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+    except OSError:  # it has ended
+        return []
 
 
 async def _ready(descriptor: int, to_write: bool = False) -> None:

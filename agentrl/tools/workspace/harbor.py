@@ -162,7 +162,7 @@ class HarborRuntime(Runtime):
 
     @property
     def _as_root(self) -> Phase:
-        return self._task.verifier.as_root()
+        return self._task.agent.as_root()
 
     async def _look_around(self) -> None:
         """The pause lets the file system's clock, which is coarse, pass the start."""

@@ -6,7 +6,6 @@ import logging
 import re
 import shlex
 import subprocess
-import sys
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,8 +19,6 @@ from agentrl.tools.workspace.archives import packed, tree
 from agentrl.tools.workspace.dockerfile import Dockerfile, read_dockerfile
 from agentrl.tools.workspace.runtime import MAX_OUTPUT_BYTES, TOO_LONG, Quota, Ran, Runtime, read_listing
 from agentrl.tools.workspace.task import Phase, WorkspaceTask
-
-assert sys.platform == "linux"
 
 log = logging.getLogger(__name__)
 
@@ -177,7 +174,7 @@ class LocalRuntime(Runtime):
                 if not ran.ok:
                     reason = ran.stopped or " ".join(ran.text.split())[-200:] or f"its status was {ran.status}"
                     raise InputError(f"{step.where} failed, on this machine's read-only system: {reason}")
-            if self.workdir != self._dockerfile.workdir:
+            if self.workdir != self._dockerfile.workdir or not self._dockerfile.steps:  # the sandbox is then tried too
                 script = f"mkdir -p {shlex.quote(self.workdir)}"
                 if not (await _run_once(root, script, self._dockerfile.variables, build, START_SECONDS)).ok:
                     raise InputError(f"its workdir {self.workdir} can't be made")
@@ -215,7 +212,8 @@ async def _start(root: Root, script: str, variables: Mapping[str, str], phase: P
     child = root.sandbox(f"printf '\\0'; {script}", variables, phase.network.mode == "public", **streams)
     said = await child.read(len(_STARTED))
     if said != _STARTED:
-        said += await child.read()
+        while chunk := await child.read():
+            said += chunk
         await root.end(child)
         if not child.stopped:
             raise RunError(f"the sandbox did not start: {said.decode(errors='replace').strip()}")

@@ -110,7 +110,7 @@ def task_rows(folder: Path) -> Iterator[Json]:
         yield {"id": name, **read_task(found).row()}
 
 
-def read_task(folder: Path) -> WorkspaceTask:
+def read_task(folder: Path, network_by_default: bool = False) -> WorkspaceTask:
     """Raises InputError, which names the file."""
     folder = folder.expanduser().resolve()
     file = folder / CONFIG_FILE
@@ -126,7 +126,8 @@ def read_task(folder: Path) -> WorkspaceTask:
         for key in ("workdir", "docker_image"):
             _value(environment, key, str)
 
-        network = _network(environment, Network("public") if _value(environment, "allow_internet", bool) else Network())
+        is_public = _value({"allow_internet": network_by_default} | environment, "allow_internet", bool)
+        network = _network(environment, Network("public") if is_public else Network())
         build = Phase(_positive(environment, "build_timeout_sec"), network, _variables(environment), None)
         agent = _phase(config, "agent", build)
         phases = (build, agent, _phase(config, "verifier", build), _phase(config, "solution", agent))

@@ -95,7 +95,7 @@ def _read_rewards(files: dict[str, str]) -> dict[str, float]:
     try:
         rewards = json.loads(files[name]) if name == "reward.json" else {"reward": float(files[name])}
     except ValueError:
-        rewards = None
+        rewards = {}
     values = rewards.values() if isinstance(rewards, dict) else ()
     if not values or not all(isinstance(value, int | float) and math.isfinite(value) for value in values):
         raise ValueError(f"{name} holds no finite reward, but {files[name].strip()[:80]!r}")

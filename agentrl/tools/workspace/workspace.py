@@ -18,6 +18,7 @@ from agentrl.errors import InputError, RunError
 from agentrl.system.processes import require_linux
 from agentrl.tools.workspace.archives import UNPACK, packed, tree
 from agentrl.tools.workspace.harbor import HarborRuntime
+from agentrl.tools.workspace.local import LocalRuntime
 from agentrl.tools.workspace.runtime import Quota, Ran, Runtime
 from agentrl.tools.workspace.task import FOLDER_KEY, read_task, task_rows
 from agentrl.tools.workspace.verifier import NoReward, run_tests
@@ -48,6 +49,7 @@ class WorkspaceSettings:
     memory_mb: int | None = None
     disk_mb: int | None = None
     processes: int = 256
+    network: bool = False  # for a task that does not say
     harbor_python: str | None = None
     harbor_args: Json | None = None
 
@@ -66,7 +68,7 @@ class Workspace:
         if not isinstance(folder, str | Path):
             raise InputError("it is no workspace task. Pass a task folder, or a folder of them, as --data.")
         self._settings = WorkspaceSettings(**settings)
-        self._task = read_task(Path(folder))
+        self._task = read_task(Path(folder), self._settings.network)
         self._runtime = self._new_runtime()
         self._seconds_left = self._task.agent.timeout or float("inf")
         self._one_at_a_time = asyncio.Lock()
@@ -207,11 +209,8 @@ class Workspace:
         `mounts` gives it this machine's files or folders, read-only, by their paths in the workspace. The Unix `socket`
         shows at /run/agentrl/socket. Keep it in a private folder, since it is opened to all users.
         """
-        if sys.platform != "linux" or self._settings.runtime != "local":
+        if not isinstance(self._runtime, LocalRuntime):
             raise InputError("only the runtime local can run an agent in the workspace")
-        from agentrl.tools.workspace.local import LocalRuntime
-
-        assert isinstance(self._runtime, LocalRuntime)
         self._was_used = True
         streams = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
         return await self._runtime.run_program(arguments, variables or {}, mounts or {}, socket, **streams)
@@ -271,9 +270,6 @@ class Workspace:
             python = str(Path(settings.harbor_python).expanduser()) if settings.harbor_python else sys.executable
             return HarborRuntime(task, settings.runtime, python, overrides)
         require_linux("env_args.runtime: local", "Use WSL 2 on Windows, or a Linux container on macOS.")
-        assert sys.platform == "linux"
-        from agentrl.tools.workspace.local import LocalRuntime
-
         return LocalRuntime(task, limits)
 
 

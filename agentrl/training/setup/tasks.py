@@ -49,6 +49,8 @@ def find_tasks(env: str, name: str, setting: str) -> str | Path:
         raise InputError(f"{env} comes with no tasks. Pass --data FILE, or give it a method load_tasks.")
     if name.startswith(HUB) or is_given(name):
         return name
+    if Path(name).expanduser().is_dir() and not (builtin_task_folder(env) / f"{name}.jsonl").is_file():
+        raise InputError(f"{setting}: there is no file {name}. As a folder, it must hold tasks with a task.toml.")
     return locate(name, builtin_task_folder(env), ".jsonl", setting)
 
 

@@ -143,6 +143,17 @@ def test_a_dry_run_tries_every_task(cli, terse, tmp_path, folders):
         assert "task gpu can't start: the runtime local can't run this task: it needs a GPU" in err
 
 
+def test_the_manuals_task_and_example(tmp_path):
+    page = (ROOT / "docs/how-to/workspaces.md").read_text()
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL))
+    write_task(
+        tmp_path, {"task.toml": "", "environment/Dockerfile": blocks["dockerfile"], "tests/test.sh": blocks["bash"]}
+    )
+    exec(blocks["python"], names := {})
+    assert asyncio.run(names["try_by_hand"](tmp_path)) == {"reward": 1}
+    assert asyncio.run(Workspace(tmp_path).find_fault()) is None
+
+
 def test_a_small_soak_finishes_and_leaks_nothing():
     command = [sys.executable, ROOT / "benchmarks/workspaces.py", "--episodes=20", "--at-once=64", "--files=10"]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -32,6 +32,15 @@ def test_limits_networks_and_variables_are_read_for_each_phase(tmp_path, monkeyp
     assert (task.agent.variables, task.verifier.variables) == ({"A": "1"}, {"A": "1", "B": "none"})
 
 
+@pytest.mark.parametrize(
+    ("line", "mode"),
+    [("", "public"), ("allow_internet = false", "no-network"), ('network_mode = "no-network"', "no-network")],
+)
+def test_a_network_by_default_is_only_for_a_task_that_does_not_say(tmp_path, line, mode):
+    task = read_task(write_task(tmp_path, {"task.toml": f"[environment]\n{line}"}), network_by_default=True)
+    assert task.agent.network.mode == task.verifier.network.mode == mode
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_task_saved_on_windows_gives_the_same_row(tmp_path, encoding):
     files = FILES | {"instruction.md": "<!-- a canary -->\n\nMend it.\n# No canary\n"}

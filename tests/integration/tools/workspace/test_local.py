@@ -16,7 +16,7 @@ import pytest
 import webencodings
 
 import agentrl
-from agentrl import Call, InputError, Workspace, run_calls
+from agentrl import Call, InputError, RunError, Workspace, run_calls
 from agentrl.tools.sandbox.file_system import ImageStore
 from tests.helpers.files import ROOT, readable_file
 from tests.helpers.processes import alive, wait_until
@@ -171,6 +171,26 @@ def test_a_command_that_hangs_is_stopped_with_all_that_runs(tmp_path):
             assert workspace.is_out_of_time
 
     asyncio.run(episode())
+
+
+def test_a_machine_that_runs_short_of_memory_drops_the_largest_episode(tmp_path, monkeypatch):
+    monkeypatch.setattr("agentrl.tools.sandbox.file_system.LEAST_FREE_SHARE", 2)
+    monkeypatch.setattr("agentrl.tools.sandbox.file_system.LARGE_ROOT_BYTES", 30 * 2**20)
+
+    async def episodes():
+        async with Workspace(write_task(tmp_path)) as large, Workspace(tmp_path) as small:
+            await small.bash("echo mended > note.txt")
+            with pytest.raises(RunError, match="ran short of memory"):
+                await large.bash("head -c 40M /dev/zero > a; sleep 999")
+            return await small.verify()
+
+    assert asyncio.run(episodes()) == {"reward": 1}
+
+
+def test_without_bubblewrap_the_message_says_what_is_needed(tmp_path, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda name: "/missing/bwrap")
+    with pytest.raises(RunError, match=r"(?s)did not start: .*/missing/bwrap.*apt install bubblewrap"):
+        play(write_task(tmp_path, {"environment/Dockerfile": "FROM a"}))
 
 
 KILLED = """
