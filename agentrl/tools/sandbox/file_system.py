@@ -11,7 +11,6 @@ import os
 import re
 import shlex
 import shutil
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -80,7 +79,6 @@ class ImageStore:
 
     def _has_attributes(self) -> bool:
         """An overlay needs them to replace a folder, and tmpfs has had them only since Linux 6.6."""
-        assert sys.platform == "linux"
         try:
             os.setxattr(f"/proc/{self.keeper.pid}/root{SCRATCH}", "user.test", b"")
         except OSError:

@@ -9,7 +9,6 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -33,14 +32,12 @@ def spawn(command: Sequence[str], **streams: Any) -> "subprocess.Popen[bytes]":
 
 def sandbox_owner() -> int:
     """The id, in the user namespace, that sandboxes run under. Root's processes would be exempt from their limit."""
-    assert sys.platform == "linux"
     return NOBODY if os.geteuid() == 0 else 0
 
 
 def start_user_namespace(script: str) -> "subprocess.Popen[bytes]":
     """A keeper in which this user is root, once it has run the script."""
     process = spawn(["unshare", "--user", "--mount", "sh", "-ec", f"echo ready; read -r _\n{script}\n{READY}"])
-    assert sys.platform == "linux"
     assert process.stdin and process.stdout
     try:
         if (said := process.stdout.readline()) == b"ready\n":
@@ -71,7 +68,6 @@ class Child:
     def __init__(self, command: Sequence[str], **streams: Any) -> None:
         self.process = spawn(command, **streams)
         self.stopped = ""  # the limit for which it was killed
-        assert sys.platform == "linux"
         for pipe in filter(None, (self.process.stdin, self.process.stdout)):
             os.set_blocking(pipe.fileno(), False)
         if self.process.stdout:
@@ -91,7 +87,6 @@ class Child:
                 data = data[os.write(self.process.stdin.fileno(), data) :]
 
     async def wait(self) -> int:
-        assert sys.platform == "linux"
         if self.process.poll() is None:
             handle = os.pidfd_open(self.process.pid)
             try:
@@ -119,7 +114,6 @@ class Child:
 
 
 def kill_children(parent: int) -> None:
-    assert sys.platform == "linux"
     for pid in _children(parent):
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
