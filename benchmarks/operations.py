@@ -13,7 +13,7 @@ from workload import GROUP, SETTINGS, random_prompts
 
 from agentrl.engines.engine import SamplingParams
 from agentrl.engines.local import cache, engine
-from agentrl.model.cpu import fusion
+from agentrl.model import fusion
 from agentrl.model.policy import Policy
 from agentrl.model.tree.batched import BatchedBlocks
 

@@ -39,12 +39,12 @@ TEMPERATURE = SETTINGS.rollout.temperature
 SCHEDULE_STEPS = 9  # the length of the learning rate's schedule, which does not affect the time
 
 
-def warm_start(workload: str, out: str) -> None:
+def warm_start(workload: str, model: str, out: str) -> None:
     """Runs the warm start, and merges it into a plain model in OUT/model, which all contenders load.
 
     It is stored in bf16, as models are published.
     """
-    _train(*WORKLOAD_FLAGS[workload], "--steps=0", f"--out={out}/warm")
+    _train(*WORKLOAD_FLAGS[workload], f"--model={model}", "--steps=0", f"--out={out}/warm")
     adapter = f"{out}/warm/model"
     merged = Path(out, "model")
     Policy(adapter, SETTINGS.lora, SETTINGS.compute).save_merged(merged, torch.bfloat16)

@@ -38,6 +38,7 @@ class Contest(NamedTuple):
     trial_group: int
 
 
+MODEL = "ibm-granite/granite-4.0-350m"
 GROUP = 8
 TOOLS = Contest("tools", 6, 2, (TrlSetting(1, False), TrlSetting(4, True), TrlSetting(8, False)), 1, GROUP)
 AGENT = Contest("agent", 2, 1, (TrlSetting(1, False), TrlSetting(2, True)), 1, 4)
@@ -132,7 +133,9 @@ def measure_agentrl_and_trl(contest: Contest, model: str, precision: str) -> tup
 
 def warm_start(contest: Contest, scratch: str) -> str:
     """Returns the folder of a model that can play the workload."""
-    measure(f"warm start: {contest.workload}", "ours.warm_start", contest.workload, f"{scratch}/{contest.workload}")
+    measure(
+        f"warm start: {contest.workload}", "ours.warm_start", contest.workload, MODEL, f"{scratch}/{contest.workload}"
+    )
     return f"{scratch}/{contest.workload}/model"
 
 
@@ -149,23 +152,22 @@ def differences(ours: Figures, trl: Figures) -> list[str]:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        model = warm_start(TOOLS, scratch)
-        precision = fastest_trl_precision(TOOLS, model)
-        ours, trl = measure_agentrl_and_trl(TOOLS, model, precision)
+        precision = fastest_trl_precision(TOOLS, MODEL)
+        ours, trl = measure_agentrl_and_trl(TOOLS, MODEL, precision)
         agent, trl_agent = measure_agentrl_and_trl(AGENT, warm_start(AGENT, scratch), precision)
-        operations = measure("operations of a sampling pass", "operations.main", model)
+        operations = measure("operations of a sampling pass", "operations.main", MODEL)
 
         lengths = (UNSHARED_PROMPT_TOKENS, UNSHARED_REPLY_TOKENS)
-        ours_unshared = measure("nothing shared: agentrl", "ours.token_tasks", model, UNSHARED_PROMPTS, 1, *lengths)
+        ours_unshared = measure("nothing shared: agentrl", "ours.token_tasks", MODEL, UNSHARED_PROMPTS, 1, *lengths)
         plain_unshared = measure(
-            "nothing shared: padded", "plain.token_tasks", model, UNSHARED_PROMPTS, *lengths, precision
+            "nothing shared: padded", "plain.token_tasks", MODEL, UNSHARED_PROMPTS, *lengths, precision
         )
 
-        large_batch = measure("10 times the batch", "ours.tool_tasks", TOOLS.workload, model, 10 * TOOLS.tasks, 1)
+        large_batch = measure("10 times the batch", "ours.tool_tasks", TOOLS.workload, MODEL, 10 * TOOLS.tasks, 1)
         # One prompt with 4 replies. The last two numbers are the tokens of the prompt and of a reply.
-        short_episodes = measure("episodes of 320 tokens", "ours.token_tasks", model, 1, 4, 260, 60)
-        long_episodes = measure("episodes of 3,200 tokens", "ours.token_tasks", model, 1, 4, 2600, 600)
-        loop = measure("rollout loop", "run.rollout_loop", model)
+        short_episodes = measure("episodes of 320 tokens", "ours.token_tasks", MODEL, 1, 4, 260, 60)
+        long_episodes = measure("episodes of 3,200 tokens", "ours.token_tasks", MODEL, 1, 4, 2600, 600)
+        loop = measure("rollout loop", "run.rollout_loop", MODEL)
 
     def matmul_share(figures: Figures) -> float:
         """The share of the machine's matrix throughput that went into needed operations."""

@@ -1,5 +1,6 @@
 """TRL's GRPOTrainer on a workload, with agentrl's template, tools and reward terms."""
 
+import contextlib
 import copy
 import json
 import math
@@ -9,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import help_desk
 import jsonschema
@@ -16,6 +18,7 @@ import peft
 import transformers
 import trl
 import trl.chat_template_utils
+import trl.trainer.grpo_trainer
 from workload import SETTINGS, first_tasks, print_result, settings_of
 
 import datasets
@@ -139,8 +142,18 @@ def tool_tasks(
             tools=[_make_tool(schema["function"], workload.handlers) for schema in workload.schemas],
             timer=timer,
         )
-        trainer.train()
+        with mock.patch.object(trl.trainer.grpo_trainer, "parse_response", _parse_response):
+            trainer.train()
     print_result(timer.steps)
+
+
+def _parse_response(*arguments: Any, **options: Any) -> Message:
+    """Granite often writes a call's arguments as a JSON string. agentrl accepts that, so TRL must too."""
+    message = trl.chat_template_utils.parse_response(*arguments, **options)
+    for call in message.get("tool_calls") or ():
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return message
 
 
 def _load_tokenizer(model: str, schemas: Sequence[Json]) -> Any:

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from agentrl.errors import brief
-from agentrl.model.cpu import bf16, fusion
+from agentrl.model import fusion
+from agentrl.model.cpu import bf16
 from agentrl.model.device import upload
 from agentrl.model.tree import attention
 from agentrl.model.tree.flex import FlexLayout

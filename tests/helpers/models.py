@@ -11,7 +11,8 @@ import torch
 import transformers
 
 from agentrl.config.settings import ComputeSettings, LoraSettings
-from agentrl.model.cpu import fusion, onednn
+from agentrl.model import fusion
+from agentrl.model.cpu import onednn
 from agentrl.model.lora import FusedLoraLinear
 from agentrl.model.policy import Policy
 from tests.helpers.files import ROOT, shared

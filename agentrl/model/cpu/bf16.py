@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from agentrl.model.cpu import onednn
-from agentrl.model.cpu.fusion import FusedNorm
 
 # Logits reach 30, where bf16 has steps of 0.125. So those of the likeliest tokens are computed again, in fp32.
 EXACT_LOGITS = 16
@@ -52,7 +51,7 @@ def storing_in_bf16(model: Any) -> Iterator[None]:
             layer.__class__ = onednn.Bf16Linear
             undo.callback(setattr, layer, "__class__", onednn.TunedLinear)
         for norm in model.modules():
-            if isinstance(norm, FusedNorm):
+            if hasattr(norm, "kept_dtype"):
                 norm.kept_dtype = torch.bfloat16
                 undo.callback(delattr, norm, "kept_dtype")
         hook = model.get_input_embeddings().register_forward_hook(_output_in_fp32)  # it may share the head's weight

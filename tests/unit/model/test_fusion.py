@@ -9,8 +9,9 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from agentrl.config.settings import ComputeSettings, LoraSettings
 from agentrl.engines.local.merged import sampling_model
-from agentrl.model.cpu import fusion, onednn, packing
-from agentrl.model.cpu.fusion import FusedNorm, FusedSwiGLU
+from agentrl.model import fusion
+from agentrl.model.cpu import onednn, packing
+from agentrl.model.fusion import FusedNorm, FusedSwiGLU
 from agentrl.model.lora import Layers
 from agentrl.model.policy import Policy
 from agentrl.model.recompute import decoder_layers

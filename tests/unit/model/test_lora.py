@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from agentrl.model.cpu import onednn
 from agentrl.model.cpu.fused_lora import fused_lora
-from agentrl.model.cpu.fusion import FusedSwiGLU
+from agentrl.model.fusion import FusedSwiGLU
 from tests.helpers.models import gradients, make_policy, plain_model
 
 

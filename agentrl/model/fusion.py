@@ -130,7 +130,7 @@ def _as_swiglu(module: Any) -> Candidates:
             yield FusedSwiGLU, {"fused_layers": names}
 
 
-def _try_as(mixin: type[Fused], attributes: dict[str, Any], module: Any) -> bool:
+def _try_as(mixin: type, attributes: dict[str, Any], module: Any) -> bool:
     """Gives the module that form, if both compute the same."""
     generator = torch.Generator().manual_seed(0)
     if mixin is FusedNorm:
@@ -141,7 +141,7 @@ def _try_as(mixin: type[Fused], attributes: dict[str, Any], module: Any) -> bool
         weights = {}
     x = torch.randn(1, len(PROBE_SCALES), width, generator=generator) * torch.tensor(PROBE_SCALES)[:, None]
 
-    own_class = type(module)
+    own_class: type = type(module)
     vars(module).update(attributes)
     with contextlib.suppress(Exception):  # another kind of module can refuse this input in any way
         expected = torch.func.functional_call(module, weights, x)
