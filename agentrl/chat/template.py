@@ -1,5 +1,6 @@
 """Turns conversations into token ids with a model's chat template, and sampled ids into replies."""
 
+import functools
 import hashlib
 import logging
 from collections.abc import Iterable, Sequence
@@ -7,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from agentrl.chat import probing
+from agentrl.chat import abridging, probing
 from agentrl.chat.codec import Codec
 from agentrl.chat.dialect import Dialect, UnfitTemplate
 from agentrl.chat.masks import Grammars
@@ -111,9 +112,28 @@ class Chat:
     ) -> tuple[int, ...]:
         """The ids between the turn's stop token and the next reply.
 
-        `history` ends with the turn's message, and `new` is what the environment answered. The whole conversation is
+        `history` ends with the turn's message, and `new` is what the environment answered. The conversation is
         rendered with a mark in the place of the turn's reply, and the text after the mark is encoded.
         """
+        if len(history) > abridging.LONG_MESSAGES and self._may_abridge:
+            history = abridging.abridged(history)
+        return self._ids_after(turn, history, new, tools, thinking)
+
+    @functools.cached_property
+    def _may_abridge(self) -> bool:
+        turn = Turn((), (self._answer_end_id,), (0.0,), "stop", policy_version=0)
+        try:
+            return all(
+                self._ids_after(turn, abridging.abridged(history), new, (), False)
+                == self._ids_after(turn, history, new, (), False)
+                for history, new in abridging.probes()
+            )
+        except InputError:
+            return False
+
+    def _ids_after(
+        self, turn: Turn, history: Sequence[Message], new: Sequence[Message], tools: Sequence[Json], thinking: bool
+    ) -> tuple[int, ...]:
         if not self._tools_affect_later_turns:
             tools = ()  # rendering them is most of the work
         mark = _unused_mark(repr((history, new, tools)))
