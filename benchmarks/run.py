@@ -40,8 +40,8 @@ class Contest(NamedTuple):
 
 MODEL = "ibm-granite/granite-4.0-350m"
 GROUP = 8
-TOOLS = Contest("tools", 6, 2, (TrlSetting(1, False), TrlSetting(4, True), TrlSetting(8, False)), 1, GROUP)
-AGENT = Contest("agent", 2, 1, (TrlSetting(1, False), TrlSetting(2, True)), 1, 4)
+TOOLS = Contest("tools", 6, 1, (TrlSetting(1, False), TrlSetting(4, True)), 1, 4)
+AGENT = Contest("agent", 2, 1, (TrlSetting(1, False), TrlSetting(2, True)), 1, 2)
 MIN_AGENT_TURNS = 4
 MIN_AGENT_PROMPT_TOKENS = 1500
 
