@@ -364,13 +364,13 @@ class ComputeSettings:
     """The device to run on: cpu, cuda, cuda:N or mps. auto takes CUDA if there is a GPU, and the CPU otherwise."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Floating-point precision. auto is half precision on CUDA, and fp32 elsewhere. On a CPU with bf16 instructions, it
-    multiplies frozen weights in bf16 while it trains. fp16 uses loss scaling."""
+    multiplies frozen weights in bf16. fp16 uses loss scaling."""
     micro_batch_tokens: int = bounded(1024, least=1)
     """Token budget of one forward pass in training, where a shared prefix counts once. Lower it to save memory.
     Gradients are accumulated, so the result stays the same."""
     activation_checkpointing: bool = False
     """Save memory by recomputing each layer in the backward pass (gradient checkpointing). A pass that exceeds
-    compute.micro_batch_tokens always does so."""
+    compute.micro_batch_tokens always does so, in as many layers as it must."""
     offload: list[Literal["parameters", "optimizer", "reference", "reward_model"]] = field(
         default_factory=list, metadata=REPEATABLE
     )
