@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import itertools
 import random
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -15,7 +15,7 @@ from torch import Tensor
 from agentrl.api.backbone import SEED_BITS, Backbone
 from agentrl.api.saved import AdapterShape
 from agentrl.config.settings import LoraSettings
-from agentrl.engines.engine import SamplingParams
+from agentrl.engines.engine import Engine, SamplingParams
 from agentrl.episode import Turn
 from agentrl.errors import InputError
 from agentrl.model.lora import Layers
@@ -128,18 +128,25 @@ class FixedWeights:
 
     def generate(self, groups: Sequence[Sequence[ReplyRequest]]) -> list[list[Turn]]:
         """A reply for each request. All are sent at once, so that the engine can batch them."""
-        engine = self._backbone.engine
 
-        async def generate_all() -> list[list[Turn]]:
-            await engine.update_weights(self._policy, self._version)
-            pending_groups = []
-            for group in groups:
-                replies = [engine.generate(prompt_ids, sampling) for prompt_ids, sampling in group]
-                pending_groups.append(asyncio.gather(*replies))
-            return await asyncio.gather(*pending_groups)
+        async def generate_all(engine: Engine) -> list[list[Turn]]:
+            return await asyncio.gather(*(generate_group(engine, group) for group in groups))
+
+        return self.with_engine(generate_all)
+
+    def with_engine(self, work: Callable[[Engine], Awaitable[T]]) -> T:
+        """Runs the work to its end, with an engine that samples from these weights."""
+
+        async def run() -> T:
+            await self._backbone.engine.update_weights(self._policy, self._version)
+            return await work(self._backbone.engine)
 
         with self._policy.swap_weights(self._weights):
-            return _run_to_completion(generate_all())
+            return _run_to_completion(run())
+
+
+def generate_group(engine: Engine, group: Sequence[ReplyRequest]) -> asyncio.Future[list[Turn]]:
+    return asyncio.gather(*(engine.generate(prompt_ids, sampling) for prompt_ids, sampling in group))
 
 
 class Sampler:

@@ -6,14 +6,17 @@ import functools
 import secrets
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from http import HTTPStatus
+from typing import NamedTuple
 
 from aiohttp import web
 
 from agentrl.api.backbone import Backbone
-from agentrl.api.sampler import FixedWeights, ReplyRequest, reply_requests
-from agentrl.api.tinker_server.worker import ModelWorker, WorkItem
+from agentrl.api.sampler import FixedWeights, ReplyRequest, generate_group, reply_requests
+from agentrl.api.tinker_server.worker import ModelWorker, WorkItem, failure
 from agentrl.chat.template import Chat
+from agentrl.engines.engine import Engine
 from agentrl.episode import Json, Turn
 from agentrl.errors import InputError, RunError
 from agentrl.rollout.chat_api import routes
@@ -23,10 +26,25 @@ from agentrl.rollout.chat_api.requests import ApiError, ChatRequest, Completion,
 from agentrl.rollout.sources import Extras
 
 DEFAULT_MAX_TOKENS = 1024
+BATCH_KEY = "chat"
+JOIN_SECONDS = 0.005  # how often a running batch looks for new requests
+
+
+class _Job(NamedTuple):
+    """The replies to one request."""
+
+    requests: Sequence[ReplyRequest]
+    result: Future[Json]
+
+    async def run(self, engine: Engine) -> None:
+        try:
+            self.result.set_result({"turns": await generate_group(engine, self.requests)})
+        except Exception as error:
+            self.result.set_result(failure(error))
 
 
 class ChatRoutes:
-    """Answers with the served model itself. Requests that arrive together are sampled as one batch."""
+    """Answers with the served model itself. Requests join and leave one batch, so none waits for another's end."""
 
     def __init__(self, backbone: Backbone, name: str, template: str | None, worker: ModelWorker) -> None:
         self._backbone = backbone
@@ -85,9 +103,10 @@ class ChatRoutes:
             extras = Extras(grammar, request.top_logprobs or 0, on_progress)
             requests.append(ReplyRequest(ids, dataclasses.replace(sampling, ends=ends, **extras._asdict())))
 
-        queued = self._worker.submit(WorkItem(self._sample, requests, batch_key="chat", num_samples=len(requests)))
+        job = _Job(requests, Future())
+        self._worker.submit(WorkItem(self._sample, job, 0, BATCH_KEY, len(requests), job.result))
         try:
-            result = await asyncio.wrap_future(queued)
+            result = await asyncio.wrap_future(job.result)
             if "error" in result:
                 raise RunError(result["error"])
             return [
@@ -103,5 +122,14 @@ class ChatRoutes:
             raise ApiError(str(self._chat))
         return self._chat
 
-    def _sample(self, batch: Sequence[Sequence[ReplyRequest]]) -> list[Json]:
-        return [{"turns": turns} for turns in self._weights.generate(batch)]
+    def _sample(self, jobs: Sequence[_Job]) -> list[Json]:
+        self._weights.with_engine(functools.partial(self._sample_while_any_runs, jobs))
+        return [job.result.result() for job in jobs]
+
+    async def _sample_while_any_runs(self, jobs: Sequence[_Job], engine: Engine) -> None:
+        running = {asyncio.create_task(job.run(engine)): len(job.requests) for job in jobs}
+        while running:
+            await asyncio.wait(running, timeout=JOIN_SECONDS)
+            running = {task: samples for task, samples in running.items() if not task.done()}
+            while item := self._worker.take_next(BATCH_KEY, sum(running.values())):
+                running[asyncio.create_task(item.payload.run(engine))] = item.num_samples

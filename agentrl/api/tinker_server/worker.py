@@ -61,6 +61,17 @@ class ModelWorker:
             self._changed.notify()
         return item.result
 
+    def take_next(self, batch_key: str, samples_under_way: int) -> WorkItem | None:
+        """For a batch that takes in more work as it runs: the oldest item, if it can join. The batch sets its result.
+
+        No item is passed over, so that a steady flow of such work does not keep all else waiting.
+        """
+        with self._changed:
+            if self._closed or not self._queue or self._queue[0].batch_key != batch_key:
+                return None
+            has_room = samples_under_way + self._queue[0].num_samples <= self._max_batch_samples
+            return self._queue.pop(0) if has_room else None
+
     def close(self) -> None:
         """Finish the work that is under way, and drop the rest."""
         with self._changed:
@@ -104,14 +115,20 @@ class ModelWorker:
         return batch
 
 
+def failure(error: Exception) -> Json:
+    """The result of work that has raised."""
+    if isinstance(error, InputError):
+        return {"error": str(error), "category": "user"}
+    log.warning("A request failed: %s", brief(error))
+    return {"error": brief(error), "category": "server"}
+
+
 def _run_batch(batch: Sequence[WorkItem]) -> None:
     try:
         results = batch[0].run_batch([item.payload for item in batch])
-    except InputError as error:
-        results = [{"error": str(error), "category": "user"}] * len(batch)
     except Exception as error:
-        log.warning("A request failed: %s", brief(error))
-        results = [{"error": brief(error), "category": "server"}] * len(batch)
+        results = [failure(error)] * len(batch)
 
     for item, result in zip(batch, results, strict=True):
-        item.result.set_result(result)
+        if not item.result.done():  # work may hand over a result before its batch ends
+            item.result.set_result(result)
