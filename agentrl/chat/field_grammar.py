@@ -5,7 +5,7 @@ llguidance compiles only JSON itself. What it can't be given is written out here
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from agentrl.chat.argument_types import allowed_types, resolve_reference
@@ -21,6 +21,8 @@ _TYPES = ("string", "number", "boolean", "null", "array", "object")
 _DEFINITIONS = ("$defs", "definitions")
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 _MAX_DEPTH = 16  # of references and unions within each other
+_MAX_CASES = 2**14
+_MAX_FIELDS = 256  # each refers to the next, and llguidance follows them on its stack
 
 # The keywords that say what is valid. All others only describe.
 _WRITTEN_OUT = {
@@ -57,6 +59,7 @@ class FieldWriter:
         self._punctuation = punctuation
         self._value = {"tags": self._bare_value, "python": self._json_value, "gemma": self._gemma_value}[style]
         self._gemma_rules: dict[str, str] = {}  # by schema
+        self._field_count = 0
 
     def arguments(self, end: str, empty_end: str) -> str:
         """The fields and then `end`, or just `empty_end`."""
@@ -78,6 +81,10 @@ class FieldWriter:
             return lark.rule(
                 f"{lark.literal(marks.opener)} {field} ({lark.literal(marks.comma)} {field})* {end}", empty_end
             )
+
+        self._field_count += len(properties)
+        if self._field_count > _MAX_FIELDS:
+            raise GrammarError(f"in this model's calls, a tool can have at most {_MAX_FIELDS} parameters")
 
         # From the last key to the first: what may follow from there, before any field is written and after.
         as_first, as_later = empty_end, end
@@ -120,15 +127,23 @@ class FieldWriter:
         key = json.dumps(schema)
         if key not in self._gemma_rules:
             name = self._gemma_rules[key] = self._lark.declare()
-            self._lark.define(name, *map(self._gemma_case, self._cases(schema)))
+            self._lark.define(name, *self._gemma_alternatives(self._cases(schema)))
         return self._gemma_rules[key]
+
+    def _gemma_alternatives(self, cases: list[Json]) -> Iterator[str]:
+        """All strings share one terminal, and so do all other constants, since a long enum would be slow."""
+        lark = self._lark
+        if strings := " | ".join(_bare_text(case) for case in cases if case["type"] == "string"):
+            text = lark.terminal(f"({strings}) & ~{holding([GEMMA_QUOTE])}", then=GEMMA_QUOTE)
+            yield f"{lark.literal(GEMMA_QUOTE)} {text}"
+        others = [case for case in cases if case["type"] != "string"]
+        if constants := " | ".join(_bare_text(case) for case in others if "const" in case):
+            yield lark.terminal(constants)
+        yield from (self._gemma_case(case) for case in others if "const" not in case)
 
     def _gemma_case(self, case: Json) -> str:
         lark = self._lark
-        if case["type"] == "string":
-            text = lark.terminal(f"({_bare_text(case)}) & ~{holding([GEMMA_QUOTE])}", then=GEMMA_QUOTE)
-            return f"{lark.literal(GEMMA_QUOTE)} {text}"
-        if "const" in case or case["type"] not in ("array", "object"):
+        if case["type"] not in ("array", "object"):
             return lark.json(case)
         if case["type"] == "object":
             return self._fields(case, _GEMMA_OBJECT, self._gemma_value, quoted("}"), quoted("{}"))
@@ -151,6 +166,8 @@ class FieldWriter:
         if "$ref" in schema or "anyOf" in schema:
             members = [resolve_reference(schema.pop("$ref"), self._root)] if "$ref" in schema else schema.pop("anyOf")
             cases = [case for member in members for case in self._cases(member, depth + 1)]
+            if len(cases) > _MAX_CASES:
+                raise GrammarError(f"a union has more than {_MAX_CASES:,} alternatives")
             if schema:
                 raise GrammarError(f"in this model's calls, {min(schema)} can't stand beside $ref or anyOf")
             return cases
@@ -161,7 +178,10 @@ class FieldWriter:
             return [schema | {"type": name} for name in types]
         values = schema["enum"] if "enum" in schema else [schema["const"]]
         typed = [{"const": value, "type": min(allowed_types({"const": value}, {}))} for value in values]
-        return [case for case in typed if case["type"] in allowed_types({"type": types}, {})]
+        cases = [case for case in typed if case["type"] in allowed_types({"type": types}, {})]
+        if not cases:
+            raise GrammarError("an enum of it allows no value")
+        return cases
 
 
 def _as_object(schema: Any) -> Json:

@@ -8,8 +8,10 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 
+from agentrl.chat.masks import GrammarError
 from agentrl.episode import Json
 
+MAX_CHARS = 2**20
 ANY_TEXT = "/(?s:.*)/"
 # With free white space, a small model often writes nothing else until its tokens run out.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -40,6 +42,7 @@ class LarkWriter:
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._bodies: dict[str, str] = {}  # by name
         self._names: dict[tuple[str, str], str] = {}  # by prefix and body
+        self._chars = 0
 
     def text(self, start: str) -> str:
         """The whole grammar."""
@@ -56,6 +59,9 @@ class LarkWriter:
 
     def define(self, name: str, *alternatives: str) -> None:
         self._bodies[name] = " | ".join(alternatives)
+        self._chars += len(self._bodies[name])
+        if self._chars > MAX_CHARS:
+            raise GrammarError(f"its grammar would have more than {MAX_CHARS:,} characters")
 
     def literal(self, text: str) -> str:
         """Text of the template, in which control tokens count as such."""
@@ -75,6 +81,7 @@ class LarkWriter:
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}")
 
     def _named(self, prefix: str, body: str) -> str:
-        name = self._names.setdefault((prefix, body), f"{prefix}{len(self._bodies)}")
-        self._bodies[name] = body
-        return name
+        if (prefix, body) not in self._names:
+            self._names[prefix, body] = f"{prefix}{len(self._bodies)}"
+            self.define(self._names[prefix, body], body)
+        return self._names[prefix, body]

@@ -126,6 +126,10 @@ class Grammars:
         start = LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(text), log_level=0)
         start.compute_bitmask()  # some limits are met only here
         if start.is_error():
-            reason = start.get_error().partition("\n")[0].split("): ", 1)[-1]  # without its place in the grammar
+            first, *others = start.get_error().splitlines()
+            reason = first.split("): ", 1)[-1]  # without its place in the grammar
+            reason += "".join(
+                line.removeprefix("error:") for line in others if line.startswith("error:")
+            )  # a pattern's
             raise GrammarError(reason.removeprefix(_OF_A_SCHEMA)[:_MAX_REASON_CHARS])
         return Grammar(text, start)

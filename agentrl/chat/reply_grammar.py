@@ -3,6 +3,7 @@
 What stands around a call is read off the model's own template, so that the model is held to what it would write anyway.
 """
 
+import contextlib
 import functools
 import json
 import weakref
@@ -14,6 +15,7 @@ from agentrl.chat import probing
 from agentrl.chat.field_grammar import PLAIN_NAME, FieldWriter, Punctuation
 from agentrl.chat.lark import ANY_TEXT, LarkWriter, holding, regex
 from agentrl.chat.masks import Grammar, GrammarError
+from agentrl.chat.schema_limits import check_limits
 from agentrl.chat.template import Chat
 from agentrl.episode import Call, Json, Reply
 
@@ -25,7 +27,7 @@ _SPACE = regex(r"[ \n]{1,4}")
 
 
 class Shape(NamedTuple):
-    """The schema of a tool's arguments, or of an answer, which has no name."""
+    """The schema of a tool's arguments."""
 
     name: str
     schema: Json
@@ -39,7 +41,7 @@ class Demand:
     tools: tuple[Shape, ...]  # those that it may call
     must_call: bool
     one_call: bool
-    answer: Shape | None  # of a reply without calls. None allows any text.
+    answer: Json | None  # the schema of a reply without calls. None allows any text.
     thinking: bool  # whether it may reason first
     in_think_block: bool  # whether the prompt has opened one
 
@@ -62,28 +64,29 @@ _FRAMES: weakref.WeakKeyDictionary[Chat, _Frame] = weakref.WeakKeyDictionary()
 
 def reply_grammar(chat: Chat, demand: Demand) -> Grammar:
     """Raises GrammarError, which names the schema at fault."""
-    try:
+    with contextlib.suppress(GrammarError):
         return _compile(chat, demand)
-    except GrammarError:
-        tools = tuple(_usable(chat, demand, shape) for shape in demand.tools)
-        return _compile(
-            chat, replace(demand, tools=tools, answer=demand.answer and _usable(chat, demand, demand.answer))
-        )
+
+    if demand.answer is not None:
+        try:
+            _compile(chat, replace(demand, tools=(), must_call=False))
+        except GrammarError as error:
+            raise GrammarError(f"the response format: {error}") from None
+    return _compile(chat, replace(demand, tools=tuple(_usable(chat, demand, tool) for tool in demand.tools)))
 
 
-def _usable(chat: Chat, demand: Demand, shape: Shape) -> Shape:
-    alone = replace(demand, tools=(shape,), answer=None) if shape.name else replace(demand, tools=(), must_call=False)
+def _usable(chat: Chat, demand: Demand, tool: Shape) -> Shape:
     try:
-        _compile(chat, alone)
+        _compile(chat, replace(demand, tools=(tool,), must_call=True, answer=None))
     except GrammarError as error:
-        if shape.strict:
-            subject = f"the strict tool {shape.name}" if shape.name else "the response format"
-            raise GrammarError(f"{subject}: {error}") from None
-        return shape._replace(schema=ANY_OBJECT)
-    return shape
+        if tool.strict:
+            raise GrammarError(f"the strict tool {tool.name}: {error}") from None
+        return tool._replace(schema=ANY_OBJECT)
+    return tool
 
 
 def _compile(chat: Chat, demand: Demand) -> Grammar:
+    check_limits([demand.answer or {}, *(tool.schema for tool in demand.tools)])
     return chat.grammars.compile(_ReplyWriter(chat, demand).text())
 
 
@@ -99,7 +102,7 @@ class _ReplyWriter:
 
     def text(self) -> str:
         demand, syntax, lark, frame = self._demand, self._syntax, self._lark, self._frame
-        is_free = not demand.must_call and not demand.answer
+        is_free = not demand.must_call and demand.answer is None
         body = lark.rule(*(self._free_replies() if is_free else self._fixed_replies()))
         space = f"{lark.terminal(_SPACE)}?"
 
@@ -116,11 +119,11 @@ class _ReplyWriter:
         """Calls with nothing before them, or the answer's JSON."""
         lark, answer = self._lark, self._demand.answer
         leads = self._leads() if self._demand.tools else []
-        if self._demand.must_call or not answer:
+        if self._demand.must_call or answer is None:
             return [f"{lark.literal(lead)} {self._calls}" for lead in leads]
         # A call that begins as JSON does would leave no way to begin the answer.
         calls = [f"{lark.literal(lead)} {self._calls}" for lead in leads if not lead.startswith("{")]
-        return [*calls, f"{lark.literal(self._frame.answer_lead.strip())} {lark.json(answer.schema)} {self._stop}"]
+        return [*calls, f"{lark.literal(self._frame.answer_lead.strip())} {lark.json(answer)} {self._stop}"]
 
     def _free_replies(self) -> list[str]:
         """Any text in which no call can be read, and then perhaps calls."""

@@ -33,6 +33,7 @@ class StandInServer(ThreadingHTTPServer):
     - "drop", to close the connection without an answer,
     - "hang", to answer only as the server closes,
     - "uneven", to give a log-prob too few,
+    - "stream", to send three tokens as events that each hold all so far, or "break", to leave out the last event,
     - "restart", to forget its weights and reply.
 
     A test may also replace `answer`.
@@ -98,6 +99,16 @@ class StandInServer(ThreadingHTTPServer):
             "weight_version": self.weight_version,
             "output_token_logprobs": [[-0.5, token, None] for token in scored_ids],
         }
+        if action in ("stream", "break"):
+            events = []
+            for length in range(1, len(ids) + (action == "stream")):
+                so_far = meta | {
+                    "completion_tokens": length,
+                    "output_token_logprobs": meta["output_token_logprobs"][:length],
+                }
+                so_far["finish_reason"] = meta["finish_reason"] if length == len(ids) else None
+                events.append(f"data: {json.dumps({'output_ids': ids[:length], 'meta_info': so_far})}\n\n")
+            return 200, "".join(events)
         return 200, {"output_ids": ids, "meta_info": meta}
 
 

@@ -63,7 +63,7 @@ class ApiAgentSession(AgentSession):
             tools=shown_tools(request),
             must_call=request.required_tool or request.tool_choice == "required",
             stop=request.stop,
-            schema=request.answer_format.schema if request.answer_format else None,
+            schema=request.answer_format,
         )
 
 

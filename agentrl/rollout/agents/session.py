@@ -39,7 +39,12 @@ class _Attempt:
 
 
 def _without_keys(request: ChatRequest) -> ChatRequest:
-    return dataclasses.replace(request, messages=redacted(request.messages), tools=redacted(request.tools))
+    return dataclasses.replace(
+        request,
+        messages=redacted(request.messages),
+        tools=redacted(request.tools),
+        answer_format=redacted(request.answer_format),
+    )
 
 
 async def all_or_first_error(replies: Iterable[Awaitable[T]]) -> list[T]:

@@ -73,7 +73,7 @@ def read_request(body: Json) -> ChatRequest:
         messages=conversation(messages),
         tools=tools,
         strict_tools=strict_names(sent_tools(body)),
-        answer_format=answer_format(output_format, strict=True),
+        answer_format=answer_format(output_format),
         tool_choice=tool_choice,
         required_tool=required(choice, "name", str) if choice["type"] == "tool" else None,
         parallel_calls=not typed(choice, "disable_parallel_tool_use", bool),

@@ -42,7 +42,7 @@ def build_prompt(chat: Chat, request: ChatRequest, thinking: bool) -> Prompt:
 def build_grammar(chat: Chat, request: ChatRequest, prompt: Prompt) -> Grammar | None:
     """None unless the request forces a call, has a strict tool, or asks for JSON."""
     must_call = request.tool_choice == "required"
-    if not (must_call or request.answer_format or (request.strict_tools and shown_tools(request))):
+    if not (must_call or request.answer_format is not None or (request.strict_tools and shown_tools(request))):
         return None
 
     tools = []
@@ -51,7 +51,7 @@ def build_grammar(chat: Chat, request: ChatRequest, prompt: Prompt) -> Grammar |
         if request.required_tool in (None, name):
             tools.append(Shape(name, tool["function"].get("parameters", ANY_OBJECT), name in request.strict_tools))
     answer = None if must_call else request.answer_format
-    check_schema_size([shape.schema for shape in (*tools, answer) if shape])
+    check_schema_size([answer or {}, *(tool.schema for tool in tools)])
 
     demand = Demand(
         tools=tuple(tools),

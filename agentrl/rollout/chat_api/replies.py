@@ -45,7 +45,7 @@ class ReplyReader:
         self._request = request
         self._listener = listener
         self._in_think_block = chat.is_in_think_block(prompt.ids)
-        self._in_json = bool(request.answer_format) and request.tool_choice != "required"
+        self._in_json = request.answer_format is not None and request.tool_choice != "required"
         self._empty = Completion(answer_id, "", None, (), False, None, len(prompt.ids), 0, index)
         self._logprobs: list[TokenLogprob] = []
         self._next_update = 0  # at so many tokens

@@ -8,7 +8,7 @@ from http import HTTPStatus
 from typing import Any, Literal, NamedTuple, Protocol
 
 from agentrl.chat.codec import describe_length
-from agentrl.chat.reply_grammar import ANY_OBJECT, Shape
+from agentrl.chat.reply_grammar import ANY_OBJECT
 from agentrl.data.conversations import name_tool_results
 from agentrl.episode import Json, Message
 from agentrl.system.files import strict_json
@@ -54,7 +54,7 @@ class ChatRequest:
     required_tool: str | None = None  # the one that must be called
     parallel_calls: bool = True
     strict_tools: frozenset[str] = frozenset()
-    answer_format: Shape | None = None  # if a reply without calls must be JSON
+    answer_format: Json | None = None  # the schema of a reply without calls, if that must be JSON
     stop: tuple[str, ...] = ()
     max_tokens: int | None = None
     replies: int = 1
@@ -241,22 +241,22 @@ def strict_names(functions: Sequence[Json]) -> frozenset[str]:
     return frozenset(function["name"] for function in functions if typed(function, "strict", bool))
 
 
-def answer_format(source: Json | None, strict: bool = False) -> Shape | None:
-    """From an object with a `type` and, for json_schema, a `schema`."""
+def answer_format(source: Json | None) -> Json | None:
+    """The schema, from an object with a `type` and, for json_schema, a `schema`."""
     kind = required(source, "type", str) if source else "text"
     if kind == "text":
         return None
     if kind == "json_object":
-        return Shape("", ANY_OBJECT, strict=True)
+        return ANY_OBJECT
     if kind != "json_schema":
         raise ApiError("the type of a response format is text, json_object or json_schema")
 
     schema = required(source, "schema", dict)
     check_schema_size([schema])
     try:
-        return Shape("", checked_schema(schema), typed(source, "strict", bool, strict))
+        return checked_schema(schema)
     except ValueError as error:
-        raise ApiError(f"the schemas of the response format {error}") from None
+        raise ApiError(f"the contents of the response format's schema {error}") from None
 
 
 def check_schema_size(schemas: Sequence[Json]) -> None:

@@ -59,7 +59,6 @@ def chat(request):
 
 def grammar_of(chat, tools=SHAPES, must_call=False, one_call=False, answer=None, thinking=False):
     in_think_block = chat.is_in_think_block(chat.prompt_ids([GREETING], TOOLS, thinking))
-    answer = answer and Shape("", answer, strict=True)
     return reply_grammar(chat, Demand(tools, must_call, one_call, answer, thinking, in_think_block))
 
 
@@ -165,3 +164,18 @@ def test_a_schema_that_cannot_be_followed_is_refused_only_if_it_is_strict(chat):
     grammar = grammar_of(chat, (*SHAPES, Shape("odd", schema, strict=False)), must_call=True)
     for call, is_allowed in [(Call("odd", {"a": 1, "b": 2}), True), (Call("odd", {}), True), (Call("plan", {}), False)]:
         assert grammar.allows(chat.reply_ids(Reply(calls=(call,)), [GREETING], TOOLS)) == is_allowed
+
+
+@pytest.mark.parametrize("template", ["qwen3_coder", "gemma4_v10"])
+@pytest.mark.parametrize(
+    ("properties", "message"),
+    [
+        ({f"p{number}": {"type": "integer"} for number in range(300)}, "at most 256 parameters"),
+        ({"day": {"type": "string", "format": "date"}}, "can't be held to format"),
+        ({"none": {"enum": []}}, "allows no value"),
+        ({"two words": {"type": "string"}}, "can't have a parameter named"),
+    ],
+)
+def test_what_a_syntax_of_fields_cannot_follow_is_refused(template, properties, message):
+    with pytest.raises(GrammarError, match=message):
+        grammar_of(real_chat(template), (Shape("odd", {"type": "object", "properties": properties}, strict=True),))

@@ -232,3 +232,16 @@ def test_a_server_whose_base_weights_a_run_has_replaced_is_refused_for_adapters(
         with_adapters = engine_on([server], policy, tmp_path, weights="adapter")
         with pytest.raises(InputError, match="an earlier run has replaced"), with_adapters:
             pass
+
+
+def test_a_stream_is_tried_again_only_until_a_part_of_it_was_passed_on(server, connect):
+    server.script = ["drop", "stream", "break", "stream"]
+    seen = []
+    sampling = SamplingParams(0.8, 9, frozenset([2]), on_progress=seen.append)
+
+    with connect() as engine:
+        turn = asyncio.run(engine.generate((5, 6), sampling))
+        assert [part.output_ids for part in (*seen, turn)] == [(7,), (7, 7), (7, 7, 7)]
+        with pytest.raises(RunError, match="a streamed reply broke off"):
+            asyncio.run(engine.generate((5, 6), sampling))
+    assert server.script == ["stream"]

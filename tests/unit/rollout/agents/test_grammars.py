@@ -27,8 +27,8 @@ FORMAT = {"type": "json_schema", "schema": SCHEMA}
 RIGHT_CALL, WRONG_CALL = call("add", a=1), call("add", a="1")
 
 
-def as_format(schema, **fields):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema, **fields}}}
+def as_format(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
 
 
 def function(**fields):
@@ -48,6 +48,7 @@ STRICT = ([RIGHT_CALL, "Hi", f"Hi\n{RIGHT_CALL}"], [WRONG_CALL])
         (CHAT, as_format(SCHEMA), *ONLY_JSON),
         (RESPONSES, {"text": {"format": FORMAT}}, *ONLY_JSON),
         (MESSAGES, {"output_config": {"format": FORMAT}}, *ONLY_JSON),
+        (CHAT, as_format({}), ["[1]"], ["Hi"]),
         (CHAT, {"response_format": {"type": "json_object"}}, ['{"b": [1]}'], ["[1]"]),
         (CHAT, as_format(SCHEMA) | {"tools": CHAT_TOOLS}, ['{"a": 1}', RIGHT_CALL], ["Hi"]),
         (CHAT, {"tools": CHAT_TOOLS, "tool_choice": "required"}, [f"{RIGHT_CALL}\n{RIGHT_CALL}"], [WRONG_CALL, "Hi"]),
@@ -98,8 +99,20 @@ def test_markers_in_an_answers_strings_stay_in_it():
     ("fields", "message"),
     [
         (as_format({"enum": [f"word {number}" for number in range(20_000)]}), "at most 131,072 characters"),
-        (as_format({"type": "array", "uniqueItems": True}, strict=True), "the response format: Unimplemented keys"),
-        (as_format({"type": "integer", "minimum": 2, "maximum": 1}, strict=True), "Unsatisfiable"),
+        (as_format({"type": "array", "uniqueItems": True}), "the response format: Unimplemented keys"),
+        (as_format({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
+        (as_format({"type": "array", "minItems": 10**6}), "add up to at most 10,000"),
+        (
+            as_format(
+                {
+                    "$ref": "#/$defs/0",
+                    "$defs": {str(n): {"items": {"$ref": f"#/$defs/{(n + 1) % 2000}"}} for n in range(2000)},
+                }
+            ),
+            "more than 128 deep",
+        ),
+        (as_format({"type": "string", "pattern": "^(?=a)"}), "look-around"),
+        (as_format({"properties": dict.fromkeys(map(str, range(1001)), True)}), "at most 1,000 properties"),
         (as_format({"$ref": "#/$defs/missing"}), "missing"),
         (as_format({"type": "text"}), "response format"),
         ({"tools": [{"function": {"name": 'a"b'}}], "tool_choice": "required"}, "only letters, digits"),
