@@ -66,7 +66,7 @@ class ImageStore:
         self.keeper = start_user_namespace(f"{_MAKE_STORE}chown -R {self.owner} .")
         self.roots: set[Root] = set()
         self.numbers = itertools.count()
-        self.images: dict[object, str] = {}  # for those who build them: their paths, by any key
+        self.images: dict[object, Any] = {}  # what those who build them know of each, by any key
         self.has_overlays = self._has_attributes()
         self._closing = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="agentrl-workspaces", daemon=True)

@@ -1,10 +1,11 @@
 """Files enter a workspace as a tar archive that is unpacked inside it, so no link there can lead a write outside."""
 
+import asyncio
 import contextlib
 import io
 import tarfile
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -23,21 +24,26 @@ def tree(source: Path, target: str) -> Iterator[Entry]:
             yield from tree(child, f"{target.rstrip('/')}/{child.name}")
 
 
-@contextlib.contextmanager
-def packed(entries: Iterable[Entry], is_script: Callable[[str], bool] = lambda target: False) -> Iterator[IO[bytes]]:
-    """The archive, in a file without a name. A script becomes executable, and loses what Windows has added to it."""
-    with tempfile.TemporaryFile() as file:
+async def packed(entries: Iterable[Entry], script: str | None = None) -> IO[bytes]:
+    """The archive, in a file without a name. The entry `script` becomes executable, with Unix's line ends."""
+    return await asyncio.to_thread(_pack, entries, script)
+
+
+def _pack(entries: Iterable[Entry], script: str | None) -> IO[bytes]:
+    with contextlib.ExitStack() as on_failure:
+        file = on_failure.enter_context(tempfile.TemporaryFile())
         with tarfile.open(fileobj=file, mode="w") as archive:
             for source, target in entries:
                 info = archive.gettarinfo(source, target.lstrip("/") or ".")
-                if is_script(target) and source.is_file():
+                if target == script:
                     text = read_text(source).encode()
                     info.type, info.size, info.mode = tarfile.REGTYPE, len(text), 0o755
                     archive.addfile(info, io.BytesIO(text))
                 elif info and info.isreg():
                     with source.open("rb") as content:
                         archive.addfile(info, content)
-                elif info:
+                elif info:  # a socket has none
                     archive.addfile(info)
         file.seek(0)
-        yield file
+        on_failure.pop_all()
+        return file

@@ -9,14 +9,14 @@ import subprocess
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from agentrl.errors import InputError, RunError
 from agentrl.tools.sandbox.box import TOO_SLOW
 from agentrl.tools.sandbox.file_system import EMPTY_IMAGE, MB, SYSTEM_FOLDERS, Root, image_store
 from agentrl.tools.sandbox.namespaces import Child
 from agentrl.tools.workspace.archives import packed, tree
-from agentrl.tools.workspace.dockerfile import Dockerfile, read_dockerfile
+from agentrl.tools.workspace.dockerfile import BuildStep, read_dockerfile
 from agentrl.tools.workspace.runtime import MAX_OUTPUT_BYTES, TOO_LONG, Quota, Ran, Runtime, read_listing
 from agentrl.tools.workspace.task import Phase, WorkspaceTask
 
@@ -46,8 +46,16 @@ _SETUP_ADVICE = (
     "Ubuntu 24.04, run sysctl kernel.apparmor_restrict_unprivileged_userns=0."
 )
 
-_building: set[Path] = set()
+_building: set[object] = set()
 _building_lock = threading.Lock()
+
+
+class BuiltImage(NamedTuple):
+    """What a Dockerfile has made."""
+
+    path: str  # in the store
+    workdir: str
+    variables: dict[str, str]
 
 
 class LocalRuntime(Runtime):
@@ -56,22 +64,18 @@ class LocalRuntime(Runtime):
     def __init__(self, task: WorkspaceTask, limits: Quota) -> None:
         self._task = task
         self._limits = limits
-        self._dockerfile = Dockerfile()
         self._image = ""
         self._root: Root | None = None
         self._shell: Child | None = None
 
     async def prepare(self) -> None:
         try:
-            self._dockerfile = _read_environment(self._task)
-            self.workdir = self._task.environment.get("workdir") or self._dockerfile.workdir
-            self.variables = self._dockerfile.variables
-            self._image = await self._built_once()
+            _require_supported(self._task)
+            self._image, self.workdir, self.variables = await self._built_once()
         except InputError as error:
             raise InputError(f"the runtime local can't run this task: {error}. {_USE_A_CONTAINER}") from None
         except RunError as error:
             raise RunError(f"{error}\n{_SETUP_ADVICE}") from None
-        _tell_of_base(self._dockerfile.base)
 
     async def run(self, script: str, phase: Phase, timeout: float, stdin: IO[bytes] | None = None) -> Ran:
         script = f"{self._change_folder}; {script}"
@@ -144,47 +148,49 @@ class LocalRuntime(Runtime):
         if shell and self._root:
             await self._root.end(shell)
 
-    async def _built_once(self) -> str:
+    async def _built_once(self) -> BuiltImage:
         """Episodes on several event loops may want the same image, so those that wait poll."""
         images = image_store().images
-        folder = self._task.folder
-        while folder not in images:
+        key = (self._task.folder, self._task.build.network)
+        while key not in images:
             with _building_lock:
-                is_ours = folder not in _building
-                _building.add(folder)
+                is_ours = key not in _building and key not in images
+                if is_ours:
+                    _building.add(key)
             if not is_ours:
                 await asyncio.sleep(POLL_SECONDS)
                 continue
             try:
-                images[folder] = await self._build()
+                images[key] = await self._build()
             finally:
-                _building.discard(folder)
-        return images[folder]
+                _building.discard(key)
+        return images[key]
 
-    async def _build(self) -> str:
+    async def _build(self) -> BuiltImage:
+        dockerfile = await asyncio.to_thread(read_dockerfile, self._task.folder / "environment" / "Dockerfile")
+        workdir = self._task.environment.get("workdir") or dockerfile.workdir
+        steps = list(dockerfile.steps)
+        if workdir != dockerfile.workdir or not steps:  # the sandbox is then tried too
+            steps.append(BuildStep("making its workdir", f"mkdir -p {shlex.quote(workdir)}", dockerfile.variables, []))
+
         build = self._task.build
         root = self._new_root()
         try:
             await root.start(EMPTY_IMAGE)
-            for step in self._dockerfile.steps:
-                with packed(step.files) as files:
-                    ran = await _run_once(
-                        root, step.script, step.variables, build, build.timeout or BUILD_SECONDS, files
-                    )
+            for step in steps:
+                with await packed(step.files) as tar:
+                    ran = await _run_once(root, step.script, step.variables, build, build.timeout or BUILD_SECONDS, tar)
                 if not ran.ok:
                     reason = ran.stopped or " ".join(ran.text.split())[-200:] or f"its status was {ran.status}"
                     raise InputError(f"{step.where} failed, on this machine's read-only system: {reason}")
-            if self.workdir != self._dockerfile.workdir or not self._dockerfile.steps:  # the sandbox is then tried too
-                script = f"mkdir -p {shlex.quote(self.workdir)}"
-                if not (await _run_once(root, script, self._dockerfile.variables, build, START_SECONDS)).ok:
-                    raise InputError(f"its workdir {self.workdir} can't be made")
-            return await root.save_as_image()
+            _tell_of_base(dockerfile.base)
+            return BuiltImage(await root.save_as_image(), workdir, dockerfile.variables)
         finally:
             await root.close()
 
 
-def _read_environment(task: WorkspaceTask) -> Dockerfile:
-    """Raises InputError for all that can be told without building."""
+def _require_supported(task: WorkspaceTask) -> None:
+    """Raises InputError for what task.toml and the folder's place rule out."""
     environment = task.folder / "environment"
     phases = (task.build, task.agent, task.verifier)
     needs = [need for key, need in _UNSUPPORTED.items() if task.environment.get(key)]
@@ -200,7 +206,6 @@ def _read_environment(task: WorkspaceTask) -> Dockerfile:
     is_shown = any(task.folder.is_relative_to(folder) for folder in SYSTEM_FOLDERS)
     if is_shown and not task.folder.is_relative_to("/usr/src"):
         raise InputError(f"the model could read its tests, since {task.folder} is part of this machine's system")
-    return read_dockerfile(environment / "Dockerfile")
 
 
 @functools.lru_cache(maxsize=64)

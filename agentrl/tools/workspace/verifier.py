@@ -65,7 +65,7 @@ async def run_tests(
     if not await undo_steering(task, runtime, new_runtime):
         raise NoReward("the workspace could not be made ready for them")
     entries = list(tree((task.folder / "tests").resolve(), "/tests"))
-    with packed(entries, is_script=lambda target: target == "/tests/test.sh") as tests:
+    with await packed(entries, script="/tests/test.sh") as tests:
         ran = await runtime.run(_COPY_TESTS, task.verifier.as_root(), READ_SECONDS, tests)
     if ran.ok:
         ran = await runtime.run(_RUN_TESTS, task.verifier, timeout)

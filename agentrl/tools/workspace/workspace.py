@@ -252,7 +252,7 @@ class Workspace:
     async def _run_solution(self) -> Ran:
         self._was_used = True
         entries = tree((self._task.folder / "solution").resolve(), "/solution")
-        with packed(entries, is_script=lambda target: target == "/solution/solve.sh") as files:
+        with await packed(entries, script="/solution/solve.sh") as files:
             await self._runtime.run(UNPACK, self._task.solution.as_root(), SOLUTION_SECONDS, files)
         timeout = self._task.agent.timeout or SOLUTION_SECONDS
         return await self._runtime.run("/solution/solve.sh", self._task.solution, timeout)
