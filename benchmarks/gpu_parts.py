@@ -1,6 +1,7 @@
-"""What `make gpu` runs: the CUDA tests, the update's benchmark and whole training steps. It writes their figures.
+"""What `make gpu` runs: the CUDA tests, benchmarks of the update and of decoding, and whole training steps.
 
-It runs from a bare checkout, in the host's own Python, and installs nothing. Each part has a process of its own.
+It writes their figures. It runs from a bare checkout, in the host's own Python, and installs nothing. Each part has a
+process of its own.
 """
 
 import argparse
@@ -16,12 +17,13 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 CARRIED_PYTEST = ROOT / ".venv-pytest"  # from `make gpu-pytest`, for a host that has none
 PART_SECONDS = 570
-PARTS = ("tests", "update", "steps")
+PARTS = ("tests", "update", "decode", "steps")
 CUDA_TESTS = (
     "tests/unit/model/test_flex.py",
     "tests/unit/model/test_policy.py",
     "tests/unit/model/test_tensor_cores.py",
     "tests/unit/algorithms/test_optimizer.py",
+    "tests/unit/engines/test_graphs.py",
     "tests/unit/engines/test_local_engine.py",
     "tests/integration/model/test_todays_models.py",
 )
@@ -59,7 +61,7 @@ def run_python(arguments: list[str]) -> dict[str, Any]:
 
 def run_part(part: str, tiny: bool) -> dict[str, Any]:
     if part != "tests":
-        script = "benchmarks/gpu.py" if part == "update" else "benchmarks/gpu_steps.py"
+        script = "benchmarks/gpu.py" if part == "update" else f"benchmarks/gpu_{part}.py"
         return run_python([script, "--tiny"] if tiny else [script])
     if not importlib.util.find_spec("pytest") and not CARRIED_PYTEST.is_dir():
         return {"status": f"no pytest. Run make gpu-pytest where there is a network, and bring {CARRIED_PYTEST.name}."}

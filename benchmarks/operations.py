@@ -1,14 +1,17 @@
 """The tensor operations of one decode pass. On a GPU each is a kernel launch, whatever its size.
 
-They are counted on the CPU, twice: as it samples there, and with the layers and the attention that a GPU gets.
+They are counted on the CPU, three times: as it samples there, with the layers and the attention that a GPU gets, and
+with a CUDA graph in place of those, which is one launch.
 """
 
 import asyncio
 import json
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-from torch.utils._python_dispatch import TorchDispatchMode
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from workload import GROUP, SETTINGS, random_prompts
 
 from agentrl.engines.engine import SamplingParams
@@ -20,7 +23,7 @@ from agentrl.model.tree.batched import BatchedBlocks
 STREAMS = (8, 256)
 SHARED_TOKENS = 64
 TASK_TOKENS = 8
-REPLY_TOKENS = 4
+REPLY_TOKENS = 5
 TEMPERATURE = 5.0  # so that the rollouts of a group part at once, and every stream has a token of its own
 
 
@@ -41,6 +44,17 @@ class CountingEngine(engine.LocalEngine):
         with Counter() as counter:
             super()._step(requests)
         self.last_count = counter.count
+
+
+def capture(work: Callable[[], None]) -> Callable[[], None]:
+    """Stands in for a graph: it does the work unseen, and counts as one operation."""
+
+    def replay() -> None:
+        with _disable_current_modes():
+            work()
+        torch.empty(0)
+
+    return replay
 
 
 async def count_operations(policy: Policy, streams: int) -> int:
@@ -67,4 +81,7 @@ def main(model: str) -> None:
         mock.patch.object(engine, "sampling_model", lambda policy: policy.model),
     ):
         counts |= {f"ops_per_pass_{streams}": asyncio.run(count_operations(policy, streams)) for streams in STREAMS}
+        with mock.patch.object(engine, "capture_for", lambda device: capture):
+            for streams in STREAMS:
+                counts[f"ops_per_pass_graphed_{streams}"] = asyncio.run(count_operations(policy, streams))
     print(json.dumps(counts))

@@ -485,6 +485,8 @@ class LocalSettings:
     cache_tokens: int | None = bounded(None, least=1)
     """Size of the KV cache, in tokens. Replies wait until it has room for them. If unset, as many as fit in 1 GiB or
     in half the size of the weights, whichever is more. On CUDA, as fit in 40% of the free memory."""
+    cuda_graphs: bool = True
+    """On CUDA, replay decode passes as CUDA graphs, if a probe at the start finds that they give the same result."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ if it gives the same result as the plain one on a small probe.
 """
 
 import logging
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,10 @@ from agentrl.model import fusion
 from agentrl.model.cpu import bf16
 from agentrl.model.device import upload
 from agentrl.model.tree import attention
+from agentrl.model.tree.attention import HeadShape
 from agentrl.model.tree.flex import FlexLayout
 from agentrl.model.tree.trie import Ids, Tree
+from agentrl.system.cleanup import at_cleanup
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +31,30 @@ HALF_LOGPROB_TOLERANCE = 0.1  # for the mean gap, as a share of the log-probs' s
 FP32_FLEX_TOLERANCE = 1e-4  # for the norm of the gap, as a share of the result's norm
 HALF_FLEX_TOLERANCE = 3e-2
 
+_turned_off_cudnn = threading.Event()
+
 
 def probe_ids(vocab_size: int) -> list[Ids]:
     """Three short rows of random tokens, which share their first half."""
     prefix, *branches = np.random.default_rng(0).integers(vocab_size, size=(4, 6)).tolist()
     return [(*prefix, *branch) for branch in branches]
+
+
+def avoid_cudnn_attention() -> None:
+    """torch prefers cuDNN's attention on recent GPUs. It builds a plan for each new shape, and most of ours are new.
+
+    The choice must also hold while a backward pass recomputes a layer, so it stands until the run ends.
+    """
+    if torch.backends.cuda.cudnn_sdp_enabled():
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        _turned_off_cudnn.set()
+
+
+@at_cleanup
+def _restore_cudnn_attention() -> None:
+    if _turned_off_cudnn.is_set():
+        torch.backends.cuda.enable_cudnn_sdp(True)
+        _turned_off_cudnn.clear()
 
 
 def choose_plain_attention(model: Any) -> None:
@@ -100,22 +122,48 @@ def try_bf16_products(model: Any, score_tree: Callable[[], Tensor]) -> bool:
     return True
 
 
-def flex_attention_works(config: Any, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether FlexAttention gives the values and gradients of `Blocks` for this model's heads. Warns if not."""
-    heads = config.num_attention_heads
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+class _ShapeRecorder:
+    """An `AttentionLayout` that only notes each layer's shape."""
 
-    problem = _flex_attention_problem(device, dtype, heads, kv_heads, head_dim)
-    if problem:
-        log.warning("Flex attention can't be used (%s): attending block by block, which is slower.", problem)
-        return False
-    return True
+    def __init__(self) -> None:
+        self.shapes: list[HeadShape] = []
+        self.store: attention.KeyValueStore | None = self._note_layer
+        self._layers: set[int] = set()
+
+    def _note_layer(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if layer in self._layers:  # shared prefixes and the sampler's cache keep keys by layer
+            raise NotImplementedError("it runs a layer more than once")
+        self._layers.add(layer)
+        return key, value
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float | None) -> Tensor:
+        self.shapes.append(HeadShape.of(query, key, value))
+        return value.new_zeros(*query.shape[:2], value.shape[2])
 
 
-def _flex_attention_problem(
-    device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int
-) -> str | None:
+def head_shapes(model: Any) -> list[HeadShape]:
+    """Those of each layer of a model with tree attention. Raises NotImplementedError for a looped model."""
+    recorder = _ShapeRecorder()
+    ids = upload([[0, 1]], model.device, np.int64)
+    model.base_model(input_ids=ids, position_ids=ids, use_cache=False, layout=recorder)
+    return recorder.shapes
+
+
+def unfit_for_flex_attention(shapes: Iterable[HeadShape], device: torch.device, dtype: torch.dtype) -> set[HeadShape]:
+    """The shapes for which FlexAttention does not give the values and gradients of `Blocks`. It warns of each."""
+    unfit = set()
+    for shape in dict.fromkeys(shapes):
+        if problem := _flex_attention_problem(device, dtype, shape):
+            log.warning(
+                "Flex attention can't be used for heads of size %d (%s): those attend block by block, which is slower.",
+                shape.key_size,
+                problem,
+            )
+            unfit.add(shape)
+    return unfit
+
+
+def _flex_attention_problem(device: torch.device, dtype: torch.dtype, shape: HeadShape) -> str | None:
     """Why FlexAttention can't be used here, or None if it can."""
     rng = np.random.default_rng(0)
 
@@ -125,17 +173,18 @@ def _flex_attention_problem(
     tree = Tree.of([prefix + branch for branch in branches])
     start = 20
 
-    def random_input(tokens: int, head_count: int) -> Tensor:
-        values = rng.normal(size=(tokens, head_count, head_dim))
+    def random_input(tokens: int, head_count: int, size: int) -> Tensor:
+        values = rng.normal(size=(tokens, head_count, size))
         return upload(values, device, np.float32).to(dtype).requires_grad_()
 
-    query = random_input(len(tree) - start, heads)
-    key = random_input(len(tree), kv_heads)
-    value = random_input(len(tree), kv_heads)
+    query = random_input(len(tree) - start, shape.heads, shape.key_size)
+    key = random_input(len(tree), shape.kv_heads, shape.key_size)
+    value = random_input(len(tree), shape.kv_heads, shape.value_size)
+    output_gradient = random_input(len(query), shape.heads, shape.value_size).detach()
 
     def output_and_gradients(layout: attention.AttentionLayout) -> list[Tensor]:
         output = layout.attend(query, key, value, window=None, scale=None)
-        gradients = torch.autograd.grad(output, [query, key, value], grad_outputs=query.detach())
+        gradients = torch.autograd.grad(output, [query, key, value], grad_outputs=output_gradient)
         return [output, *gradients]
 
     try:

@@ -6,9 +6,10 @@ for the backward pass.
 In half precision on a GPU the head's inputs are rounded, as a server's are, but its logits are not.
 """
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from agentrl.model import tensor_cores
 from agentrl.model.cpu import bf16
 from agentrl.model.cpu.onednn import linear
 from agentrl.model.device import upload
-from agentrl.model.lora import FusedLoraLinear
+from agentrl.model.lora import AFFINE_TYPES, FusedLoraLinear
 from agentrl.model.masks import distinct_rows, masked
 
 CHUNK = 256  # hidden states whose logits exist at once
@@ -51,6 +52,26 @@ def logits(model: Any, hidden: Tensor, temperature: float = 1.0) -> Tensor:
         return _project(head, hidden.float()) * scale / temperature
     # The logits are linear in the hidden states, which are far smaller, so those are scaled in their place.
     return _project(head, hidden.float() * (scale / temperature))
+
+
+@contextlib.contextmanager
+def unrounded_logits(model: Any) -> Iterator[None]:
+    """Makes the model's own forward pass give its logits in fp32 under autocast, as `logits` does."""
+    head = model.get_output_embeddings()
+    if type(head) not in AFFINE_TYPES:
+        yield
+        return
+
+    def forward(states: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled(states.device.type):
+            return type(head).forward(head, states)
+        return _project(head, states.flatten(0, -2).float()).unflatten(0, states.shape[:-1])
+
+    vars(head)["forward"] = forward
+    try:
+        yield
+    finally:
+        vars(head).pop("forward", None)
 
 
 def _logit_scale(config: Any) -> float:

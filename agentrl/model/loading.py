@@ -78,7 +78,8 @@ def add_stop_ids(model: Any, ids: Iterable[int]) -> None:
     missing = sorted(set(ids) - set(listed))
     if missing:
         model.generation_config.eos_token_id = [*listed, *missing]
-        model.generation_config._from_model_config = False  # or transformers may make it anew from config.json
+        # Or transformers may make it anew from config.json.
+        stock.set_private(model.generation_config, "_from_model_config", False)
 
 
 def spell_out_rope_theta(config_file: Path) -> None:
@@ -86,10 +87,15 @@ def spell_out_rope_theta(config_file: Path) -> None:
 
     SGLang's Granite reads the published place alone, and would take a default that makes it another model.
     """
-    config = json.loads(config_file.read_bytes())
-    theta = (config.get("rope_parameters") or {}).get("rope_theta")
+    theta = (json.loads(config_file.read_bytes()).get("rope_parameters") or {}).get("rope_theta")
     if theta is not None:
-        config_file.write_text(json.dumps(config | {"rope_theta": theta}, indent=2) + "\n", encoding="utf-8")
+        edit_config(config_file, rope_theta=theta)
+
+
+def edit_config(config_file: Path, **fields: Any) -> None:
+    """Sets these fields in a saved model's config.json."""
+    config = json.loads(config_file.read_bytes())
+    config_file.write_text(json.dumps(config | fields, indent=2) + "\n", encoding="utf-8")
 
 
 def _load_language_model(name: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:

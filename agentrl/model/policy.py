@@ -5,6 +5,7 @@ can't serve, each row runs alone.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -25,7 +26,7 @@ from agentrl.model.masks import masked
 from agentrl.model.moe import load_balancing_loss
 from agentrl.model.recompute import activation_checkpointing
 from agentrl.model.support import refusing_on_failure
-from agentrl.model.tree.attention import AttentionLayout, Blocks, KeyValueStore
+from agentrl.model.tree.attention import AttentionLayout, Blocks, HeadShape, KeyValueStore
 from agentrl.model.tree.flex import FlexLayout
 from agentrl.model.tree.planning import Fork, Plan, join_bundles, plan_micro_batches, rows_of_bundles
 from agentrl.model.tree.shared_prefix import SharedPrefix
@@ -98,6 +99,7 @@ class Policy(Weights):
         context: the most tokens in a row, if longer ones would change the model's rotary embedding.
         tokens_computed: how many tokens have ever gone through the model.
         has_bf16_products: whether the frozen weights are multiplied in bf16, though `dtype` is fp32.
+        head_shapes: those of each layer, if it uses the tree.
         experts_per_token: 0, unless the model is a mixture of experts.
     """
 
@@ -115,6 +117,7 @@ class Policy(Weights):
         self.experts_per_token: int = getattr(self.config, "num_experts_per_tok", None) or 0
         self.context = rope_threshold(self.config)
         self.has_bf16_products = False
+        self.head_shapes: list[HeadShape] = []
         self.tokens_computed = 0
         self.budget = compute.micro_batch_tokens
         self._always_recompute = compute.activation_checkpointing
@@ -298,19 +301,24 @@ class Policy(Weights):
             )
 
     def _score_row(self, row: Row, temperature: float, read: Read) -> Scores:
+        predicting = self._upload(row.positions) - 1  # [positions]
         # The last of `output.hidden_states` is not always what the head reads: Gemma 3n has several streams there.
         head_inputs: list[Tensor] = []
+
+        def keep_predicting(_: Any, inputs: tuple[Tensor]) -> Tensor:
+            head_inputs.append(inputs[0][:, predicting])
+            return head_inputs[0]
+
         output_head = self.model.get_output_embeddings()
-        with output_head.register_forward_pre_hook(lambda _, inputs: head_inputs.extend(inputs)):
+        with output_head.register_forward_pre_hook(keep_predicting), head.unrounded_logits(self.model):
             output = self._forward(self.model, row.inputs, self._room)
         self.tokens_computed += len(row.inputs)
 
-        predicting = self._upload(row.positions) - 1  # [positions]
-        logits = masked(output.logits[0, predicting].float() / temperature, _masks_of([row]))  # [positions, vocab]
+        logits = masked(output.logits[0].float() / temperature, _masks_of([row]))  # [positions, vocab]
         logit_rows = self._upload(range(len(logits)))
         scored = head.score_logits(logits, logit_rows, self._upload(row.targets), entropy_grad=read == "entropy")
 
-        states = head_inputs[0][0, predicting]
+        states = head_inputs[0][0]
         path = np.arange(len(row.inputs))
         return Scores(states, scored.logprobs, scored.entropy, self._balance_loss(output, [path]))
 
@@ -358,23 +366,16 @@ class Policy(Weights):
         return self._score_tree(self._probe(), temperature=1.0, read="logprobs").logprobs
 
     def _check_and_probe_tree(self) -> Tensor:
-        """Shared prefixes and the sampler's cache keep keys by layer, which would mix up a looped model's rounds."""
-        layers = set()
-
-        def store(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-            if layer in layers:
-                raise NotImplementedError("it runs a layer more than once")
-            layers.add(layer)
-            return key, value
-
         with self.autocast():
-            self._forward_tree(Tree.of([(0, 1)]), 0, store, self.budget)
+            self.head_shapes = fast_paths.head_shapes(self.model)
         return self._probe_tree()
 
     def _enable_compiled_kernels(self, compute: ComputeSettings) -> None:
         """Turn on FlexAttention and compiled MLPs, where the settings ask for them and the model allows them."""
-        wants_flex = compute.flex_attention and self.uses_tree and self.device.type == "cuda"
-        if wants_flex and fast_paths.flex_attention_works(self.config, self.device, self.dtype):
-            self.make_layout = FlexLayout
+        if self.device.type == "cuda":
+            fast_paths.avoid_cudnn_attention()
+        if compute.flex_attention and self.uses_tree and self.device.type == "cuda":
+            unfit = fast_paths.unfit_for_flex_attention(self.head_shapes, self.device, self.dtype)
+            self.make_layout = functools.partial(FlexLayout, unfit=unfit) if unfit else FlexLayout
         if compute.compile and not self.experts_per_token:
             fast_paths.compile_mlps(self.model)

@@ -14,7 +14,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from agentrl.errors import brief
+from agentrl.errors import InputError, brief
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +54,18 @@ def build(model_class: Any, config: Any, weights: Mapping[str, Tensor], dtype: t
     misfits = [*info["missing_keys"], *info["unexpected_keys"]]
     if misfits:
         raise ValueError(f"the weight {min(misfits)} does not fit a {model_class.__name__}")
-    model._weight_conversions = None  # so that it is saved in its class's usual layout, which the servers read
+    set_private(model, "_weight_conversions", None)  # so that it is saved in the usual layout, which servers read
     return model
+
+
+def set_private(owner: Any, name: str, value: Any) -> None:
+    """Sets an attribute that transformers may rename in any release, and does not do so in vain."""
+    if not hasattr(owner, name):
+        raise InputError(
+            f"transformers {transformers.__version__} has no {type(owner).__name__}.{name}, on which agentrl relies. "
+            "Run agentrl doctor for the versions that work."
+        )
+    setattr(owner, name, value)
 
 
 def _build_language_model(config: Any, weights: Mapping[str, Tensor], source: Any) -> Any:

@@ -145,6 +145,8 @@ class Weights:
         weights = {name: value.to(dtype or value.dtype) for name, value in self._merged_state_dict().items()}
         self.model.save_pretrained(folder, state_dict=weights)
         loading.spell_out_rope_theta(Path(folder, "config.json"))
+        # Trained weights are kept in fp32, which SGLang would run in fp16, whatever precision they were trained in.
+        loading.edit_config(Path(folder, "config.json"), dtype=str(dtype or self.dtype).removeprefix("torch."))
 
     def save_adapter(self, folder: Path) -> None:
         """Save the adapter alone, in peft's format."""

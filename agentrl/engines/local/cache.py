@@ -3,18 +3,24 @@
 Prefill and decode are the same call: a sequence's new tokens are its whole prompt at first, and then its last token.
 """
 
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from agentrl.model import head
+from agentrl.engines.local.graphs import Capture, GraphedPasses, RefusingHostReads, warn_of_no_graphs
+from agentrl.errors import brief
+from agentrl.model import fast_paths, head
 from agentrl.model.device import upload
-from agentrl.model.tree.attention import Block
+from agentrl.model.tree.attention import AttentionLayout, Block
 from agentrl.model.tree.batched import BatchedBlocks
 from agentrl.model.tree.cascade import CascadeBlocks
+from agentrl.model.tree.fixed import BLOCK_QUERIES, FixedBlocks, FixedInputs, FixedShape
 from agentrl.model.tree.trie import count_distinct_tokens
 
 ROOT = -1  # stands for the parent's slot of a sequence's first token
@@ -27,6 +33,8 @@ TABLE_GROWTH = 4  # few steps, since each leaves the last table's memory behind
 KEPT_SHARE = 0.95  # of the capacity, after an eviction. The rest is room, so that not every pass evicts.
 PASS_RANK = 2**32  # more than any depth
 TRIE_BYTES = 250  # what Python keeps for a node
+MAX_GRAPHED_TOKENS = 512  # in a larger pass, the arithmetic outweighs the launches
+MAX_PADDED_KEYS = 4  # times the capacity, in a fixed shape. Each layer copies so many.
 HIDDEN_TABLE = ("hidden", 0)
 
 
@@ -67,6 +75,10 @@ class _Segment:
     def slots(self) -> np.ndarray:
         return self.path[-len(self.tokens) :]
 
+    def part(self, start: int, stop: int) -> "_Segment":
+        """Those of its tokens."""
+        return _Segment(self.tokens[start:stop], self.path[: len(self.path) - len(self.tokens) + stop])
+
     def common_length(self, other: "_Segment") -> int:
         """How many slots the two paths share."""
         length = min(len(self.path), len(other.path))
@@ -82,12 +94,14 @@ class TreeCache:
         capacity: past this many tokens, those that were used longest ago are evicted, unless a running sequence
             needs them.
         max_batch_tokens: about the most tokens in one forward pass. A longer prefill is chunked.
+        capture: makes a graph of a pass. With it, small passes are padded to a few fixed shapes, and replayed.
 
     Attributes:
         tokens_in_use: how many the sequences of the last pass have.
     """
 
-    def __init__(self, model: Any, capacity: int, max_batch_tokens: int) -> None:
+    def __init__(self, model: Any, capacity: int, max_batch_tokens: int, capture: Capture | None = None) -> None:
+        self.graphs = GraphedPasses(model.device, capture) if capture else None
         self.tokens_computed = 0
         self.tokens_in_use = 0
         self.capacity = capacity
@@ -176,12 +190,8 @@ class TreeCache:
             slots.append(self._add_node((slots[-1] if slots else parent, token)))
         sequence.slots = np.concatenate([sequence.slots, np.array(slots, np.int64)])
 
-        cached = len(sequence.slots) - len(new_tokens)
-        segments = []
-        for start in range(0, len(new_tokens), BLOCK_TOKENS):
-            end = start + BLOCK_TOKENS
-            segments.append(_Segment(new_tokens[start:end], sequence.slots[: cached + end]))
-        return segments
+        added = _Segment(new_tokens, sequence.slots)
+        return [added.part(start, start + BLOCK_TOKENS) for start in range(0, len(new_tokens), BLOCK_TOKENS)]
 
     def _add_node(self, edge: tuple[int, int]) -> int:
         if self._free_slots:
@@ -227,31 +237,60 @@ class TreeCache:
             np.concatenate([segment.positions for segment in segments]),
             np.concatenate([segment.slots for segment in segments]),
         ]
-        tokens, positions, slots = upload(columns, self._device, np.int64)  # each [tokens], in one copy
+        self.tokens_computed += len(columns[0])
+        self._grow_tables()
 
+        if self._run_graphed(segments, columns):
+            return
+
+        tokens, positions, slots = upload(columns, self._device, np.int64)  # each [tokens], in one copy
+        blocks = [_attention_block(group) for group in _group_segments(segments, BLOCK_TOKENS, _may_share_a_block)]
+        layout_class = CascadeBlocks if self._device.type == "cpu" else BatchedBlocks
+        self._run(tokens, positions, slots, layout_class(blocks, self._device))
+
+    def _run_graphed(self, segments: Sequence[_Segment], columns: Sequence[np.ndarray]) -> bool:
+        """Runs the pass in a fixed shape, if that pays. Returns whether. The first pass makes the tables."""
+        if not self.graphs or not self._tables or len(columns[0]) > MAX_GRAPHED_TOKENS:
+            return False
+        blocks = [_attention_block(group) for group in _cut_evenly(segments)]
+        if math.prod(FixedShape.of(blocks)) > MAX_PADDED_KEYS * self.capacity:
+            return False
+
+        self.graphs.run(self._run_fixed, columns, blocks)
+        if self.graphs.problem:
+            warn_of_no_graphs(self.graphs.problem)
+            self.graphs = None
+        return True
+
+    def _run_fixed(self, inputs: FixedInputs) -> None:
+        self._run(inputs.tokens, inputs.positions, inputs.slots, FixedBlocks(inputs))
+
+    def _run(self, tokens: Tensor, positions: Tensor, slots: Tensor, layout: AttentionLayout) -> None:
         def store(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
             all_keys = self._write(("key", layer), slots, key)
             all_values = self._write(("value", layer), slots, value)
             return all_keys, all_values
 
-        blocks = [_attention_block(group) for group in _group_segments(segments, BLOCK_TOKENS, _may_share_a_block)]
-        layout_class = CascadeBlocks if self._device.type == "cpu" else BatchedBlocks
-        layout = layout_class(blocks, self._device, store)
+        layout.store = store
         output = self._model.base_model(
             input_ids=tokens[None], position_ids=positions[None], use_cache=False, layout=layout
         )
         self._write(HIDDEN_TABLE, slots, output.last_hidden_state[0])
-        self.tokens_computed += len(tokens)
 
     def _write(self, name: tuple[str, int], slots: Tensor, values: Tensor) -> Tensor:
         """Writes `values`, [tokens, ...], to the rows `slots` of a table, and returns the whole table."""
-        table = self._tables.get(name, values[:0])
-        if len(table) < len(self._edges):
-            larger = values.new_empty(self._table_length(), *values.shape[1:])
-            larger[: len(table)] = table
-            self._tables[name] = larger
-            table = larger
-        return table.index_copy_(0, slots, values)
+        if name not in self._tables:
+            self._tables[name] = values.new_empty(self._table_length(), *values.shape[1:])
+        return self._tables[name].index_copy_(0, slots, values)
+
+    def _grow_tables(self) -> None:
+        if not self._tables or len(self._tables[HIDDEN_TABLE]) >= len(self._edges):
+            return
+        if self.graphs:
+            self.graphs.forget()
+        for name, table in self._tables.items():
+            self._tables[name] = table.new_empty(self._table_length(), *table.shape[1:])
+            self._tables[name][: len(table)] = table
 
     def _table_length(self) -> int:
         needed = len(self._edges)
@@ -279,6 +318,23 @@ def _group_segments(
         yield group
 
 
+def _cut_evenly(segments: Sequence[_Segment]) -> list[list[_Segment]]:
+    """Groups of exactly `BLOCK_QUERIES` tokens, but for the last."""
+    groups: list[list[_Segment]] = []
+    room = 0
+    for segment in segments:
+        start = 0
+        while start < len(segment.tokens):
+            if not room:
+                groups.append([])
+                room = BLOCK_QUERIES
+            groups[-1].append(segment.part(start, start + room))
+            taken = len(groups[-1][-1].tokens)
+            start += taken
+            room -= taken
+    return groups
+
+
 def _may_share_a_block(group: list[_Segment], segment: _Segment) -> bool:
     """A block reads its common keys once, but scores each of its queries against the keys of all."""
     common = segment.common_length(group[-1])
@@ -288,14 +344,13 @@ def _may_share_a_block(group: list[_Segment], segment: _Segment) -> bool:
 
 def _attention_block(segments: Sequence[_Segment]) -> Block:
     """The segments' tokens as queries. Each attends to itself and to the earlier tokens on its own path."""
-    own_depths: list[np.ndarray] = []  # for each segment, those of its keys that no earlier one has
-    columns: list[np.ndarray] = []  # for each segment, where its path lies among the block's keys
-    for index, segment in enumerate(segments):
-        shared = [columns[other][: segment.common_length(segments[other])] for other in range(index)]
-        known = max(shared, key=len, default=segment.path[:0])
+    own_depths = [np.arange(len(segments[0].path))]  # for each segment, those of its keys that the one before lacks
+    columns = own_depths.copy()  # for each segment, where its path lies among the block's keys
+    for earlier, segment in itertools.pairwise(segments):
+        common = segment.common_length(earlier)
         first_column = sum(map(len, own_depths))
-        own_depths.append(np.arange(len(known), len(segment.path)))
-        columns.append(np.concatenate([known, first_column + np.arange(len(own_depths[-1]))]))
+        own_depths.append(np.arange(common, len(segment.path)))
+        columns.append(np.concatenate([columns[-1][:common], own_depths[-1] - common + first_column]))
     key_slots = np.concatenate([segment.path[own] for segment, own in zip(segments, own_depths, strict=True)])
     key_positions = np.concatenate(own_depths)
     on_path = np.zeros((len(segments), len(key_slots)), bool)
@@ -307,3 +362,36 @@ def _attention_block(segments: Sequence[_Segment]) -> Block:
     is_causal = key_positions <= query_positions[:, None]
     visible = on_path.repeat(lengths, axis=0) & is_causal  # [queries, keys]
     return Block(key_slots, visible, query_positions, key_positions)
+
+
+def graph_problem(model: Any, dtype: torch.dtype, capture: Capture) -> str | None:
+    """Why this model can't decode in graphs, or None if a probe's log-probs are the same with and without them."""
+    expected = decode_probe(TreeCache(model, FIRST_SLOTS, FIRST_SLOTS), model)
+    try:
+        with RefusingHostReads():  # first, since a capture that fails can leave the device in a bad state
+            decode_probe(TreeCache(model, FIRST_SLOTS, FIRST_SLOTS), model)
+        cache = TreeCache(model, FIRST_SLOTS, FIRST_SLOTS, capture)
+        graphs = cache.graphs
+        cache.next_logits([DecodeSequence([0])])
+        for table in cache._tables.values():
+            table[1:] = torch.nan  # its memory may still hold the right values, from the probes above
+        fast_paths.check_logprobs(decode_probe(cache, model), expected, dtype)
+    except Exception as error:  # an untried architecture can fail in any way
+        return brief(error)
+    return graphs.problem if graphs else None
+
+
+def decode_probe(cache: Any, model: Any) -> Tensor:
+    """The log-probs of five steps, with prompts of unlike lengths, two equal ones, and one that ends early."""
+    first, second, third = fast_paths.probe_ids(model.config.get_text_config().vocab_size)
+    sequences = [DecodeSequence(list(ids)) for ids in (first[-3:], second, second, third[-5:])]
+
+    logprobs = []
+    for step in range(5):
+        output = cache.next_logits(sequences)
+        logprobs += [output.logits[row].log_softmax(-1) for [row] in output.rows]
+        for index, sequence in enumerate(sequences):
+            sequence.ids.append(third[step + index])
+        if step == 1:
+            del sequences[1]
+    return torch.cat(logprobs)

@@ -9,15 +9,16 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from agentrl.config.settings import LocalSettings
 from agentrl.engines.engine import SamplingParams
-from agentrl.engines.local.cache import TreeCache
+from agentrl.engines.local.cache import TreeCache, graph_problem
 from agentrl.engines.local.capacity import cache_bytes
+from agentrl.engines.local.graphs import Capture, capture_for, warn_of_no_graphs
 from agentrl.engines.local.merged import half_precision_model, sampling_model
 from agentrl.engines.local.padded_cache import SequenceCache, batching_problem
 from agentrl.engines.local.patience import Patience
@@ -70,6 +71,7 @@ class LocalEngine:
         self._version: int | None = None
         self.cache: KvCache | None = None  # built by the first step that needs it
         self._batching_works: bool | None = None  # for a model off the tree, once it has been probed
+        self._graphs_work: bool | None = None  # likewise
         self._token_and_state_bytes: tuple[int, int] | None = None  # in the KV cache, likewise
         self._seconds_sampling = 0.0  # with this cache
 
@@ -312,7 +314,18 @@ class LocalEngine:
             max_prefill_tokens = MAX_PADDED_PREFILL_TOKENS if self._can_batch() else 0
             return SequenceCache(model, max_prefill_tokens, capacity, state_bytes // token_bytes)
         self._drafter = NgramDrafter(self._example_turns)
-        return TreeCache(model, capacity, policy.budget)
+        return TreeCache(model, capacity, policy.budget, self._choose_capture(model))
+
+    def _choose_capture(self, model: Any) -> Capture | None:
+        """What makes graphs of the model's passes, if the device has them and a probe finds that they work."""
+        capture = capture_for(self._policy.device) if self._settings.cuda_graphs else None
+        if capture and self._graphs_work is None:
+            with self._policy.autocast():
+                problem = graph_problem(model, self._policy.dtype, capture)
+            if problem:
+                warn_of_no_graphs(problem)
+            self._graphs_work = problem is None
+        return capture if self._graphs_work else None
 
     def _can_batch(self) -> bool:
         if self._batching_works is None:

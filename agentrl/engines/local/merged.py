@@ -46,7 +46,7 @@ def half_precision_model(policy: Policy) -> Any:
         return model
 
     memo = _sharing_memo(model)
-    head_stays = policy.uses_tree and not tensor_cores.is_supported(policy.device, policy.dtype)
+    head_stays = not tensor_cores.is_supported(policy.device, policy.dtype)
     for layer in model.modules():
         if type(layer) not in onednn.LINEAR_TYPES or layer.weight.dtype == policy.dtype:
             continue

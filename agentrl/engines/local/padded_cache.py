@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from agentrl.engines.local.cache import DecodeSequence, NextLogits
+from agentrl.engines.local.cache import DecodeSequence, NextLogits, decode_probe
 from agentrl.errors import brief
-from agentrl.model import fast_paths
+from agentrl.model import fast_paths, head
 from agentrl.model.device import upload
 
 PROBE_TOKENS = 8
@@ -160,7 +160,8 @@ class _Cohort:
             inputs["attention_mask"] = self._mask
             if "position_ids" in self._parameters:
                 inputs["position_ids"] = self._upload(positions)
-        output = self._model(**inputs, use_cache=True, logits_to_keep=1)
+        with head.unrounded_logits(self._model):
+            output = self._model(**inputs, use_cache=True, logits_to_keep=1)
 
         self._cache = getattr(output, cache_keyword)
         self.last_pass_tokens = ids.size
@@ -179,26 +180,10 @@ class _Cohort:
 
 def batching_problem(model: Any, dtype: torch.dtype) -> str | None:
     """Why this model can't sample in cohorts, or None if a probe's log-probs are those of sequences that run alone."""
-    expected = _decode_probe(SequenceCache(model, max_prefill_tokens=0), model)
+    expected = decode_probe(SequenceCache(model, max_prefill_tokens=0), model)
     try:
-        actual = _decode_probe(SequenceCache(model, max_prefill_tokens=1000), model)
+        actual = decode_probe(SequenceCache(model, max_prefill_tokens=1000), model)
         fast_paths.check_logprobs(actual, expected, dtype)
     except Exception as error:  # an untried architecture can fail in any way
         return brief(error)
     return None
-
-
-def _decode_probe(cache: SequenceCache, model: Any) -> Tensor:
-    """The log-probs of three steps, with padding, two equal prompts, and a sequence that ends early."""
-    first, second, third = fast_paths.probe_ids(model.config.get_text_config().vocab_size)
-    sequences = [DecodeSequence(list(ids)) for ids in (first[-3:], second, second, third[-5:])]
-
-    logprobs = []
-    for step in range(3):
-        output = cache.next_logits(sequences)
-        logprobs += [output.logits[row].log_softmax(-1) for [row] in output.rows]
-        for index, sequence in enumerate(sequences):
-            sequence.ids.append(third[step + index])
-        if step == 1:
-            del sequences[1]
-    return torch.cat(logprobs)

@@ -45,14 +45,13 @@ class SglangBackend(Backend):
         return ["--host", "127.0.0.1", "--port", str(port), "--nccl-port", str(spare_port)]
 
     def transfer(self, folder: Path, device: "torch.device") -> WeightTransfer:
-        from agentrl.engines.remote.transfers import AdapterTransfer
         from agentrl.engines.sglang.broadcast import BroadcastTransfer
-        from agentrl.engines.sglang.transfer import SglangDiskTransfer
+        from agentrl.engines.sglang.transfer import SglangAdapterTransfer, SglangDiskTransfer
 
         if self.settings.weights == "disk":
             return SglangDiskTransfer(folder)
         if self.settings.weights == "adapter":
-            return AdapterTransfer(folder)
+            return SglangAdapterTransfer(folder)
         return BroadcastTransfer(device, self.settings.timeout)
 
     def install_commands(self) -> dict[str, str]:

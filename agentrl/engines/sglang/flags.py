@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from agentrl.config.settings import ServerSettings
 from agentrl.engines.remote.backend import MAX_SHARE_OF_FREE, GpuPlace
+from agentrl.errors import InputError
 
 if TYPE_CHECKING:
     from agentrl.model.policy import Policy
@@ -18,6 +19,17 @@ GPU_FLAGS = "--enable-fp32-lm-head"  # as the trainer has it, so that their log-
 
 CONTEXT_MARGIN = 8  # SGLang refuses a prompt within 6 tokens of its limit
 MIN_CPU_CACHE_TOKENS = 16384
+LAYERS_WITHOUT_LORA = {"input_linear", "output_linear"}  # Granite 4's MLP
+
+
+def check_adapter(policy: "Policy") -> None:
+    """Raises InputError if the policy has adapters on layers for which SGLang has none."""
+    layers = sorted(LAYERS_WITHOUT_LORA & {part for name in policy.parameters for part in name.split(".")})
+    if layers:
+        raise InputError(
+            f"sglang.weights: SGLang can't put an adapter on this model's {' and '.join(layers)}. "
+            "Use disk or broadcast, which send the merged weights."
+        )
 
 
 def _static_memory_fraction(settings: ServerSettings, gpu: GpuPlace) -> float:
@@ -45,6 +57,7 @@ def server_flags(
             flags += ["--enable-memory-saver"]
 
     if settings.weights == "adapter":
+        check_adapter(policy)
         flags += ["--enable-lora", "--max-lora-rank", str(policy.lora.rank)]
         flags += ["--lora-target-modules", "all", "--max-loras-per-batch", "2"]
         if gpu is None:

@@ -52,6 +52,9 @@ def server_flags(
 
 def _cache_bytes(policy: "Policy", tokens: int) -> int:
     """The size of the keys and values of so many tokens. Left to itself, vLLM takes most of the host's memory."""
+    if policy.uses_tree:
+        sizes = [shape.kv_heads * (shape.key_size + shape.value_size) for shape in policy.head_shapes]
+        return tokens * len(sizes) * max(sizes) * policy.dtype.itemsize  # vLLM pads each layer's pages to one size
     config = policy.config
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

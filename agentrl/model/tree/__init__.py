@@ -8,6 +8,7 @@ Read the files in this order:
 
 - `trie.py` builds the tree and numbers its nodes, so that they can go through the model as one sequence.
 - `attention.py` makes each node attend to its ancestors only. `flex.py` does the same in one CUDA kernel.
+- `batched.py`, `cascade.py` and `fixed.py` do it for sampling: in few calls, on a CPU, and in CUDA graphs.
 - `planning.py` cuts a tree that is too large for one pass into micro-batches.
 - `shared_prefix.py` computes the prefix above those micro-batches once, forward and backward.
 """

@@ -19,7 +19,7 @@ see. The function is registered with transformers' `AttentionInterface`, so that
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -51,6 +51,20 @@ class AttentionLayout(Protocol):
 
         `query` and the result are [queries, heads, head_dim]. `key` and `value` are [keys, kv_heads, head_dim].
         """
+
+
+class HeadShape(NamedTuple):
+    """Of an attention layer. Those of one model may differ, as Gemma 4's do."""
+
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+
+    @classmethod
+    def of(cls, query: Tensor, key: Tensor, value: Tensor) -> "HeadShape":
+        """From the arguments of `AttentionLayout.attend`."""
+        return cls(query.shape[1], key.shape[1], key.shape[2], value.shape[2])
 
 
 @dataclass(frozen=True)
@@ -109,8 +123,8 @@ class Blocks:
         if cache_key not in self._mask_cache:
             masks = []
             for block in self.blocks:
-                mask = _additive_mask(block, window, group_size)
-                masks.append(upload(mask, self.keys.device).to(dtype))
+                mask = upload(_additive_mask(block, window), self.keys.device).to(dtype)
+                masks.append(mask.repeat(group_size, 1) if group_size > 1 and _stacks_heads(mask) else mask)
             self._mask_cache[cache_key] = masks
         return self._mask_cache[cache_key]
 
@@ -133,29 +147,33 @@ def visible_within(block: Block, window: int | None) -> np.ndarray:
     return block.visible & (distance < window)
 
 
-def _additive_mask(block: Block, window: int | None, group_size: int) -> np.ndarray:
+def _additive_mask(block: Block, window: int | None) -> np.ndarray:
     """[queries, keys]: 0 where the query attends to the key, and -inf elsewhere."""
-    mask = np.where(visible_within(block, window), np.float32(0), np.float32(-np.inf))
+    return np.where(visible_within(block, window), np.float32(0), np.float32(-np.inf))
 
-    if len(mask) <= SMALL_BLOCK:
-        return np.tile(mask, (group_size, 1))  # [group_size * queries, keys], as `_attend_block` stacks the queries
-    return mask
+
+def _stacks_heads(by_query: Tensor) -> bool:
+    """Whether the heads that share a key head go as further queries, so that its keys are read once.
+
+    On CUDA they always do, or torch would keep all scores: its efficient kernel takes no grouped heads.
+    """
+    return len(by_query) <= SMALL_BLOCK or not by_query.is_cpu
 
 
 def _attend_block(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
     """Attention for one block. Takes and returns [tokens, heads, head_dim]."""
     queries, heads, head_dim = query.shape
     kv_heads = key.shape[1]
+    is_stacked = _stacks_heads(query)
 
     # torch wants [1, heads, tokens, head_dim].
     query = query.transpose(0, 1)[None]
     key = key.transpose(0, 1)[None]
     value = value.transpose(0, 1)[None]
-    if queries > SMALL_BLOCK:
+    if not is_stacked:
         output = F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
         return output[0].transpose(0, 1)
 
-    # In a small block, the heads that share a key head go as further queries, so that its keys are read once.
     stacked = query.reshape(1, kv_heads, -1, head_dim)  # [1, kv_heads, group_size * queries, head_dim]
     output = F.scaled_dot_product_attention(stacked, key, value, mask, scale=scale)
     return output.reshape(heads, queries, -1).transpose(0, 1)

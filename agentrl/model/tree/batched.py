@@ -91,21 +91,8 @@ class _PaddedBlocks:
 
     def apply(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> list[Tensor]:
         """Each of the kernel's results, as [blocks * max_queries, heads, ...]."""
-        count = len(self._blocks)
-        heads = query.shape[1]
-        kv_heads = key.shape[1]
-
-        def gather(tensor: Tensor, indices: Tensor) -> Tensor:
-            return tensor.index_select(0, indices).unflatten(0, (count, -1)).transpose(1, 2)  # [blocks, heads, ...]
-
-        # The heads that share a key head go as further queries, so that its keys are read once.
-        stacked = gather(query, self._queries).reshape(count, kv_heads, -1, query.shape[-1])
-        mask = self._mask(window, query.dtype, heads // kv_heads)
-        results = []
-        for result in kernel(stacked, gather(key, self._keys), gather(value, self._keys), mask):
-            by_head = result.reshape(count, heads, self.max_queries, *result.shape[3:])
-            results.append(by_head.transpose(1, 2).flatten(0, 1))
-        return results
+        mask = self._mask(window, query.dtype, query.shape[1] // key.shape[1])
+        return apply_to_blocks(kernel, query.index_select(0, self._queries), key, value, self._keys, mask)
 
     def _mask(self, window: int | None, dtype: torch.dtype, group_size: int) -> Tensor:
         """The additive mask, [blocks, 1, group_size * max_queries, max_keys], made once for all layers."""
@@ -119,3 +106,26 @@ class _PaddedBlocks:
             is_hidden = upload(hidden, self._keys.device).repeat(1, 1, group_size, 1)
             self._masks[cache_key] = torch.zeros_like(is_hidden, dtype=dtype).masked_fill_(is_hidden, -torch.inf)
         return self._masks[cache_key]
+
+
+def apply_to_blocks(
+    kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, key_indices: Tensor, mask: Tensor
+) -> list[Tensor]:
+    """Each of the kernel's results for blocks of one shape, as [blocks * queries, heads, ...].
+
+    `query` has their queries, and `key_indices` the rows of their keys and values, both block after block.
+    """
+    count = len(mask)
+    heads = query.shape[1]
+
+    def by_block(tensor: Tensor) -> Tensor:
+        return tensor.unflatten(0, (count, -1)).transpose(1, 2)  # [blocks, heads, tokens, head_dim]
+
+    # The heads that share a key head go as further queries, so that its keys are read once.
+    stacked = by_block(query).reshape(count, key.shape[1], -1, query.shape[-1])
+    keys, values = (by_block(tensor.index_select(0, key_indices)) for tensor in (key, value))
+    results = []
+    for result in kernel(stacked, keys, values, mask):
+        by_head = result.reshape(count, heads, -1, *result.shape[3:])
+        results.append(by_head.transpose(1, 2).flatten(0, 1))
+    return results

@@ -8,7 +8,7 @@ so the whole mask is never made.
 import functools
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from torch._dynamo.exc import FailOnRecompileLimitHit
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from agentrl.model.device import upload
-from agentrl.model.tree.attention import Blocks, KeyValueStore
+from agentrl.model.tree.attention import Blocks, HeadShape, KeyValueStore
 from agentrl.model.tree.trie import Tree
 
 log = logging.getLogger(__name__)
@@ -34,16 +34,28 @@ class FlexLayout:
     """The `AttentionLayout` for CUDA. It takes the arguments of `Blocks.of`, and gives the same result.
 
     Off CUDA it runs uncompiled, which is only good for tests. On CUDA it never does, since that builds the scores of
-    all pairs of nodes: past `MAX_COMPILATIONS`, it warns and attends block by block.
+    all pairs of nodes: past `MAX_COMPILATIONS`, it warns and attends block by block. So it does in layers whose heads
+    have one of the `unfit` shapes.
     """
 
-    def __init__(self, tree: Tree, device: torch.device, start: int = 0, store: KeyValueStore | None = None) -> None:
+    def __init__(
+        self,
+        tree: Tree,
+        device: torch.device,
+        start: int = 0,
+        store: KeyValueStore | None = None,
+        unfit: Collection[HeadShape] = (),
+    ) -> None:
         self.store = store
+        self._unfit = unfit
         self._mask_for_window = functools.cache(lambda window: block_mask(tree, start, window, device))
         self._blocks = functools.cache(lambda: Blocks.of(tree, device, start))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float | None) -> Tensor:
         """See `AttentionLayout.attend`."""
+        if HeadShape.of(query, key, value) in self._unfit:
+            return self._blocks().attend(query, key, value, window, scale)
+
         mask = self._mask_for_window(window)
         padded_queries, padded_keys = mask.seq_lengths
         inputs = (_pad_and_batch(query, padded_queries), *(_pad_and_batch(x, padded_keys) for x in (key, value)))

@@ -44,6 +44,7 @@ def test_make_gpu_runs_all_its_parts_on_a_bare_host_and_writes_their_figures(tmp
     assert "passed" in results["tests"]["last_line"][0]
     tolerance = 0.05 if torch.cuda.is_available() else 1e-4
     assert results["update"]["figures"][-1]["grad_norm_gap"] < tolerance
+    assert [figures["cuda_graphs"] for figures in results["decode"]["figures"]] == [False, True]
     [steps] = results["steps"]["figures"]
     assert len(steps["seconds"]) == 3
     assert all(steps["reward/model"])
@@ -86,6 +87,7 @@ def measure(*call):
 def test_the_operations_of_a_sampling_pass_do_not_grow_with_its_streams(tiny):
     counts = measure("operations.main", tiny())
     assert 0 < counts["ops_per_pass_256"] <= 1.2 * counts["ops_per_pass_8"]
+    assert 0 < counts["ops_per_pass_graphed_256"] < counts["ops_per_pass_256"] / 2
     assert 0 < counts["ops_per_pass_cpu_256"] <= 1.2 * counts["ops_per_pass_cpu_8"]
 
 

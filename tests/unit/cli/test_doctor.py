@@ -1,7 +1,10 @@
 """agentrl doctor, and the checks that a run makes before it loads any weights."""
 
+import ctypes.util
 import json
+import platform
 import shutil
+import sysconfig
 import tomllib
 import venv
 
@@ -84,6 +87,29 @@ def test_each_lack_of_a_gpu_server_is_named_until_it_is_mended(cli, tiny, gpu_ma
     add_package(gpu_machine, "sglang_kernel", "0.4.10")
     assert failures(doctor(cli, *flags)) == set()
     assert failures(doctor(cli, *flags, "--sglang.servers=2")) == {"servers"}
+
+
+def test_what_the_kernels_need_of_the_system_is_named(cli, tiny, gpu_machine, tmp_path, monkeypatch):
+    flags = ["--config=qwen3_gpu", "--model", tiny(), f"--sglang.python={gpu_machine}/bin/python"]
+    get_path = sysconfig.get_path
+    headers = str(tmp_path / "python3.12")
+    monkeypatch.setattr(sysconfig, "get_path", lambda name, *a, **k: headers if name == "include" else get_path(name))
+    monkeypatch.setattr(platform, "libc_ver", lambda: ("glibc", "2.31"))
+    monkeypatch.setattr(ctypes.util, "find_library", lambda name: None)
+
+    checks = doctor(cli, *flags)
+    assert [checks[name]["status"] for name in ("glibc", "libnuma")] == ["warn"] * 2
+    assert doctor(cli, "--model", tiny())["Python.h"]["fix"] == "apt install python3.12-dev"
+
+    add_program(tmp_path / "python3.12/Python.h")
+    assert "Python.h" not in doctor(cli, "--model", tiny())
+
+
+def test_a_server_to_be_started_with_another_torch_is_warned_of_before_a_broadcast(cli, tiny, gpu_machine):
+    add_package(gpu_machine, "torch", "2.0.1+cu118")
+    flags = ["--engine=vllm", "--model", tiny(), f"--vllm.python={gpu_machine}/bin/python"]
+    assert "nccl" not in doctor(cli, *flags)
+    assert doctor(cli, *flags, "--vllm.weights=broadcast")["nccl"]["fix"].endswith("torch==2.0.1")
 
 
 def test_a_7b_model_fits_one_gpu_with_lora_but_not_without(cli, tiny, gpu_machine, tmp_path):

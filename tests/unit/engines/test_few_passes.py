@@ -8,6 +8,7 @@ from agentrl.engines.local import cache
 from agentrl.engines.local.cache import DecodeSequence, TreeCache
 from agentrl.engines.local.merged import half_precision_model
 from agentrl.engines.local.padded_cache import SequenceCache, batching_problem
+from agentrl.model.policy import Row
 from agentrl.model.tree.attention import Blocks
 from agentrl.model.tree.batched import BatchedBlocks
 from agentrl.model.tree.cascade import CascadeBlocks
@@ -105,3 +106,17 @@ def test_no_weight_is_cast_for_a_token_in_half_precision(tiny):
         torch.set_autocast_cache_enabled(True)
     assert torch.equal(actual, expected)
     assert (casts_before, casts) == (2 * 7, 0)
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_off_the_tree_logits_are_not_rounded_to_half_precision(tiny, rank):
+    policy = make_policy(tiny("convolution"), rank, precision="bf16")
+    ids = tuple(range(10, 20))
+    scores = policy.score([Row(ids, [9])])
+    with torch.no_grad(), policy.autocast():
+        cache = SequenceCache(half_precision_model(policy), 0)
+        sampled = cache.next_logits([DecodeSequence(list(ids[:9]))]).logits
+
+    exact = scores.states.float() @ policy.model.get_output_embeddings().weight.float().T
+    torch.testing.assert_close(scores.logprobs, exact.log_softmax(-1)[:, ids[9]], atol=1e-5, rtol=0)
+    assert (sampled != sampled.bfloat16()).float().mean() > 0.9

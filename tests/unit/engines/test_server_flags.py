@@ -10,8 +10,10 @@ from agentrl.engines.remote.launching import server_gpus
 from agentrl.engines.remote.process import server_path
 from agentrl.engines.sglang.backend import SglangBackend
 from agentrl.engines.sglang.flags import server_flags
+from agentrl.engines.vllm import flags as vllm_flags
 from agentrl.errors import InputError
 from tests.helpers.models import make_policy
+from tests.helpers.todays_models import save_todays_model
 
 
 @pytest.mark.parametrize("free_gib", [79, 50, 36])
@@ -41,3 +43,22 @@ def test_more_servers_than_fit_are_refused():
 
 def test_a_server_finds_the_programs_of_its_own_environment_first():
     assert server_path("/envs/sglang/bin/python").split(os.pathsep) == ["/envs/sglang/bin", *os.get_exec_path()]
+
+
+def test_vllms_cache_is_sized_for_a_model_whose_layers_differ(tmp_path):
+    save_todays_model(tmp_path, "gemma4")
+    flags = vllm_flags.server_flags(ServerSettings(), make_policy(str(tmp_path)), tmp_path, None, 1, 99)
+    layers, kv_heads, largest_head = 4, 2, 32
+    expected = vllm_flags.MIN_CPU_CACHE_TOKENS * layers * 2 * kv_heads * largest_head * 4
+    assert int(flags[flags.index("--kv-cache-memory-bytes") + 1]) == expected
+
+
+def test_an_adapter_that_sglang_has_no_layers_for_is_refused_before_a_server_is_started_or_asked(tiny, tmp_path):
+    backend = SglangBackend(ServerSettings(weights="adapter"))
+    policy = make_policy(tiny("granite4"))
+
+    with pytest.raises(InputError, match=r"input_linear and output_linear\. Use disk"):
+        backend.server_flags(policy, tmp_path, None, 99)
+    with pytest.raises(InputError, match="input_linear"):
+        backend.transfer(tmp_path / "adapter", policy.device).stage(policy, "v1")
+    assert "--enable-lora" in backend.server_flags(make_policy(tiny()), tmp_path, None, 99)

@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 import torch
 
+from agentrl.model import fast_paths
 from agentrl.model.tree import flex
-from agentrl.model.tree.attention import Blocks
+from agentrl.model.tree.attention import Blocks, HeadShape
 from agentrl.model.tree.flex import TILE, FlexLayout, block_mask
 from agentrl.model.tree.trie import Tree
+from agentrl.system.cleanup import cleaning_up
 from tests.helpers.models import make_policy, plain_model
+from tests.helpers.todays_models import save_todays_model
 from tests.helpers.trees import assert_same_logprobs, flat_logprobs, forked_rows, nested_rows
 
 
@@ -68,6 +71,44 @@ def test_flex_attention_gives_the_flat_logprobs_on_a_cpu(tiny, kind):
         for indices, scores in policy.score_micro_batches(rows):
             expected = flat_logprobs(flat, [rows[index] for index in indices])
             assert_same_logprobs(scores.logprobs, expected)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_each_shape_of_heads_is_probed_and_only_one_that_fails_goes_block_by_block(tmp_path, monkeypatch, caplog):
+    save_todays_model(tmp_path, "gemma4")
+    policy = make_policy(str(tmp_path))
+    rows = nested_rows()[:3]
+    with torch.no_grad():
+        expected = policy.score(rows).logprobs
+    sizes = []
+
+    def kernel(query, *arguments, **options):
+        sizes.append(query.shape[-1])
+        return flex.flex_attention(query, *arguments, **options)
+
+    monkeypatch.setattr(flex, "_kernel", lambda compiled: kernel)
+    monkeypatch.setattr(fast_paths, "_flex_attention_problem", lambda *call: "no room" * (call[-1].key_size == 32))
+    with monkeypatch.context() as patch, cleaning_up():
+        patch.setattr(policy, "device", torch.device("cuda"))
+        policy._enable_compiled_kernels(policy.compute)
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+    assert caplog.text.count("for heads of size 32 (no room)") == 1
+    with torch.no_grad():
+        assert_same_logprobs(policy.score(rows).logprobs, expected)
+    assert sizes == [16, 16]
+
+
+@pytest.mark.parametrize(("error", "is_unfit"), [(0, False), (0.01, True)])
+def test_the_probe_takes_values_of_another_size_than_keys(monkeypatch, error, is_unfit):
+    class Layout(Blocks):
+        def attend(self, *arguments, **options):
+            return super().attend(*arguments, **options) + error
+
+    monkeypatch.setattr(fast_paths, "FlexLayout", Layout.of)
+    unfit = fast_paths.unfit_for_flex_attention([HeadShape(4, 2, 24, 16)], torch.device("cpu"), torch.float32)
+    assert bool(unfit) == is_unfit
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import transformers
 from agentrl.chat.loading import adapter_base, load_config, load_tokenizer
 from agentrl.config.parsing import parse_config
 from agentrl.errors import InputError
-from agentrl.model.loading import fingerprint, load_model
+from agentrl.model.loading import add_stop_ids, fingerprint, load_model
 from agentrl.model.support import check_trainable
 from agentrl.training.setup.sampling import open_inference
 from tests.helpers.models import make_policy
@@ -77,3 +77,19 @@ def test_a_saved_model_has_its_rope_theta_where_servers_read_it(tiny, tmp_path):
     policy.save_merged(tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["rope_theta"] == 5e6
     assert transformers.AutoConfig.from_pretrained(tmp_path).rope_parameters["rope_theta"] == 5e6
+
+
+def test_full_weights_are_saved_in_fp32_and_name_the_precision_that_they_were_trained_in(tiny, tmp_path):
+    policy = make_policy(tiny(), rank=0, precision="bf16")
+    policy.save(tmp_path)
+
+    assert transformers.AutoConfig.from_pretrained(tmp_path).dtype == torch.bfloat16
+    saved = dict(load_model(str(tmp_path), torch.float32).named_parameters())
+    assert all(torch.equal(saved[name], weight) for name, weight in policy.parameters.items())
+
+
+def test_a_private_name_that_transformers_has_dropped_is_not_set_in_silence(tiny):
+    model = load_model(tiny(), torch.float32)
+    del model.generation_config._from_model_config
+    with pytest.raises(InputError, match=r"GenerationConfig\._from_model_config"):
+        add_stop_ids(model, [99])

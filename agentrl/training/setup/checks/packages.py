@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Iterator
+from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
@@ -27,3 +28,10 @@ def check_packages(config: Config) -> Iterator[Check]:
             yield Check("bitsandbytes", "ok", package_version("bitsandbytes"))
         else:
             yield Check("bitsandbytes", "fail", "lora.quantize needs bitsandbytes.", pip_install("bitsandbytes"))
+
+
+def missing_python_headers(include_folder: str, user: str) -> Iterator[Check]:
+    """Triton compiles a Python module for each GPU kernel of `user`."""
+    if not Path(include_folder, "Python.h").is_file():
+        detail = f"{user} needs Python.h to compile its GPU kernels, and {include_folder} has none."
+        yield Check("Python.h", "warn", detail, f"apt install {Path(include_folder).name}-dev")

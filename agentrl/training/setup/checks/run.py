@@ -1,6 +1,7 @@
 """All checks of a run, in the order in which it needs their subjects. This module imports torch."""
 
 import shutil
+import sysconfig
 from collections.abc import Iterator
 
 import torch
@@ -14,7 +15,7 @@ from agentrl.model.loading import choose_device
 from agentrl.rollout.rewards.model import check_reward_model
 from agentrl.tools.sandbox.box import open_sandbox
 from agentrl.training.setup.checks.memory import check_memory
-from agentrl.training.setup.checks.packages import check_packages
+from agentrl.training.setup.checks.packages import check_packages, missing_python_headers
 from agentrl.training.setup.checks.ray import check_ray
 from agentrl.training.setup.checks.result import Check, attempt, pip_install
 from agentrl.training.setup.env_classes import load_environment
@@ -27,6 +28,9 @@ def cheap_checks(config: Config, uses_servers: bool) -> Iterator[Check]:
     yield from check_packages(config)
     device = _check_device(config)
     yield device
+    compiles = config.compute.flex_attention or config.compute.compile
+    if compiles and device.status != "fail" and choose_device(config.compute)[0].type == "cuda":
+        yield from missing_python_headers(sysconfig.get_path("include", "posix_prefix"), "The trainer")
     if uses_servers and device.status != "fail":
         from agentrl.training.setup.checks.server import check_server  # which needs aiohttp
 
