@@ -10,8 +10,7 @@ from agentrl.engines.local import engine as engine_module
 from agentrl.engines.local import graphs
 from agentrl.engines.local.cache import DecodeSequence, TreeCache, graph_problem
 from agentrl.engines.local.engine import LocalEngine
-from agentrl.model import fast_paths
-from agentrl.model.cpu import fusion
+from agentrl.model import fast_paths, fusion
 from tests.helpers.engines import PROMPTS, Operations, assert_scored_like_flat, sample
 from tests.helpers.graphs import RecordedGraph
 from tests.helpers.models import VOCAB, make_policy
