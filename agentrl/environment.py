@@ -122,6 +122,11 @@ class Environment(ABC):
         """
         return None
 
+    def agent_workspace(self) -> Any:
+        """The `Workspace` that `reset` has opened. If a class defines this, an `--agent.command` runs in there, in
+        place of `step`. Then `succeeded` and the environment's `rewards` judge what it has left."""
+        return None
+
     def close(self) -> Awaitable[None] | None:
         """Frees what the instance holds. It runs once for each instance, even if `reset` failed or never ran."""
         return None

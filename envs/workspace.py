@@ -87,6 +87,9 @@ class WorkspaceEnvironment(Environment):
                 messages += await run_calls([call], self.workspace.tools)
         return Step(messages, done=not reply.calls or self.workspace.is_out_of_time)
 
+    def agent_workspace(self) -> Workspace:
+        return self.workspace
+
     async def succeeded(self, episode: Episode) -> bool:
         self.state["tests"] = await self.workspace.verify()
         return self.state["tests"]["reward"] >= 1

@@ -36,6 +36,7 @@ class EnvSpec:
     user_parameter: str | None = None  # by which the constructor takes a simulated user
     make_user: Callable[[str], SimulatedUser] | None = None  # from an episode's seed
     most_open: int | None = None  # the number of `slots`
+    hosts_agent: bool = False  # the run's agent works in this environment's workspace
 
     @contextlib.asynccontextmanager
     async def open(
@@ -112,7 +113,7 @@ class EnvSession:
         while stop is None:
             said = await source.next_reply(self.messages, self.tools)
             stop = said if isinstance(said, StopReason) else await self._answer(said.reply, said.turn)
-        return await self._finish(stop)
+        return await self.judged(self._episode(stop))
 
     async def start(self) -> None:
         """Resets the environment, and takes its first messages and its tools."""
@@ -155,16 +156,16 @@ class EnvSession:
             raise ValueError("a step that is not done must give a message")
         return None
 
-    async def _finish(self, stop: StopReason) -> Episode:
-        episode = self._episode(stop)
+    async def judged(self, episode: Episode) -> Episode:
+        """With the environment's word on its success."""
         if not self.env.defines("succeeded"):
             return episode
 
         success = await self.env.call("succeeded", dataclasses.replace(episode, reward=_UnknownReward()))
         if success not in (True, False, None):
             raise TypeError(f"succeeded() must return True, False or None, not {success!r}")
-        episode = self._episode(stop)  # with what `succeeded` has noted in the state
-        return dataclasses.replace(episode, success=None if success is None else bool(success))
+        state = redacted(copy.deepcopy(self._state.values))  # with what `succeeded` has noted
+        return dataclasses.replace(episode, state=state, success=None if success is None else bool(success))
 
     def _episode(self, stop: StopReason) -> Episode:
         rewards: dict[str, float] = {}

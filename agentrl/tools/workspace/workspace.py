@@ -193,6 +193,23 @@ class Workspace:
 
     # In place of the tools
 
+    @property
+    def seconds_left(self) -> float:
+        """Of the task's agent.timeout_sec."""
+        return self._seconds_left
+
+    def require_confinement(self) -> None:
+        """Raises InputError unless `run_program` would leave a program with nothing but its own loopback."""
+        if self._settings.runtime != "local":
+            raise InputError(
+                f"the runtime {self._settings.runtime} can't keep an agent to its episode's endpoint. Only local can."
+            )
+        if self._task.agent.network.mode == "public":
+            raise InputError(
+                "it has a network, and an agent may reach only its episode's endpoint. Put "
+                'network_mode = "no-network" under [agent] in its task.toml. Its tests then keep theirs.'
+            )
+
     async def run_program(
         self,
         arguments: Sequence[str],

@@ -11,6 +11,7 @@ from agentrl.config.settings import AGENT_TERM, Source
 from agentrl.engines.clients.user import RecordedUser
 from agentrl.environment import TOOL_MARK, Environment, Reward, Tool
 from agentrl.errors import InputError
+from agentrl.rollout.instance import defines
 from agentrl.rollout.rewards.functions import Term
 from agentrl.rollout.rewards.judge import JUDGE_TERM
 from agentrl.rollout.rewards.scorer import Scorer, check_weights
@@ -60,8 +61,10 @@ def open_env_specs(config: Config, samples: bool = True) -> Iterator[dict[str, E
     if config.user.model and not with_user:
         raise InputError("user.model is set, but the environment has no simulated user. Try --env dialogue.")
 
+    hosts_agent = bool(config.agent.command) and all(defines(e.env_class, "agent_workspace") for e in found.values())
+
     def make_scorer(name: str, models: Sequence[Term]) -> Scorer:
-        if config.agent.is_set:  # the environment then only demonstrates
+        if config.agent.is_set and not hosts_agent:  # the environment then only demonstrates
             return Scorer([*models, *extra_terms], config.reward, [AGENT_TERM], config.rollout.timeout)
         own = own_terms(config, sources[name])
         added = [term for term in extra_terms if not isinstance(term, str) or term not in own]
@@ -83,7 +86,8 @@ def open_env_specs(config: Config, samples: bool = True) -> Iterator[dict[str, E
         for name, env in found.items():
             make_env = env_factory(sources[name], tools[name])
             scorer = make_scorer(name, models)
-            env_specs[name] = EnvSpec(make_env, scorer, slots, user_parameter(env.env_class), make_user, most_open)
+            user = user_parameter(env.env_class)
+            env_specs[name] = EnvSpec(make_env, scorer, slots, user, make_user, most_open, hosts_agent)
         yield env_specs
 
 
