@@ -30,7 +30,7 @@ BATCH_KEY = "chat"
 JOIN_SECONDS = 0.005  # how often a running batch looks for new requests
 
 
-class _Job(NamedTuple):
+class _ChatJob(NamedTuple):
     """The replies to one request."""
 
     requests: Sequence[ReplyRequest]
@@ -103,7 +103,7 @@ class ChatRoutes:
             extras = Extras(grammar, request.top_logprobs or 0, on_progress)
             requests.append(ReplyRequest(ids, dataclasses.replace(sampling, ends=ends, **extras._asdict())))
 
-        job = _Job(requests, Future())
+        job = _ChatJob(requests, Future())
         self._worker.submit(WorkItem(self._sample, job, 0, BATCH_KEY, len(requests), job.result))
         try:
             result = await asyncio.wrap_future(job.result)
@@ -122,11 +122,11 @@ class ChatRoutes:
             raise ApiError(str(self._chat))
         return self._chat
 
-    def _sample(self, jobs: Sequence[_Job]) -> list[Json]:
+    def _sample(self, jobs: Sequence[_ChatJob]) -> list[Json]:
         self._weights.with_engine(functools.partial(self._sample_while_any_runs, jobs))
         return [job.result.result() for job in jobs]
 
-    async def _sample_while_any_runs(self, jobs: Sequence[_Job], engine: Engine) -> None:
+    async def _sample_while_any_runs(self, jobs: Sequence[_ChatJob], engine: Engine) -> None:
         running = {asyncio.create_task(job.run(engine)): len(job.requests) for job in jobs}
         while running:
             await asyncio.wait(running, timeout=JOIN_SECONDS)
