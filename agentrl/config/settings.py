@@ -90,7 +90,11 @@ class AgentSettings:
     run: str | None = None
     """A function, as FILE.py:NAME or MODULE:NAME. It gets the task and an Endpoint, and returns the reward."""
     command: str | None = None
-    """A program that is run for each episode. It gets the task on stdin, and the endpoint in environment variables."""
+    """A program that is run for each episode. It gets the task on stdin, and the endpoint in environment variables.
+    With --env workspace it runs inside the workspace, and the task's tests give the reward."""
+    mounts: list[str] = field(default_factory=list, metadata=REPEATABLE)
+    """Files and folders that an agent.command sees in a workspace, read-only and under their own paths. Its program,
+    that one's Python environment and the files that the command names need no entry."""
     python: str | None = None
     """The Python interpreter for agent.run, if the agent has a virtual environment of its own. It needs no agentrl."""
 

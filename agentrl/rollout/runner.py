@@ -64,7 +64,7 @@ class _Runner:
 
     env_specs: Mapping[str, EnvSpec]  # by the tasks' `env`
     settings: RolloutSettings
-    agent: "AgentPlayer | None"  # with one, the environment plays only demonstrations
+    agent: "AgentPlayer | None"  # with one, the environment's `step` plays only demonstrations
     _warnings: _Warnings
 
     async def play(
@@ -73,7 +73,7 @@ class _Runner:
         """One episode, not yet scored. `seed` is for a simulated user."""
         spec = self.env_specs[task.env]
         if self.agent:
-            episode = await self.agent.play(task, source, spec.scorer, is_last_try)
+            episode = await self.agent.play(task, source, spec, is_last_try)
         else:
             async with spec.open(task, self.settings, seed) as session:
                 episode = await session.play(source)
@@ -142,7 +142,9 @@ class ApiRunner(_Runner):
 
     async def sample(self, tasks: Sequence[Task], group_size: int, seed: str, greedy: bool) -> list[list[Episode]]:
         """A scored group for each task, without the episodes that were dropped."""
-        if not self.agent:  # before anything is paid for
+        if self.agent:  # before anything is paid for
+            await self.agent.check(self.env_specs, tasks)
+        else:
             async for _ in try_starting(self.env_specs, tasks, self.settings, check=lambda session: None):
                 pass
 
@@ -285,8 +287,10 @@ class RolloutRunner(_Runner):
             raise error
 
     async def find_too_long(self, tasks: Sequence[Task]) -> list[tuple[Task, InputError]]:
-        """Tries each task, and raises for any fault but a long prompt. An agent can't be tried without the model."""
+        """Tries each task, and raises for any fault but a long prompt. Only an agent knows its prompts."""
+        distinct_tasks = list({id(task): task for task in tasks}.values())
         if self.agent:
+            await self.agent.check(self.env_specs, distinct_tasks)
             return []
 
         def measure(session: EnvSession) -> tuple[EnvSession, int]:
@@ -294,7 +298,6 @@ class RolloutRunner(_Runner):
 
         too_long: list[tuple[Task, InputError]] = []
         invalid_calls = []
-        distinct_tasks = list({id(task): task for task in tasks}.values())
         async for session, length in try_starting(self.env_specs, distinct_tasks, self.settings, measure):
             if length >= self.settings.max_tokens:
                 too_long.append((session.task, PromptTooLong.of(session.task, length, self.settings)))

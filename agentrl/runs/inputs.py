@@ -75,6 +75,7 @@ def _resolve_env(spec: str) -> str:
 def _resolve_agent(agent: AgentSettings) -> AgentSettings:
     if agent.python and "/" in agent.python:  # not resolved, since a virtual environment's python is a link
         agent = replace(agent, python=str(Path(agent.python).expanduser().absolute()))
+    agent = replace(agent, mounts=[str(Path(name).expanduser().absolute()) for name in agent.mounts])
     return replace(agent, run=_resolve_function(agent.run)) if agent.run else agent
 
 

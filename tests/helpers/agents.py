@@ -5,11 +5,17 @@ import dataclasses
 import shlex
 import sys
 import textwrap
+from pathlib import Path
 
+from agentrl.chat.template import Chat
 from agentrl.config.settings import AgentSettings
+from agentrl.data.tasks import read_tasks
 from agentrl.rollout.agents.player import open_player
+from agentrl.rollout.runner import RolloutRunner
+from agentrl.training.setup.environments import open_env_specs
 from tests.helpers.episodes import Script, ask, make_runner
 from tests.helpers.files import write_rows
+from tests.helpers.models import tiny_tokenizer
 
 PLAIN_CLIENT = """
 import json, os, subprocess, sys, time, urllib.request
@@ -65,6 +71,23 @@ def play_agent(folder, agent, replies, tasks=None, group_size=1, engine=None, **
             return await with_agent.sample(engine or Script(runner.chat, replies), tasks or [ask()], group_size, "seed")
 
     return asyncio.run(main())
+
+
+def play_in_workspace(replies, *flags, group=1, engine=Script):
+    """The episodes of the task in ./task, with the settings of `flags`, while the model says `replies`."""
+    from agentrl.config.parsing import parse_config  # late, since `make gpu` runs on hosts without its parser
+
+    config = parse_config([*flags, "--rollout.thinking=0"])
+    tasks = read_tasks(Path("task"))
+
+    async def main(env_specs):
+        async with open_player(config.agent, config.rollout, Path(), env_specs.values()) as player:
+            runner = RolloutRunner(env_specs, Chat(tiny_tokenizer()), config.rollout, player)
+            await runner.check(tasks)
+            return (await runner.sample(engine(runner.chat, replies), tasks, group, "seed"))[0]
+
+    with open_env_specs(config) as env_specs:
+        return asyncio.run(main(env_specs))
 
 
 # Three branches: a conversation of two turns, and two requests that continue nothing.

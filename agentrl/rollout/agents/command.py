@@ -67,11 +67,10 @@ async def run_command(arguments: Sequence[str], row: Json, endpoint: Endpoint) -
             status = await process.wait()
         finally:
             kill_tree(process)
-            _copy_to_log(row["id"], stdout, stderr)
+            copy_to_log(sys.stderr.buffer, row["id"], [stdout, stderr])
 
         if status:
-            last_words = _quoted(_tail(stderr).rpartition("\n")[2])
-            raise CallFault(f"it ended with status {status}. {last_words}".strip())
+            raise CallFault(f"it ended with status {status}. {last_words(stderr)}".strip())
         return _tail(stdout)
 
 
@@ -136,11 +135,15 @@ def _tail(file: IO[bytes]) -> str:
     return file.read().decode(errors="replace").rstrip()
 
 
-def _copy_to_log(task_id: str, *outputs: IO[bytes]) -> None:
-    log = sys.stderr.buffer
+def last_words(output: IO[bytes]) -> str:
+    return _quoted(_tail(output).rpartition("\n")[2])
+
+
+def copy_to_log(log: IO[bytes], task_id: str, outputs: Sequence[IO[bytes]], most: int = sys.maxsize) -> None:
+    """Of each output, the last `most` bytes."""
     if any(output.seek(0, os.SEEK_END) for output in outputs):
         log.write(f"--- task {task_id}\n".encode())
     for output in outputs:
-        output.seek(0)
+        output.seek(max(0, output.seek(0, os.SEEK_END) - most))
         shutil.copyfileobj(output, log)
     log.flush()

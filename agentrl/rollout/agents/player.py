@@ -7,23 +7,27 @@ import difflib
 import logging
 import math
 import os
-from collections.abc import AsyncIterator
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from agentrl.config.settings import AGENT_TERM, AgentSettings, RolloutSettings
 from agentrl.environment import Endpoint
 from agentrl.episode import NO_RESULT, Episode, StopReason, Task
-from agentrl.errors import suggest
+from agentrl.errors import InputError, suggest
 from agentrl.rollout.agents.api_session import ApiAgentSession
 from agentrl.rollout.agents.branches import to_episode
 from agentrl.rollout.agents.command import read_result
 from agentrl.rollout.agents.in_process import AgentObject
+from agentrl.rollout.agents.in_workspace import WorkspaceCommand
 from agentrl.rollout.agents.limits import limit_behind
 from agentrl.rollout.agents.programs import AgentCommand, AgentCrashed, AgentFunction, AgentProgram
 from agentrl.rollout.agents.server import AgentServer, open_server
 from agentrl.rollout.agents.session import AgentSession, PolicySession
+from agentrl.rollout.preflight import try_starting
 from agentrl.rollout.rewards.scorer import Scorer
+from agentrl.rollout.session import EnvSpec
 from agentrl.rollout.sources import ApiSource, TokenSource
 from agentrl.system.files import strict_json
 from agentrl.system.files.given import given_object, is_given
@@ -41,12 +45,10 @@ LIMITS = {
 MIN_TURNS_TO_JUDGE = 4  # that follow an episode's first, before a warning of branches
 
 
-class AgentPlayer:
+class AgentPlayer(ABC):
     """Runs the agent against an endpoint of its own, and makes an episode of what the model said there."""
 
-    def __init__(self, program: AgentProgram, server: AgentServer, settings: RolloutSettings) -> None:
-        self._program = program
-        self._server = server
+    def __init__(self, settings: RolloutSettings) -> None:
         self._settings = settings
         self._slots = asyncio.Semaphore(settings.concurrency) if settings.concurrency else contextlib.nullcontext()
         self._later_turns = 0
@@ -55,36 +57,69 @@ class AgentPlayer:
         self._has_told_of_fault = False
         self._insists = False  # whether the agent has been seen to go on asking when its turns are used up
 
-    async def play(self, task: Task, source: TokenSource | ApiSource, scorer: Scorer, is_last_try: bool) -> Episode:
-        """The episode, with the agent's own reward but not yet scored. Raises if the agent or the engine failed."""
+    async def play(self, task: Task, source: TokenSource | ApiSource, spec: EnvSpec, is_last_try: bool) -> Episode:
+        """The episode, with what is known of its result but not yet scored. Raises if the machinery failed."""
         session = PolicySession(source) if isinstance(source, TokenSource) else ApiAgentSession(source, self._settings)
-        result = None
         async with self._slots:
             session.ends_with_its_turns = self._insists
-            with self._server.admitting(session) as endpoint:
-                try:
-                    result = await self._run(task, endpoint, session)
-                except CallFault as fault:
-                    # An SDK raises or retries when the model has used up its turns or tokens: the model's doing.
-                    self._insists |= session.has_insisted_on_a_turn
-                    limit = session.limit_reached
-                    if not limit and isinstance(fault, AgentCrashed) and session.exchanges:
-                        so_far = to_episode(task, session.exchanges, _stop_reason(session))
-                        limit = limit_behind(str(fault), so_far, self._settings.turns, is_last_try)
-                    if not limit and not session.engine_error:
-                        raise
-                    session.limit_reached = limit
-                    self._tell_of_fault_at_limit(session, fault)
-        if session.engine_error:  # even if the agent has caught it, or the model would be scored on it
-            raise session.engine_error
-        if not session.exchanges:
-            cause = f" Its last request was refused: {session.last_refusal}" if session.last_refusal else ""
-            raise CallFault(f"the agent got no reply from the model.{cause or ' Does it use the URL and the key?'}")
+            try:
+                episode = await self._play(task, session, spec, is_last_try)
+            finally:
+                self._insists |= session.has_insisted_on_a_turn
+        self._watch_branches(episode, session.difference)
+        return episode
 
-        episode = _with_result(to_episode(task, session.exchanges, _stop_reason(session)), result, scorer)
+    @abstractmethod
+    async def check(self, env_specs: Mapping[str, EnvSpec], tasks: Sequence[Task]) -> None:
+        """Refuses now a task that the agent could not start later."""
+
+    @abstractmethod
+    async def _play(self, task: Task, session: AgentSession, spec: EnvSpec, is_last_try: bool) -> Episode: ...
+
+    def _watch_branches(self, episode: Episode, difference: str | None) -> None:
+        self._later_turns += len(episode.all_turns) - 1
+        self._later_branches += len(episode.earlier_branches)
+        most_branch = self._later_turns >= MIN_TURNS_TO_JUDGE and 2 * self._later_branches > self._later_turns
+        if most_branch and difference and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "Most of the agent's requests don't continue the one before, so they share fewer tokens and training "
+                "is slower. On task %s, the first such request differs in that %s",
+                episode.task.id,
+                difference,
+            )
+
+
+class _ProgramPlayer(AgentPlayer):
+    """The agent runs on this machine, and gives its own result."""
+
+    def __init__(self, program: AgentProgram, server: AgentServer, settings: RolloutSettings) -> None:
+        super().__init__(settings)
+        self._program = program
+        self._server = server
+
+    async def check(self, env_specs: Mapping[str, EnvSpec], tasks: Sequence[Task]) -> None:
+        """It can't be tried without the model."""
+
+    async def _play(self, task: Task, session: AgentSession, spec: EnvSpec, is_last_try: bool) -> Episode:
+        result = None
+        with self._server.admitting(session) as endpoint:
+            try:
+                result = await self._run(task, endpoint, session)
+            except CallFault as fault:
+                # An SDK raises or retries when the model has used up its turns or tokens: the model's doing.
+                limit = session.limit_reached
+                if not limit and isinstance(fault, AgentCrashed) and session.exchanges:
+                    so_far = to_episode(task, session.exchanges, _stop_reason(session))
+                    limit = limit_behind(str(fault), so_far, self._settings.turns, is_last_try)
+                if not limit and not session.engine_error:
+                    raise
+                session.limit_reached = limit
+                self._tell_of_fault_at_limit(session, fault)
+
+        episode = _with_result(_episode_of(task, session, "Does it use the URL and the key?"), result, spec.scorer)
         if session.limit_reached and not episode.rewards and not episode.success:
             episode = dataclasses.replace(episode, rewards={NO_RESULT: 0.0})
-        self._watch_branches(episode, session.difference)
         return episode
 
     async def _run(self, task: Task, endpoint: Endpoint, session: AgentSession) -> Any:
@@ -103,18 +138,47 @@ class AgentPlayer:
                 "the agent did not end." if isinstance(fault, CallTimeout) else f"{fault}".rstrip(".") + ".",
             )
 
-    def _watch_branches(self, episode: Episode, difference: str | None) -> None:
-        self._later_turns += len(episode.all_turns) - 1
-        self._later_branches += len(episode.earlier_branches)
-        most_branch = self._later_turns >= MIN_TURNS_TO_JUDGE and 2 * self._later_branches > self._later_turns
-        if most_branch and difference and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "Most of the agent's requests don't continue the one before, so they share fewer tokens and training "
-                "is slower. On task %s, the first such request differs in that %s",
-                episode.task.id,
-                difference,
-            )
+
+class _WorkspacePlayer(AgentPlayer):
+    """The agent runs in the environment's workspace, and the environment judges what it leaves.
+
+    Once the model has replied, that holds however the agent ends. The model's commands can crash or stall the agent, so
+    dropping such an episode would spare the model its reward.
+    """
+
+    def __init__(self, command: WorkspaceCommand, settings: RolloutSettings) -> None:
+        super().__init__(settings)
+        self._command = command
+
+    async def check(self, env_specs: Mapping[str, EnvSpec], tasks: Sequence[Task]) -> None:
+        async for _ in try_starting(env_specs, tasks, self._settings, self._command.check):
+            pass
+
+    async def _play(self, task: Task, session: AgentSession, spec: EnvSpec, is_last_try: bool) -> Episode:
+        async with spec.open(task, self._settings) as env:
+            await env.start()
+            fault = await self._command.run(env, session)
+            episode = _episode_of(task, session, f"In the workspace, {fault}")
+            if fault and episode.stop is StopReason.DONE and not self._has_told_of_fault:
+                self._has_told_of_fault = True
+                refusal = f" A request was refused: {session.last_refusal}" if session.last_refusal else ""
+                log.warning(
+                    "On task %s the agent did not end well: %s.%s Such episodes are judged by what they leave.",
+                    task.id,
+                    fault.rstrip("."),
+                    refusal,
+                )
+            return await env.judged(episode)
+
+
+def _episode_of(task: Task, session: AgentSession, why_none: str) -> Episode:
+    """Raises if the engine has failed, or if the model never replied."""
+    if session.engine_error:  # even if the agent has caught it, or the model would be scored on it
+        raise session.engine_error
+    if not session.exchanges:
+        cause = f"Its last request was refused: {session.last_refusal}" if session.last_refusal else why_none
+        raise CallFault(f"the agent got no reply from the model. {cause}")
+    return to_episode(task, session.exchanges, _stop_reason(session))
 
 
 def _stop_reason(session: AgentSession) -> StopReason:
@@ -161,10 +225,18 @@ def _with_result(episode: Episode, result: Any, scorer: Scorer) -> Episode:
 
 @contextlib.asynccontextmanager
 async def open_player(
-    agent: AgentSettings, rollout: RolloutSettings, folder: Path | None
+    agent: AgentSettings, rollout: RolloutSettings, folder: Path | None, env_specs: Iterable[EnvSpec] = ()
 ) -> AsyncIterator[AgentPlayer]:
     """Starts the server and checks the agent, whose output goes to a log in `folder`, if there is one."""
     with (folder / LOG_FILE if folder else Path(os.devnull)).open("ab", buffering=0) as log_file:
+        if any(spec.hosts_agent for spec in env_specs):
+            yield _WorkspacePlayer(
+                WorkspaceCommand(agent.command or "", agent.mounts, rollout.timeout, log_file), rollout
+            )
+            return
+        if agent.mounts:
+            raise InputError("agent.mounts is for an agent.command that runs in a workspace, as with --env workspace")
+
         program: AgentProgram
         if agent.run and is_given(agent.run):
             program = AgentObject(given_object(agent.run, "agent.run"), rollout.timeout)
@@ -176,6 +248,6 @@ async def open_player(
         async with open_server() as server:
             try:
                 await program.start()
-                yield AgentPlayer(program, server, rollout)
+                yield _ProgramPlayer(program, server, rollout)
             finally:
                 await program.close()

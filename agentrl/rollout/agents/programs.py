@@ -169,14 +169,18 @@ class AgentFunction(_HostedProgram):
         super().__init__(python or sys.executable, {"function": spec}, dataclasses.asdict, timeout, log_file)
 
 
+def split_command(command: str) -> list[str]:
+    try:
+        return shlex.split(command)
+    except ValueError as error:
+        raise InputError(f"agent.command: {error}") from None
+
+
 class AgentCommand(_HostedProgram):
     """`--agent.command`. It runs once for each episode, without a shell, and returns its stdout."""
 
     def __init__(self, command: str, timeout: float, log_file: IO[bytes]) -> None:
-        try:
-            arguments = shlex.split(command)
-        except ValueError as error:
-            raise InputError(f"agent.command: {error}") from None
+        arguments = split_command(command)
         if not arguments or not shutil.which(arguments[0]):
             raise InputError(f"agent.command: there is no program {shlex.join(arguments[:1])}")
         super().__init__(sys.executable, {"command": arguments}, task_to_row, timeout, log_file)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -18,6 +18,7 @@ from agentrl.engines.engine import Engine
 from agentrl.episode import Task
 from agentrl.model.context import load_context
 from agentrl.rollout.runner import ApiRunner, RolloutRunner
+from agentrl.rollout.session import EnvSpec
 from agentrl.training.setup.environments import open_env_specs
 from agentrl.training.setup.llms import load_llm
 
@@ -87,7 +88,7 @@ async def open_sampling(
         env_specs = stack.enter_context(open_env_specs(config))
         if not config.reward.model:
             _check_machine(config, uses_servers)
-        agent = await stack.enter_async_context(_open_agent(config, folder)) if plays else None
+        agent = await stack.enter_async_context(_open_agent(config, folder, env_specs)) if plays else None
 
         from agentrl.model.loading import choose_device  # only now, since importing torch takes seconds
 
@@ -111,16 +112,18 @@ async def open_api_runner(config: Config) -> AsyncIterator[ApiRunner]:
     """Samples from `config.model` at `config.api.url`."""
     llm = load_llm("api", config.api, config.model, config.compute)
     with open_env_specs(config) as env_specs:
-        async with _open_agent(config, None) as agent:
+        async with _open_agent(config, None, env_specs) as agent:
             yield ApiRunner(env_specs, llm, config.rollout, config.api.concurrency, agent)
 
 
-def _open_agent(config: Config, folder: Path | None) -> "contextlib.AbstractAsyncContextManager[AgentPlayer | None]":
+def _open_agent(
+    config: Config, folder: Path | None, env_specs: Mapping[str, EnvSpec]
+) -> "contextlib.AbstractAsyncContextManager[AgentPlayer | None]":
     if not config.agent.is_set:
         return contextlib.nullcontext()
     from agentrl.rollout.agents.player import open_player
 
-    return open_player(config.agent, config.rollout, folder)
+    return open_player(config.agent, config.rollout, folder, env_specs.values())
 
 
 def _check_machine(config: Config, uses_servers: bool) -> None:
