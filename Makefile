@@ -9,7 +9,7 @@ install: .venv/.installed $(addprefix .venv/.extra-,$(subst $(COMMA), ,$(EXTRAS)
 install-gpu: .venv-gpu/.installed .venv-gpu-sglang/.installed
 sglang: .venv-sglang/.installed
 vllm: .venv-vllm/.installed
-clients: .venv-tinker/.installed .venv-mint/.installed .venv-agents/.installed
+clients: .venv-tinker/.installed .venv-mint/.installed .venv-agents/.installed .venv-coding-agents/.installed
 others: .venv/.extra-reasoning .venv/.extra-textarena .venv-openenv/.installed .venv-verifiers/.installed .venv-harbor/.installed
 
 demo: install
@@ -99,6 +99,12 @@ CLIENT_mint := mindlab-toolkit==0.2.0
 .venv-agents/.installed: examples/agents/requirements.txt
 	$(PYTHON) -m venv .venv-agents
 	.venv-agents/bin/python -m pip install -q -r $<
+	touch $@
+
+# An agent can't write its bytecode in a workspace, and would compile it again in each episode.
+.venv-coding-agents/.installed: examples/coding_agents/requirements.txt | .venv/.installed
+	$(PYTHON) -m venv .venv-coding-agents
+	$(BIN)/python -m uv pip install -q --system-certs --compile-bytecode --python .venv-coding-agents/bin/python -r $<
 	touch $@
 
 # Each needs another mcp than ours. uv installs their many packages in seconds.

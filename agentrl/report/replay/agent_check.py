@@ -24,10 +24,14 @@ EXCERPT_TOKENS = 24
 
 
 class _RecordedTurns(TokenSource):
-    """Answers each prompt with the turn that followed it in the record, in whatever order the prompts come."""
+    """Answers each prompt with the turn that followed it in the record, in whatever order the prompts come.
 
-    def __init__(self, framing: Framing, recorded: Episode) -> None:
+    With `goes_on`, a new prompt gets the next turn that is left. Coding agents put dates and durations into theirs.
+    """
+
+    def __init__(self, framing: Framing, recorded: Episode, goes_on: bool) -> None:
         super().__init__(framing)
+        self._goes_on = goes_on
         self._turns: dict[Ids, deque[Turn]] = {}  # by prompt
         for turn in sorted(recorded.all_turns, key=lambda turn: turn.repeat):
             self._turns.setdefault(turn.prompt_ids, deque()).append(turn)
@@ -39,6 +43,8 @@ class _RecordedTurns(TokenSource):
             return self._turns[ids].popleft()
         if extras.grammar and (begun := self._with_begun_call(ids)):
             return begun
+        if self._goes_on and (left := next(filter(None, self._turns.values()), None)):
+            return dataclasses.replace(left.popleft(), prompt_ids=ids)
         nearest = max(self._turns, key=lambda prompt: common_prefix(prompt, ids))
         start = max(0, common_prefix(nearest, ids) - EXCERPT_TOKENS // 3)
         decode = self.framing.chat.codec.decode
@@ -69,8 +75,9 @@ class AgentReplayer:
         """The episode that the same replies give today, not yet scored. A request with no recorded reply fails it."""
         chat = self.runner.chat
         framing = Framing(recorded.task, chat, self.runner.settings, had_thinking_on(recorded, chat), "replay")
+        goes_on = self.runner.env_specs[recorded.task.env].hosts_agent
         try:
-            return await self.runner.play(recorded.task, _RecordedTurns(framing, recorded))
+            return await self.runner.play(recorded.task, _RecordedTurns(framing, recorded, goes_on))
         except Exception as error:
             return as_failure(recorded.task, error)
 
@@ -82,5 +89,5 @@ async def open_replayer(
     """It needs the model's tokenizer, and no weights."""
     chat, limits = load_chat(config, started)
     with tempfile.TemporaryDirectory(prefix="agentrl-") as scratch:
-        async with open_player(config.agent, limits, Path(scratch)) as player:
+        async with open_player(config.agent, limits, Path(scratch), env_specs.values()) as player:
             yield AgentReplayer(RolloutRunner(env_specs, chat, limits, player))

@@ -21,6 +21,7 @@ from tests.helpers.agents import play_in_workspace
 from tests.helpers.episodes import Script
 from tests.helpers.files import ROOT
 from tests.helpers.processes import alive, require, wait_until
+from tests.helpers.scripted_model import save_scripted_model
 from tests.helpers.workspaces import REWARD, write_task
 
 MEND = "echo mended > note.txt"
@@ -230,3 +231,26 @@ def test_a_kill_leaves_no_process_and_no_file(tmp_path, monkeypatch):
     assert started
     wait_until(lambda: not find() and not any(alive(process.pid) for process in started))
     assert [path for path in Path("scratch").iterdir() if not path.name.startswith("torch")] == []
+
+
+def test_it_works_with_eval_a_dry_run_and_a_replay(cli):
+    model = save_scripted_model(Path("model"), [[MEND]], "Done.")
+    flags = ["--env=workspace", "--agent.command=/usr/bin/python3 agent.py", f"--model={model}", "--data=task"]
+    status, out, err = cli("eval", *flags, "--json")
+    assert (status, json.loads(out)["accuracy"]) == (0, 1), err
+
+    flags += ["--steps=1", "--batch=1", "--group=2", "--eval.every=0"]
+    status, out, err = cli("train", *flags, "--dry_run")
+    assert status == 0, err
+    assert "Write mended into note.txt." in out
+    assert "The reward pays none of them." in out
+
+    assert cli("train", *flags, "--out=run")[0] == 0
+    status, out, err = cli("replay", "run", "--check")
+    assert status == 0, out + err
+    write_task(Path("task"), {"tests/test.sh": f"#!/bin/bash\necho 0.5 > {REWARD}"})
+    Path("agent.py").write_text(AGENT.replace('"ok"', '"fine"'))
+    status, out, err = cli("replay", "run", "--check")
+    assert status == 1, out + err
+    assert 'was "ok", and is now "fine"' in out
+    assert "reward/tests was 1.0, and is now 0.5" in out
