@@ -26,7 +26,6 @@ BUILD_SECONDS = 600.0  # Harbor's default
 START_SECONDS = 120.0
 ROOM_FOR_TESTS_MB = 64
 POLL_SECONDS = 0.01
-SOCKET_PATH = "/run/agentrl/socket"
 
 # The first process of the model's sandbox. It runs each script that it reads, and then prints _END.
 _SHELL = r"""while IFS= read -rd '' script; do (eval "$script") </dev/null; printf '\0ended %d\0' $?; done"""
@@ -98,14 +97,10 @@ class LocalRuntime(Runtime):
         arguments: Sequence[str],
         variables: Mapping[str, str],
         mounts: Mapping[str, Path],
-        socket: Path | None,
         **streams: Any,
     ) -> Ran:
         """See `Workspace.run_program`."""
         root = await self._started()
-        if socket:
-            socket.chmod(0o666)  # when root runs agentrl, the sandbox is another user
-            mounts = {**mounts, SOCKET_PATH: socket}
         script = f"{self._change_folder}; {shlex.join(arguments)}; exit $?"  # bash stays, to collect orphans
         variables = {**self._variables(self._task.agent), **variables}
         network = self._task.agent.network.mode == "public"

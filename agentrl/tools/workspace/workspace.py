@@ -215,7 +215,6 @@ class Workspace:
         arguments: Sequence[str],
         variables: Mapping[str, str] | None = None,
         mounts: Mapping[str, Path] | None = None,
-        socket: Path | None = None,
         *,
         stdin: IO[bytes] | int = subprocess.DEVNULL,
         stdout: IO[bytes] | int = subprocess.DEVNULL,
@@ -223,14 +222,13 @@ class Workspace:
     ) -> Ran:
         """Runs a program, such as an agent, until it ends or the wait is cancelled. Then all that it started is killed.
 
-        `mounts` gives it this machine's files or folders, read-only, by their paths in the workspace. The Unix `socket`
-        shows at /run/agentrl/socket. Keep it in a private folder, since it is opened to all users.
+        `mounts` gives it this machine's files or folders, read-only, by their paths in the workspace.
         """
         if not isinstance(self._runtime, LocalRuntime):
             raise InputError("only the runtime local can run an agent in the workspace")
         self._was_used = True
         streams = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
-        return await self._runtime.run_program(arguments, variables or {}, mounts or {}, socket, **streams)
+        return await self._runtime.run_program(arguments, variables or {}, mounts or {}, **streams)
 
     # The verdict
 

@@ -221,40 +221,30 @@ def test_a_kill_leaves_no_process_file_or_mount(tmp_path):
     assert "scratch /sys" not in Path("/proc/mounts").read_text()
 
 
-def test_a_program_gets_variables_mounts_and_a_socket(tmp_path):
+def test_a_program_gets_variables_and_mounts(tmp_path):
     (private := tmp_path / "private").mkdir(mode=0o700)
     (private / "agent").mkdir()
     (private / "agent/run.py").write_text(
-        "import os, socket, subprocess\n"
+        "import os, subprocess\n"
         "subprocess.Popen(['sleep', '999'])\n"
-        "link = socket.socket(socket.AF_UNIX)\n"
-        "link.connect('/run/agentrl/socket')\n"
-        "link.send(f'{input()} {os.environ[\"KEY\"]} {os.access(__file__, os.W_OK)}'.encode())\n"
+        "print(input(), os.environ['KEY'], os.access(__file__, os.W_OK))\n"
         "open('note.txt', 'w').write('mended')\n"
         "raise SystemExit(3)"
     )
 
-    async def episode(address, stdin):
+    async def episode(**streams):
         async with Workspace(write_task(tmp_path / "task")) as workspace:
             mounts = {"/opt/agent": private / "agent"}
-            ran = await workspace.run_program(
-                ["python3", "/opt/agent/run.py"], {"KEY": "k"}, mounts, address, stdin=stdin
-            )
+            ran = await workspace.run_program(["python3", "/opt/agent/run.py"], {"KEY": "k"}, mounts, **streams)
             assert "sleep" not in [process.name() for process in psutil.Process().children(recursive=True)]
             return ran.status, await workspace.verify()
 
-    with (
-        tempfile.TemporaryDirectory() as short,
-        socket.socket(socket.AF_UNIX) as server,
-        tempfile.TemporaryFile() as stdin,
-    ):
-        server.bind(f"{short}/socket")
-        server.listen()
+    with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stdout:
         stdin.write(b"task\n")
         stdin.seek(0)
-        assert asyncio.run(episode(Path(short, "socket"), stdin)) == (3, {"reward": 1})
-        with server.accept()[0] as link:
-            assert link.recv(99) == b"task k False"
+        assert asyncio.run(episode(stdin=stdin, stdout=stdout)) == (3, {"reward": 1})
+        stdout.seek(0)
+        assert stdout.read() == b"task k False\n"
 
 
 def test_the_dockerfile_is_followed(tmp_path):
