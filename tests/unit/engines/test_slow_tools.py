@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -40,7 +41,10 @@ class Gated(Environment):
 """
 
 
-def test_a_run_goes_on_past_a_slow_tool_and_says_from_which_step(cli, terse, tmp_path):
+def test_a_run_goes_on_past_a_slow_tool_and_says_from_which_step(cli, terse, tmp_path, monkeypatch):
+    of_other_tests = {thread.native_id for thread in threading.enumerate()}
+    wants_cpu = patience._wants_cpu
+    monkeypatch.setattr(patience, "_wants_cpu", lambda thread: thread not in of_other_tests and wants_cpu(thread))
     flags = toy_flags(tmp_path, terse)
     (tmp_path / "toy.py").write_text(GATED_ENV)
     more = "--eval.every=0 --loss.advantage=group --curriculum.search=0 --rollout.max_new_tokens=64"
@@ -113,7 +117,7 @@ def test_a_process_that_wants_a_core_is_not_taken_for_a_sleeping_one():
         try:
             tool.stdout.readline()
             assert all(patience._look().wants_cpu for _ in range(POLLS_PER_LOOK))
-            while patience._look().cpu_seconds < before + 0.1:
+            while patience._look().cpu_seconds < before + 0.2:
                 time.sleep(0.01)
         finally:
             tool.kill()
