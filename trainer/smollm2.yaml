@@ -20,3 +20,4 @@ optim:
   final_lr_ratio: 0.2
   minibatch: 6
 eval: {every: 20}
+local: {repeatable: true, cache_tokens: 16384}
