@@ -6,6 +6,7 @@ can't serve, each row runs alone.
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -33,6 +34,8 @@ from agentrl.model.tree.shared_prefix import SharedPrefix
 from agentrl.model.tree.trie import Ids, Tree
 from agentrl.model.weights import Weights
 from agentrl.system.memory import return_freed_memory
+
+log = logging.getLogger(__name__)
 
 # How much of `Scores` the caller reads with a gradient. With "states" the head need not run. With "logprobs" the
 # entropy is computed too, but only with "entropy" does it have a gradient.
@@ -137,6 +140,8 @@ class Policy(Weights):
         is_possible = self.uses_tree and is_base_frozen and not self.lora.quantize and not self.experts_per_token
         if is_possible and self.device.type == "cpu" and self.dtype == torch.float32 and bf16.is_fast():
             self.has_bf16_products = fast_paths.try_bf16_products(self.model, self._probe_tree)
+            if self.has_bf16_products:
+                log.info("Multiplying in bf16, which this processor does faster. --compute.precision fp32 is exact.")
             return_freed_memory()  # the weights in fp32 were loaded by other threads, whose heaps nothing else uses
 
     def score(self, rows: Sequence[Row], temperature: float = 1.0, read: Read = "logprobs") -> Scores:

@@ -21,6 +21,8 @@ def describe(error: Exception) -> str:
 
 
 def as_failure(task: Task, error: Exception) -> Failure:
+    if isinstance(error, RunError | InputError):  # its message says all
+        return Failure(task.id, describe(error), "")
     from_other_process = error.traceback if isinstance(error, CallFault) else ""
     return Failure(task.id, describe(error), from_other_process or user_traceback(error))
 

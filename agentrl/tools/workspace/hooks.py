@@ -29,6 +29,11 @@ _LOADED = re.compile(
     r"|\.?pytest\.(ini|toml)|tox\.ini|setup\.cfg|pyproject\.toml|(site|dist)-packages/[^/]*\.pth)",
     re.DOTALL,
 )
+# Many tools read these. One can steer pytest only if it names it, in plain letters or in TOML's escapes.
+_SHARED_CONFIGS = ("setup.cfg", "tox.ini", "pyproject.toml")
+_LIST_HARMLESS = r"""PATH=/usr/bin:/bin; cd /; while IFS= read -rd '' file; do
+  [[ -f $file && ! -L $file ]] && ! grep -qaE 'pytest|\\[uUx]' -- "$file" && printf '%s\0' "$file"
+done"""
 _TEST = re.compile(r"test_.*\.pyc?|.*_test\.(py|go)|.*\.(test|spec)\.[jt]sx?|(run_)?tests?\.(sh|py)")
 _PYTEST = {"pytest", "_pytest", "pluggy", "iniconfig", "packaging", "pygments", "py"}
 _MODULES = _PYTEST | sys.stdlib_module_names
@@ -36,14 +41,19 @@ _MODULE_FILE = re.compile(r"(\w+)(\.pyc?|\..*so|/__init__\..*)")
 _RUNNERS = ("python", "pytest")  # which this machine's system may lack
 
 
-async def undo_steering(task: WorkspaceTask, runtime: Runtime, new_runtime: Callable[[], Runtime]) -> bool:
-    """Ends the model's work, and makes those files as they are in the image. Returns whether it could."""
+async def undo_steering(task: WorkspaceTask, runtime: Runtime, new_runtime: Callable[[], Runtime]) -> list[str] | None:
+    """Ends the model's work, and makes those files as they are in the image. Returns them, or None if it could not."""
     changed = await runtime.end_work()
     suspects = _suspects(task, changed, runtime) if changed else {}
-    if not suspects:
-        return True
-
     phase = task.verifier.as_root()
+    if shared := [path for path in suspects if posixpath.basename(path) in _SHARED_CONFIGS]:
+        with _listed(shared) as listing:
+            ran = await runtime.run(_LIST_HARMLESS, phase, UNDO_SECONDS, listing)
+        for name in ran.output.split(b"\0"):
+            suspects.pop(os.fsdecode(name).removeprefix("."), None)
+    if not suspects:
+        return []
+
     untouched = new_runtime()
     try:
         await untouched.prepare()
@@ -52,7 +62,7 @@ async def undo_steering(task: WorkspaceTask, runtime: Runtime, new_runtime: Call
     finally:
         await untouched.close()
     if not ran.ok:
-        return False
+        return None
 
     # The script's input is the names to remove, and then the archive of those that the image has.
     with tarfile.open(fileobj=io.BytesIO(ran.output)) as originals, tempfile.TemporaryFile() as undoing:
@@ -64,13 +74,13 @@ async def undo_steering(task: WorkspaceTask, runtime: Runtime, new_runtime: Call
                 archive.addfile(member, originals.extractfile(member) if member.isreg() else None)
         undoing.seek(0)
         script = f"PATH=/usr/bin:/bin; head -c {len(names)} | xargs -0r rm -f -- && {UNPACK}"
-        return (await runtime.run(script, phase, UNDO_SECONDS, undoing)).ok
+        return paths if (await runtime.run(script, phase, UNDO_SECONDS, undoing)).ok else None
 
 
 def _suspects(task: WorkspaceTask, changed: Mapping[str, bool], runtime: Runtime) -> dict[str, tuple[bool, ...]]:
     """Each with when it is undone. A file that the task's solution names is the model's to change.
 
-    Without a solution, so is one that the instruction names.
+    Without a solution, so is one that the instruction names. So is a shared config that it names, in any case.
     """
     variables = runtime.variables | task.verifier.variables
 
@@ -95,6 +105,7 @@ def _suspects(task: WorkspaceTask, changed: Mapping[str, bool], runtime: Runtime
 
     found = {path: when for path, is_link in changed.items() if (when := when_undone(path, is_link))}
     meant = _solution_text(task) if found else ""
+    meant += "".join(f"\n{name}" for name in _SHARED_CONFIGS if name in task.instruction)
     return {
         path: when
         for path, when in found.items()

@@ -16,6 +16,8 @@ from agentrl.system.files.reading import read_text
 FOLDER_KEY = "task_folder"  # in a task's row
 CONFIG_FILE = "task.toml"
 MAX_HINT_CHARS = 2000
+# A small model joins a hint's lines, and `set -e rm x` removes nothing.
+_SHELL_OPTIONS = re.compile(r"\A(set -[a-z]+( -[a-z]+)*( pipefail)?[ \t]*\n+)+")
 MAX_NESTING = 3  # of task folders below the one that is given
 
 _CANARY = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*\n)+", re.IGNORECASE)
@@ -85,7 +87,7 @@ class WorkspaceTask:
         if isinstance(hint, str):
             row["hint"] = hint
         elif command and len(command) <= MAX_HINT_CHARS:
-            row["hint"] = f"Call bash with this command:\n{command}"
+            row["hint"] = f"Call bash with this command:\n{_SHELL_OPTIONS.sub('', command)}"
         return row
 
 

@@ -7,6 +7,7 @@ from base64 import b64decode
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 from agentrl.tools.workspace.archives import UNPACK, packed, tree
 from agentrl.tools.workspace.hooks import undo_steering
@@ -58,11 +59,18 @@ class NoReward(Exception):
     """The tests gave none."""
 
 
+class Verdict(NamedTuple):
+    rewards: dict[str, float]  # by name. Unless the tests name one `reward`, that is their mean.
+    output: str  # the end of what the tests printed
+    undone: list[str]  # the files whose changes were undone before them
+
+
 async def run_tests(
     task: WorkspaceTask, runtime: Runtime, new_runtime: Callable[[], Runtime], timeout: float
-) -> dict[str, float]:
-    """The rewards by name. `reward` is always among them: unless the tests name it, it is the mean. Raises NoReward."""
-    if not await undo_steering(task, runtime, new_runtime):
+) -> Verdict:
+    """Raises NoReward."""
+    undone = await undo_steering(task, runtime, new_runtime)
+    if undone is None:
         raise NoReward("the workspace could not be made ready for them")
     entries = list(tree((task.folder / "tests").resolve(), "/tests"))
     with await packed(entries, script="/tests/test.sh") as tests:
@@ -76,10 +84,10 @@ async def run_tests(
     files = {name: b64decode(data).decode(errors="replace") for name, data in _FILE.findall(results.text)}
     if "reward.json" in files and _write_only_text([source for source, _ in entries]):
         del files["reward.json"]  # it would win, and so the model's code might have written it
+    said = " ".join(files.get("test-stdout.txt", "").split())
     try:
-        return _read_rewards(files)
+        return Verdict(_read_rewards(files), said, undone)
     except (ValueError, OverflowError, RecursionError) as error:
-        said = " ".join(files.get("test-stdout.txt", "").split())
         raise NoReward(f"{error}. Their output ends: {said}" if said else str(error)) from None
 
 

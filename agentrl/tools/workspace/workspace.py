@@ -21,7 +21,7 @@ from agentrl.tools.workspace.harbor import HarborRuntime
 from agentrl.tools.workspace.local import LocalRuntime
 from agentrl.tools.workspace.runtime import Quota, Ran, Runtime
 from agentrl.tools.workspace.task import FOLDER_KEY, read_task, task_rows
-from agentrl.tools.workspace.verifier import NoReward, run_tests
+from agentrl.tools.workspace.verifier import NoReward, Verdict, run_tests
 
 MEMORY_MB = 1024  # for a task that states none
 DISK_MB = 512
@@ -238,16 +238,20 @@ class Workspace:
         If the tests give none, they are run on an untouched workspace. If they work there, the model has broken them
         and earns 0. Otherwise this raises RunError.
         """
+        return (await self._verdict()).rewards
+
+    async def _verdict(self) -> Verdict:
         timeout = min(self._settings.test_timeout, self._task.verifier.timeout or float("inf"))
         try:
             return await run_tests(self._task, self._runtime, self._new_runtime, timeout)
         except NoReward as error:
+            reason = str(error)
             if not self._was_used:
-                raise RunError(f"the task's tests gave no reward: {error}") from None
+                raise RunError(f"the task's tests gave no reward: {reason}") from None
         await self.close()
         async with self._untouched() as untouched:
             await untouched.verify()
-        return {"reward": 0.0}
+        return Verdict({"reward": 0.0}, reason, [])
 
     async def find_fault(self) -> str | None:
         """Tries the task in other copies. Doing nothing must fail, and its solution, if it has one, must pass."""
@@ -258,11 +262,16 @@ class Workspace:
             return None
         async with self._untouched() as solved:
             ran = await solved._run_solution()
-            reward = (await solved.verify())["reward"]
-        if reward >= 1:
+            verdict = await solved._verdict()
+        if verdict.rewards["reward"] >= 1:
             return None
-        said = ran.stopped or " ".join(ran.text.split())[-200:]
-        return f"its solution earns {reward:g}" + (f". It ended with: {said}" if said else "")
+        details = {
+            "It ended with": ran.stopped or " ".join(ran.text.split())[-200:],
+            "Its changes to these were undone, since it does not name them": ", ".join(verdict.undone),
+            "The tests ended with": verdict.output,
+        }
+        told = [f"{label}: {text}" for label, text in details.items() if text]
+        return ". ".join([f"its solution earns {verdict.rewards['reward']:g}", *told])
 
     async def _run_solution(self) -> Ran:
         self._was_used = True

@@ -81,9 +81,9 @@ async def _evaluate(config: Config, options: EvalOptions, all_tasks: Sequence[Ta
         attempted = report["missing"] + sum(len(predictions.get(task.id, ())) for task in tasks)
     else:
         if config.api.url:
-            groups = await _play_api_model(config, tasks, options.samples)
+            groups = await _play_api_model(config, tasks, options.samples, out)
         else:
-            groups = await _play_model(config.model, config, tasks, options.samples)
+            groups = await _play_model(config.model, config, tasks, options.samples, out)
         if out:
             write_lines(out / EPISODES_FILE, encode(groups, None, "eval-0"))
         results = judge_groups(groups)
@@ -99,7 +99,7 @@ async def _evaluate(config: Config, options: EvalOptions, all_tasks: Sequence[Ta
         write_lines(out / RESULTS_FILE, (result.to_json() for result in results))
     if options.against:
         if baseline is None:
-            baseline = judge_groups(await _play_model(options.against, config, tasks, options.samples))
+            baseline = judge_groups(await _play_model(options.against, config, tasks, options.samples, out))
         report["against"] = compare(results, baseline)
     if out:
         write_lines(out / REPORT_FILE, [report])
@@ -140,13 +140,13 @@ async def _judge_predictions(
         return await judge_predictions(tasks, predictions, SYNTAXES[options.syntax], env_specs, config.rollout)
 
 
-async def _play_model(model: str, config: Config, tasks: Sequence[Task], samples: int) -> Groups:
+async def _play_model(model: str, config: Config, tasks: Sequence[Task], samples: int, out: Path | None) -> Groups:
     """Loads the model, and plays each task `samples` times."""
     seed = f"eval/{config.seed}"
-    async with open_inference(dataclasses.replace(config, model=model), tasks) as inference:
+    async with open_inference(dataclasses.replace(config, model=model), tasks, logs=out) as inference:
         return await inference.runner.sample(inference.engine, tasks, samples, seed, greedy=samples == 1)
 
 
-async def _play_api_model(config: Config, tasks: Sequence[Task], samples: int) -> Groups:
-    async with open_api_runner(config) as runner:
+async def _play_api_model(config: Config, tasks: Sequence[Task], samples: int, out: Path | None) -> Groups:
+    async with open_api_runner(config, out) as runner:
         return await runner.sample(tasks, samples, f"eval/{config.seed}", greedy=samples == 1)

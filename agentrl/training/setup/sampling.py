@@ -40,9 +40,9 @@ class Inference:
 
 @contextlib.asynccontextmanager
 async def open_inference(
-    config: Config, tasks: Sequence[Task], now: datetime | None = None
+    config: Config, tasks: Sequence[Task], now: datetime | None = None, logs: Path | None = None
 ) -> AsyncIterator[Inference]:
-    """Samples from `config.model` as it is, outside a run."""
+    """Samples from `config.model` as it is, outside a run. An agent's output goes to the folder `logs`."""
     if config.servers and config.servers.weights == "adapter":  # a trained adapter is merged in as it loads
         by_disk: dict[str, Any] = {config.engine: dataclasses.replace(config.servers, weights="disk")}
         config = dataclasses.replace(config, **by_disk)
@@ -50,7 +50,8 @@ async def open_inference(
     # Only a server needs a folder, which a kill would leave behind.
     with tempfile.TemporaryDirectory(prefix="agentrl-") if config.servers else contextlib.nullcontext() as scratch:
         folder = Path(scratch) if scratch else None
-        async with open_sampling(config, lambda runner: runner.check(tasks), folder, now, frozen=True) as inference:
+        opening = open_sampling(config, lambda runner: runner.check(tasks), folder, now, frozen=True, logs=logs)
+        async with opening as inference:
             if config.engine == "local" and config.compute.precision == "auto":
                 inference.policy.use_bf16_products()
             await inference.engine.update_weights(inference.policy, version=0)
@@ -65,6 +66,7 @@ async def open_sampling(
     now: datetime | None = None,
     connect: bool = True,
     frozen: bool = False,
+    logs: Path | None = None,
 ) -> AsyncIterator[Inference]:
     """Loads the policy, once `check_tasks` has tried the tasks. All that is started ends with the block.
 
@@ -88,7 +90,7 @@ async def open_sampling(
         env_specs = stack.enter_context(open_env_specs(config))
         if not config.reward.model:
             _check_machine(config, uses_servers)
-        agent = await stack.enter_async_context(_open_agent(config, folder, env_specs)) if plays else None
+        agent = await stack.enter_async_context(_open_agent(config, logs or folder, env_specs)) if plays else None
 
         from agentrl.model.loading import choose_device  # only now, since importing torch takes seconds
 
@@ -108,11 +110,11 @@ async def open_sampling(
 
 
 @contextlib.asynccontextmanager
-async def open_api_runner(config: Config) -> AsyncIterator[ApiRunner]:
+async def open_api_runner(config: Config, logs: Path | None = None) -> AsyncIterator[ApiRunner]:
     """Samples from `config.model` at `config.api.url`."""
     llm = load_llm("api", config.api, config.model, config.compute)
     with open_env_specs(config) as env_specs:
-        async with _open_agent(config, None, env_specs) as agent:
+        async with _open_agent(config, logs, env_specs) as agent:
             yield ApiRunner(env_specs, llm, config.rollout, config.api.concurrency, agent)
 
 

@@ -60,6 +60,7 @@ def test_a_task_saved_on_windows_gives_the_same_row(tmp_path, encoding):
         ({"solution/solve.sh": 'cp "$(dirname "$0")/a" .'}, None),
         ({"solution/solve.sh": "#!/usr/bin/python3\nprint()"}, None),
         ({"solution/solve.sh": "echo " * 500}, None),
+        ({"solution/solve.sh": "#!/bin/bash\nset -euo pipefail\n\nrm x"}, "Call bash with this command:\nrm x"),
         ({"solution/solve.sh": "touch /app/solution.txt"}, "Call bash with this command:\ntouch /app/solution.txt"),
     ],
 )

@@ -236,8 +236,9 @@ def test_a_kill_leaves_no_process_and_no_file(tmp_path, monkeypatch):
 def test_it_works_with_eval_a_dry_run_and_a_replay(cli):
     model = save_scripted_model(Path("model"), [[MEND]], "Done.")
     flags = ["--env=workspace", "--agent.command=/usr/bin/python3 agent.py", f"--model={model}", "--data=task"]
-    status, out, err = cli("eval", *flags, "--json")
+    status, out, err = cli("eval", *flags, "--json", "--out=scores")
     assert (status, json.loads(out)["accuracy"]) == (0, 1), err
+    assert Path("scores/agent.log").exists()
 
     flags += ["--steps=1", "--batch=1", "--group=2", "--eval.every=0"]
     status, out, err = cli("train", *flags, "--dry_run")

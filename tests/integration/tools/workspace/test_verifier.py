@@ -112,7 +112,7 @@ def test_the_model_may_change_what_the_solution_does_and_its_own_files(tmp_path)
         "tests/test.sh": f"cat conftest.py calendar.py test_new.py model.pth tox.ini 2>/dev/null | wc -l > {REWARD}",
         "solution/solve.sh": "touch conftest.py",
     }
-    command = "echo | tee conftest.py calendar.py test_new.py model.pth tox.ini"
+    command = "echo pytest | tee conftest.py calendar.py test_new.py model.pth tox.ini"
     assert play(write_task(tmp_path, files), command)[-1] == 4
 
 
@@ -120,3 +120,30 @@ def test_code_that_stops_the_tests_earns_0_and_a_full_disk_does_not_break_them(t
     task = write_task(tmp_path, {"tests/test.sh": f"source note.txt; echo 1 > {REWARD}"})
     assert play(task, "echo 'kill -9 $$' > note.txt")[-1] == 0
     assert play(task, "head -c 5M /dev/zero | split -b 1M", disk_mb=4)[-1] == 1
+
+
+CONFIG_TASK = {
+    "environment/Dockerfile": "FROM debian:12\nWORKDIR /app\nCOPY setup.cfg .\n",
+    "tests/test.sh": f"#!/bin/bash\ncat setup.cfg; echo $(grep -c mended setup.cfg) > {REWARD}\n",
+    "solution/solve.sh": "sed -i s/broken/mended/ *.cfg\n",
+}
+
+
+@pytest.mark.parametrize(
+    ("content", "instruction", "reward"),
+    [
+        ("broken\n", "Mend the config.", 1),
+        ("[tool:pytest]\nbroken\n", "Mend /app/setup.cfg.", 1),
+        ("[tool:pytest]\nbroken\n", "Mend the config.", 0),
+        ('["py\\u0074est"]\nbroken\n', "Mend the config.", 0),
+    ],
+)
+def test_a_shared_config_is_undone_only_if_it_might_steer_pytest_unasked(tmp_path, content, instruction, reward):
+    write_task(tmp_path, CONFIG_TASK | {"environment/setup.cfg": content, "instruction.md": instruction})
+    assert play(tmp_path, "sed -i s/broken/mended/ setup.cfg")[-1] == reward
+
+
+def test_a_failing_solution_is_told_with_what_was_undone_and_what_the_tests_said(tmp_path):
+    write_task(tmp_path, CONFIG_TASK | {"environment/setup.cfg": "[tool:pytest]\nbroken\n"})
+    fault = asyncio.run(Workspace(tmp_path).find_fault())
+    assert fault.endswith("does not name them: /app/setup.cfg. The tests ended with: [tool:pytest] broken")
