@@ -15,13 +15,14 @@ from agentrl.report.trees import viewers
 from agentrl.system.files.atomic import atomic
 
 ASSETS = Path(__file__).with_name("assets")
-SHARED_SCRIPTS = ("dom", "address", "source", "charts")
+SHARED_SCRIPTS = ("dom", "address", "source", "charts", "conversation", "score", "side_by_side")
+SHARED_STYLES = ("page", "conversation")
 
 
 def run_page(data: Json | None) -> str:
     """The report on a run. Without `data`, the page asks the server that it came from."""
     script = _scripts([*SHARED_SCRIPTS, "curves", "tree", "table", "failures", "run"])
-    style = _read(ASSETS / "page.css")
+    style = _styles(SHARED_STYLES)
     for viewer in viewers().values():
         style += _read(viewer.style)
         script += "{\n" + _read(viewer.script) + "}\n"  # a block, so that its names stay its own
@@ -29,7 +30,7 @@ def run_page(data: Json | None) -> str:
 
 
 def comparison_page(data: Json | None) -> str:
-    return _page("comparison.html", _read(ASSETS / "page.css"), _scripts([*SHARED_SCRIPTS, "comparison"]), data)
+    return _page("comparison.html", _styles(SHARED_STYLES), _scripts([*SHARED_SCRIPTS, "comparison"]), data)
 
 
 def require_html_target(target: Path) -> None:
@@ -62,6 +63,10 @@ def _page(body: str, style: str, script: str, data: Json | None) -> str:
 
 def _scripts(names: Sequence[str]) -> str:
     return '"use strict";\n' + "\n".join(_read(ASSETS / f"{name}.js") for name in names)
+
+
+def _styles(names: Sequence[str]) -> str:
+    return "\n".join(_read(ASSETS / f"{name}.css") for name in names)
 
 
 def _read(path: Path) -> str:

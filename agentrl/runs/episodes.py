@@ -227,10 +227,15 @@ class StoredEpisode:
         return [turn.get("advantage", episode_advantage) for turn in self.line["turns"]]
 
     @property
+    def branches(self) -> list[Json]:
+        """The lines of the earlier branches, and then its own."""
+        return [*self.line.get("branches", ()), self.line]
+
+    @property
     def tools_called(self) -> list[str]:
         """The tool's name for each call, in order."""
         names = []
-        for branch in [*self.line.get("branches", ()), self.line]:
+        for branch in self.branches:
             for turn in branch["turns"]:
                 names += [call["name"] for call in turn["reply"]["calls"]]
         return names

@@ -5,14 +5,18 @@ const unique = (values) => [...new Set(values)];
 const formatCount = (count) => count.toLocaleString("en");
 const counted = (count, noun) => `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
 
-function formatSigned(value) {
-  if (value === null) return "";
-  return (value > 0 ? "+" : "") + value.toFixed(2);
+// Three significant digits, but all those before the point.
+function formatShort(value) {
+  if (value !== 0 && Math.abs(value) < 0.001) return value.toExponential(2).replace(/\.?0+e/, "e");
+  return String(Number(Math.abs(value) < 1000 ? value.toPrecision(3) : value.toFixed(0)));
 }
 
-function formatShort(value) {
-  if (value !== 0 && Math.abs(value) < 0.001) return value.toExponential(1);
-  return String(Number(value.toPrecision(3)));
+// With two decimals, and more where a small value needs them.
+function formatSigned(value) {
+  if (value === null) return "";
+  const short = formatShort(value);
+  const needsMore = /e|\.\d{3}/.test(short);
+  return (value > 0 ? "+" : "") + (needsMore ? short : value.toFixed(2));
 }
 
 function signClass(value) {
