@@ -2,7 +2,6 @@
 
 const SHOWN_CONTEXT_CHARS = 200; // of a long prompt or observation, until it is expanded
 const LEAF_WIDTH = 136; // in pixels. Branches that would be narrower go below each other.
-const ROUNDING = 0.005;
 
 let chosenEpisode = null;
 let treeStrings = [];
