@@ -107,6 +107,7 @@ class Episode:
     hint: str | None = None  # help that the sampler saw. It is in neither the messages nor the ids, only the log-probs.
     searched: bool = False  # whether a search sampled it, at other temperatures than the run's
     graded: bool = True  # False if no term but the penalties applied to it, so that `reward` does not say how it did
+    respelled: bool = False  # in the trainer's copy alone: its calls are as the template writes them, not as sampled
 
     @property
     def lacks_result(self) -> bool:
@@ -115,8 +116,8 @@ class Episode:
 
     @property
     def is_aided(self) -> bool:
-        """Whether it had a hint or a search. Its log-probs are then not the policy's, and no score counts it."""
-        return bool(self.hint) or self.searched
+        """Whether it had a hint, a search or a respelling. Its log-probs are then not the policy's."""
+        return bool(self.hint) or self.searched or self.respelled
 
     @property
     def branches(self) -> tuple["Episode", ...]:

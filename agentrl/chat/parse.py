@@ -23,6 +23,7 @@ class _CallBlock(NamedTuple):
     calls: list[Call]
     end: int  # the index after the block
     closed: bool
+    is_irregular: bool = False
 
 
 class Part(NamedTuple):
@@ -33,6 +34,7 @@ class Part(NamedTuple):
     thought: str = ""
     calls: Sequence[Call] = ()
     is_unbalanced: bool = False
+    is_irregular: bool = False  # its calls were read, but no inference server would read them
 
 
 def parse_reply(
@@ -68,8 +70,9 @@ def split_reply(text: str, thinking: bool, syntax: Syntax, tools: Sequence[Json]
             case "think_closer":
                 parts.append(Part("think_closer", marker[0]))
             case "opener":
-                calls, position, closed = _read_call_block(source, position, syntax, markers, tools)
-                parts.append(Part("calls", source[marker.start() : position], calls=calls, is_unbalanced=not closed))
+                calls, position, closed, is_irregular = _read_call_block(source, position, syntax, markers, tools)
+                written = source[marker.start() : position]
+                parts.append(Part("calls", written, calls=calls, is_unbalanced=not closed, is_irregular=is_irregular))
             case "closer":
                 parts.append(Part("closer", marker[0], is_unbalanced=True))
     return [*parts, Part("text", source[position:])]
@@ -105,13 +108,13 @@ def marker_pattern(syntax: Syntax) -> str:
 def _read_call_block(text: str, position: int, syntax: Syntax, markers: _Markers, tools: Sequence[Json]) -> _CallBlock:
     """Reads the calls whose opener ends at `position`."""
     try:
-        calls, position = syntax.read(text, position, tools)
+        calls, position, is_irregular = syntax.read(text, position, tools)
     except ValueError as error:
         reason = str(error)
     else:
         closer = markers.next_closer.match(text, position)
         if closer:
-            return _CallBlock(calls, closer.end(), closed=True)
+            return _CallBlock(calls, closer.end(), closed=True, is_irregular=is_irregular)
         reason = f"expected {syntax.closer} after the call"
 
     # A malformed block reaches to the next closer or opener. An opener can be empty, and must not be found again.

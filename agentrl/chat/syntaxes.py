@@ -23,6 +23,7 @@ class ParsedCalls(NamedTuple):
 
     calls: list[Call]
     end: int  # the index after them
+    is_irregular: bool = False  # they are written in a way that we read, and inference servers don't
 
 
 @dataclass(frozen=True)
@@ -78,14 +79,31 @@ _BEFORE_NEXT_OBJECT = re.compile(r"\s*;?\s*(?=\{)")
 
 def _read_json_objects(text: str, position: int, tools: Sequence[Json]) -> ParsedCalls:
     """{"name": NAME, "arguments": {...}}, once or more."""
-    calls = []
+    values, end = _read_values(text, position)
+    is_irregular = not all(_has_object(value, "arguments") or _has_object(value, "parameters") for value in values)
+    return ParsedCalls([call_from_json(value) for value in values], end, is_irregular)
+
+
+def _read_hermes(text: str, position: int, tools: Sequence[Json]) -> ParsedCalls:
+    """The same, but servers take only one object between two tags, and only the key "arguments"."""
+    values, end = _read_values(text, position)
+    is_irregular = len(values) > 1 or not _has_object(values[0], "arguments")
+    return ParsedCalls([call_from_json(value) for value in values], end, is_irregular)
+
+
+def _read_values(text: str, position: int) -> tuple[list[Any], int]:
+    values = []
     gap = _WHITESPACE.match(text, position)
     while gap:
         # The decoder finds the object's end, so a tag inside a string is only text.
         value, position = strict_json.read_at(text, gap.end())
-        calls.append(call_from_json(value))
+        values.append(value)
         gap = _BEFORE_NEXT_OBJECT.match(text, position)
-    return ParsedCalls(calls, position)
+    return values, position
+
+
+def _has_object(value: Any, key: str) -> bool:
+    return isinstance(value, dict) and isinstance(value.get(key), dict)
 
 
 _QWEN_NAME = re.compile(r"\s*<function=([^>\n]+)>")
@@ -98,9 +116,9 @@ _QWEN_END = re.compile(r"\s*</function>")
 
 def _read_qwen_xml(text: str, position: int, tools: Sequence[Json]) -> ParsedCalls:
     """<function=NAME><parameter=KEY>VALUE</parameter></function>"""
-    calls, position = _read_name_then_tags(text, position, tools, _QWEN_NAME, _QWEN_PARAMETER)
-    end = _expect(_QWEN_END, text, position, "a parameter or the end of the call")
-    return ParsedCalls(calls, end.end())
+    parsed = _read_name_then_tags(text, position, tools, _QWEN_NAME, _QWEN_PARAMETER)
+    end = _expect(_QWEN_END, text, parsed.end, "a parameter or the end of the call")
+    return ParsedCalls(parsed.calls, end.end())
 
 
 _GLM_NAME = re.compile(r"\s*([^<{\n]+)")
@@ -120,11 +138,9 @@ _CLOSING_FENCE = re.compile(r"\s*```")
 
 def _read_deepseek(text: str, position: int, tools: Sequence[Json]) -> ParsedCalls:
     """NAME<｜tool▁sep｜>{...}, or function<｜tool▁sep｜>NAME with the arguments in a code fence."""
-    calls, position = _read_name_then_json(text, position, _DEEPSEEK_NAME)
-    fence = _CLOSING_FENCE.match(text, position)
-    if fence:
-        position = fence.end()
-    return ParsedCalls(calls, position)
+    parsed = _read_name_then_json(text, position, _DEEPSEEK_NAME)
+    fence = _CLOSING_FENCE.match(text, parsed.end)
+    return parsed._replace(end=fence.end()) if fence else parsed
 
 
 _MISTRAL_NAME = re.compile(r"([^\[\n]+)\[ARGS\]\s*")
@@ -198,7 +214,7 @@ def _read_name_then_json(text: str, position: int, name_pattern: re.Pattern[str]
     name = _expect(name_pattern, text, position, "the tool's name")
     arguments, end = strict_json.read_at(text, name.end())
     call = call_from_json({"name": name[1].strip(), "arguments": arguments})
-    return ParsedCalls([call], end)
+    return ParsedCalls([call], end, is_irregular=isinstance(arguments, str))
 
 
 def _read_name_then_tags(
@@ -230,7 +246,7 @@ def _expect(pattern: re.Pattern[str], text: str, position: int, what: str) -> re
 
 # A template is tried with each in this order. The names are those of `agentrl eval --syntax`.
 SYNTAXES = {
-    "hermes": Syntax(opener="<tool_call>", read=_read_json_objects, closer="</tool_call>"),
+    "hermes": Syntax(opener="<tool_call>", read=_read_hermes, closer="</tool_call>"),
     "qwen_xml": Syntax(
         opener="<tool_call>",
         read=_read_qwen_xml,

@@ -12,7 +12,7 @@ from agentrl.chat import abridging, probing
 from agentrl.chat.codec import Codec
 from agentrl.chat.dialect import Dialect, UnfitTemplate
 from agentrl.chat.masks import Grammars
-from agentrl.chat.parse import parse_reply
+from agentrl.chat.parse import parse_reply, split_reply
 from agentrl.chat.renderer import TemplateRenderer
 from agentrl.chat.syntaxes import PYTHONIC_OPENER
 from agentrl.episode import Call, Json, Message, Reply, Turn
@@ -176,6 +176,12 @@ class Chat:
             output_ids = output_ids[:-1]
         text = self.codec.decode(output_ids)  # all at once, since a character can span several tokens
         return parse_reply(text, self.is_in_think_block(turn.prompt_ids), self.dialect.syntax, tools)
+
+    def has_irregular_call(self, turn: Turn, tools: Sequence[Json] = ()) -> bool:
+        """Whether `read` takes a call from it that inference servers would not."""
+        text = self.read(turn, tools).text
+        parts = split_reply(text, self.is_in_think_block(turn.prompt_ids), self.dialect.syntax, tools)
+        return any(part.is_irregular for part in parts)
 
     def is_in_think_block(self, prompt_ids: Sequence[int]) -> bool:
         """Whether the prompt has opened one, so that the reply begins with its reasoning."""

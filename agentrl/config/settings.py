@@ -271,6 +271,9 @@ class LossSettings:
     max_surprise: float | None = bounded(None, above=0)
     """For the advantage best: a success is taken for luck if its log-probability is this far below that of its group's
     likeliest rollout. It is not imitated, and does not stop a group from growing. If unset, every success counts."""
+    respell: bool = True
+    """Where an episode with a positive advantage has a call that inference servers would not parse, such as one whose
+    arguments are a JSON string, train on that call as the chat template writes it. Not with a critic or a teacher."""
 
     @property
     def offline(self) -> bool:

@@ -23,6 +23,7 @@ def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
         _keep_objective(values)
     if "tool.mcp_shared" not in values and values.get("tools"):
         values |= {"tool.mcp_shared": True, "tool.mcp_instructions": False}
+    values.setdefault("loss.respell", False)
     return values
 
 

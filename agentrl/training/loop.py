@@ -17,8 +17,9 @@ async def train_rl(run: Training, rollouts: RolloutQueue, guard: Guard) -> None:
         batch = await rollouts.next_batch(run.trainer.policy, step)  # sampled and scored
         guard.see(batch, step)
         advantages = run.trainer.estimate_advantages(batch.groups)
-        update = await run.update(step, batch.groups, advantages)
-        metrics = batch.metrics | update.metrics | guard.recover(step)
+        taught = run.respell(batch.groups, advantages)
+        update = await run.update(step, taught.groups, advantages)
+        metrics = batch.metrics | taught.metrics | update.metrics | guard.recover(step)
         run.complete(step, metrics, batch.sampler_state, batch.groups, update.advantages)
         guard.stop_if_dead()
         await run.evaluate_and_save(step)

@@ -28,7 +28,7 @@ class RolloutWorkers:
     ) -> None:
         self.engine = engine
         self.stopped_waiting = False  # whether any rank's local engine has, for slow tools
-        self._runner = runner
+        self.runner = runner
         self._device = device
         self._ranks = ranks
         self._lead_samples_alone = config.engine != "local"
@@ -61,7 +61,7 @@ class RolloutWorkers:
 
         async def play_slots(slots: Sequence[int]) -> tuple[PlayedGroups, bool]:
             own_tasks = {slot: tasks[slot] for slot in slots}
-            played = await self._runner.play_groups(self.engine, own_tasks, members, seed, greedy, keep_cache, aids)
+            played = await self.runner.play_groups(self.engine, own_tasks, members, seed, greedy, keep_cache, aids)
             return played, isinstance(self.engine, LocalEngine) and self.engine.stopped_waiting
 
         slots = list(tasks)
@@ -74,11 +74,11 @@ class RolloutWorkers:
 
     def without_failures(self, played: PlayedGroups) -> list[list[Episode]]:
         """The groups in their slots' order. Warns of what went wrong, and raises if most episodes were dropped."""
-        return self._runner.without_failures(played)
+        return self.runner.without_failures(played)
 
     async def demonstrate(self, task_groups: Sequence[Sequence[Task]], history: bool = True) -> Groups:
         """The recorded episode of each task, grouped as the tasks are."""
-        return await self._ranks.run_on_lead(lambda: self._runner.demonstrate_groups(task_groups, history))
+        return await self._ranks.run_on_lead(lambda: self.runner.demonstrate_groups(task_groups, history))
 
     async def share_device(self, update: Callable[[], T]) -> T:
         """Runs the trainer's update: in the GPU memory that the servers give up for it, or while episodes go on."""

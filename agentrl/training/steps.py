@@ -7,6 +7,7 @@ from typing import Literal, TypeVar
 
 from agentrl.algorithms.advantages import Advantages, EpisodeAdvantages
 from agentrl.algorithms.distillation import Teacher
+from agentrl.algorithms.respelling import Respelled, respell_groups
 from agentrl.algorithms.trainer import Trainer, Update
 from agentrl.config.config import Config
 from agentrl.data.sampler import SamplerState
@@ -52,6 +53,13 @@ class Training:
         for step in range(self.state.position.warm_step + 1, count + 1):
             self._begin(self.phase, step)
             yield step
+
+    def respell(self, groups: Groups, advantages: Advantages | None) -> Respelled:
+        """The groups as they are taught. A critic and a teacher judge token by token, and so need what was sampled."""
+        if not self.config.loss.respell or advantages is None or self.teacher:
+            return Respelled(groups, {})
+        runner = self.workers.runner
+        return respell_groups(groups, advantages, runner.chat, runner.settings.max_tokens)
 
     async def update(self, step: int, groups: Groups, advantages: EpisodeAdvantages | None) -> Update:
         """Changes the weights. From here until `complete`, there is nothing to save, and so an interrupt waits."""

@@ -103,7 +103,7 @@ def large_logprob_gap(history: MetricHistory) -> str | None:
 
     gap = history.last[metric]
     if gap is None:
-        if any(history.last.get(name) for name in ("staleness", "hinted", "searched")):
+        if any(history.last.get(name) for name in ("staleness", "hinted", "searched", "respelled")):
             return None  # no token was on-policy, so nothing was measured
         gap = math.nan  # a value that is not finite is stored as null
     if gap < limit:
