@@ -15,8 +15,9 @@ others: .venv/.extra-reasoning .venv/.extra-textarena .venv-openenv/.installed .
 demo: install
 	$(BIN)/agentrl train --env tools
 
+# PART is short, unshared, operations or agent.
 bench: install
-	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/run.py $(addprefix --part ,$(PART))
 
 bench-learning: install
 	$(BIN)/python benchmarks/learning.py

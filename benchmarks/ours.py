@@ -73,12 +73,12 @@ def tool_tasks(workload: str, model: str, batch: int, steps: int) -> None:
     print_result(results)
 
 
-def token_tasks(model: str, prompt_count: int, group_size: int, prompt_tokens: int, reply_tokens: int) -> None:
-    """Times one step on random prompts of one length, with `group_size` replies of one length to each."""
+def token_tasks(model: str, prompt_count: int, prompt_tokens: int, reply_tokens: int) -> None:
+    """Times one step on random prompts of one length, with one reply of one length to each."""
     policy = Policy(model, SETTINGS.lora, SETTINGS.compute)
     policy.use_bf16_products()
     engine = LocalEngine(SETTINGS.local)
-    prompts = random_prompts(prompt_count, prompt_tokens, policy.config.vocab_size) * group_size
+    prompts = random_prompts(prompt_count, prompt_tokens, policy.config.vocab_size)
     optim = dataclasses.replace(SETTINGS.optim, minibatch=0)
     trainer = Trainer(policy, make_loss(SETTINGS.loss), SETTINGS.loss, optim, SCHEDULE_STEPS, TEMPERATURE)
 

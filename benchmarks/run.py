@@ -1,16 +1,17 @@
 """agentrl against TRL and plain transformers on a CPU. The last line is JSON. docs/reference/speed.md has the method.
 
 Each measurement runs in a process of its own, with the same threads and allocator settings. That process is this
-script again: `run.py MODULE.FUNCTION ARGUMENTS` calls a function of this folder with a JSON list of arguments.
+script again: `run.py --call MODULE.FUNCTION ARGUMENTS` calls a function of this folder with a JSON list of arguments.
 """
 
-import asyncio
+import argparse
 import functools
 import importlib
 import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
@@ -38,6 +39,13 @@ class Contest(NamedTuple):
     trial_group: int
 
 
+class Result(NamedTuple):
+    """Of one part of the benchmark."""
+
+    figures: Figures
+    faults: Sequence[str] = ()  # why its times can't be compared
+
+
 MODEL = "ibm-granite/granite-4.0-350m"
 GROUP = 8
 TOOLS = Contest("tools", 6, 1, (TrlSetting(1, False), TrlSetting(4, True)), 1, 4)
@@ -58,7 +66,7 @@ TRIAL_ERROR_CHARS = 200
 
 
 def run_process(function: str, *arguments: object) -> "subprocess.CompletedProcess[str]":
-    command = [sys.executable, __file__, function, json.dumps(arguments)]
+    command = [sys.executable, __file__, "--call", function, json.dumps(arguments)]
     return subprocess.run(command, capture_output=True, text=True)
 
 
@@ -94,11 +102,12 @@ def try_trl(contest: Contest, model: str, setting: TrlSetting, precision: str) -
     return report_figures(label, process.stdout)
 
 
-def fastest_trl_precision(contest: Contest, model: str) -> str:
+@functools.cache
+def fastest_trl_precision() -> str:
     """Without instructions for it, bf16 is many times slower than fp32, and is not tried."""
     if not measure("this processor", "run.processor")["has_bf16"]:
         return "fp32"
-    trials = {precision: try_trl(contest, model, contest.trials[0], precision) for precision in ("bf16", "fp32")}
+    trials = {precision: try_trl(TOOLS, MODEL, TOOLS.trials[0], precision) for precision in ("bf16", "fp32")}
     seconds = {precision: figures["seconds"] for precision, figures in trials.items() if figures}
     return min(seconds, key=seconds.__getitem__)
 
@@ -119,8 +128,9 @@ def measure_agentrl(contest: Contest, model: str) -> Figures:
     return figures | measure("matrix throughput", "run.matrix_throughput")
 
 
-def measure_agentrl_and_trl(contest: Contest, model: str, precision: str) -> tuple[Figures, Figures]:
+def measure_agentrl_and_trl(contest: Contest, model: str) -> tuple[Figures, Figures]:
     """agentrl is over in a minute, and a shared machine's speed drifts. So it runs before and after TRL."""
+    precision = fastest_trl_precision()
     before = measure_agentrl(contest, model)
     setting = fastest_trl_setting(contest, model, precision)
     size = (contest.tasks, GROUP, contest.steps)
@@ -139,65 +149,65 @@ def warm_start(contest: Contest, scratch: str) -> str:
     return f"{scratch}/{contest.workload}/model"
 
 
-def speedups(key: str, ours: Figures, baseline: Figures, rate: float) -> Figures:
-    """The speedup, and its bound: that of a step which does only the needed arithmetic, at the machine's `rate`."""
-    least_seconds = ours["operations"] / rate
-    return {key: baseline["seconds"] / ours["seconds"], f"{key}_bound": baseline["seconds"] / least_seconds}
-
-
-def differences(ours: Figures, trl: Figures) -> list[str]:
-    """The measures of work in which the two are too far apart for their times to be compared."""
-    return [name for name, tolerance in WORK_TOLERANCES.items() if abs(ours[name] / trl[name] - 1) > tolerance]
-
-
-def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        precision = fastest_trl_precision(TOOLS, MODEL)
-        ours, trl = measure_agentrl_and_trl(TOOLS, MODEL, precision)
-        agent, trl_agent = measure_agentrl_and_trl(AGENT, warm_start(AGENT, scratch), precision)
-        operations = measure("operations of a sampling pass", "operations.main", MODEL)
-
-        lengths = (UNSHARED_PROMPT_TOKENS, UNSHARED_REPLY_TOKENS)
-        ours_unshared = measure("nothing shared: agentrl", "ours.token_tasks", MODEL, UNSHARED_PROMPTS, 1, *lengths)
-        plain_unshared = measure(
-            "nothing shared: padded", "plain.token_tasks", MODEL, UNSHARED_PROMPTS, *lengths, precision
-        )
-
-        large_batch = measure("10 times the batch", "ours.tool_tasks", TOOLS.workload, MODEL, 10 * TOOLS.tasks, 1)
-        # One prompt with 4 replies. The last two numbers are the tokens of the prompt and of a reply.
-        short_episodes = measure("episodes of 320 tokens", "ours.token_tasks", MODEL, 1, 4, 260, 60)
-        long_episodes = measure("episodes of 3,200 tokens", "ours.token_tasks", MODEL, 1, 4, 2600, 600)
-        loop = measure("rollout loop", "run.rollout_loop", MODEL)
-
-    def matmul_share(figures: Figures) -> float:
-        """The share of the machine's matrix throughput that went into needed operations."""
-        return figures["operations"] / figures["seconds"] / ours["rate"]
-
-    ratios = {
-        **speedups("speedup", ours, trl, ours["rate"]),
-        **speedups("speedup_agent", agent, trl_agent, ours["rate"]),
-        **speedups("speedup_unshared", ours_unshared, plain_unshared, ours["rate"]),
-        "memory_ratio": ours["peak_gb"] / trl["peak_gb"],
-        "memory_ratio_agent": agent["peak_gb"] / trl_agent["peak_gb"],
-        "matmul_share": matmul_share(ours),
-        "matmul_share_agent": matmul_share(agent),
-        "matmul_share_batch": matmul_share(large_batch),
-        "matmul_share_short": matmul_share(short_episodes),
-        "matmul_share_long": matmul_share(long_episodes),
-        "cpu_ms_per_turn": loop["cpu_ms_per_turn"],
+def ratios(suffix: str, ours: Figures, baseline: Figures) -> Figures:
+    """The speedup's bound is that of a step which does only the needed arithmetic, at the machine's rate."""
+    least_seconds = ours["operations"] / ours["rate"]
+    return {
+        f"speedup{suffix}": baseline["seconds"] / ours["seconds"],
+        f"speedup{suffix}_bound": baseline["seconds"] / least_seconds,
+        f"matmul_share{suffix}": least_seconds / ours["seconds"],
+        f"memory_ratio{suffix}": ours["peak_gb"] / baseline["peak_gb"],
     }
-    ratios |= {name: value for name, value in operations.items() if name.startswith("ops_per_pass")}
-    differing = differences(ours, trl) + [f"the agent's {name}" for name in differences(agent, trl_agent)]
 
-    summary = {name: round(value, 3) for name, value in ratios.items()}
-    summary["like_work"] = not differing
-    print(json.dumps(summary))
-    if differing:
-        sys.exit(f"agentrl and TRL did not do like work: they differ in {', '.join(differing)}")
-    if agent["turns"] < MIN_AGENT_TURNS:
-        sys.exit(f"the agent's episodes had {agent['turns']:.1f} turns, and its workload needs {MIN_AGENT_TURNS}")
-    if agent["prompt_tokens"] < MIN_AGENT_PROMPT_TOKENS * AGENT.tasks * GROUP:
-        sys.exit(f"the agent's prompts had under {MIN_AGENT_PROMPT_TOKENS} tokens")
+
+def differences(contest: Contest, ours: Figures, trl: Figures) -> list[str]:
+    """The measures of work in which the two are too far apart for their times to be compared."""
+    return [
+        f"on the workload {contest.workload}, agentrl and TRL differ in {name}"
+        for name, tolerance in WORK_TOLERANCES.items()
+        if abs(ours[name] / trl[name] - 1) > tolerance
+    ]
+
+
+def short_part() -> Result:
+    ours, trl = measure_agentrl_and_trl(TOOLS, MODEL)
+    return Result(ratios("", ours, trl), differences(TOOLS, ours, trl))
+
+
+def agent_part() -> Result:
+    with tempfile.TemporaryDirectory() as scratch:
+        ours, trl = measure_agentrl_and_trl(AGENT, warm_start(AGENT, scratch))
+    faults = differences(AGENT, ours, trl)
+    if ours["turns"] < MIN_AGENT_TURNS:
+        faults.append(f"the agent's episodes had {ours['turns']:.1f} turns, and its workload needs {MIN_AGENT_TURNS}")
+    if ours["prompt_tokens"] < MIN_AGENT_PROMPT_TOKENS * AGENT.tasks * GROUP:
+        faults.append(f"the agent's prompts had under {MIN_AGENT_PROMPT_TOKENS} tokens")
+    return Result(ratios("_agent", ours, trl), faults)
+
+
+def unshared_part() -> Result:
+    work = (MODEL, UNSHARED_PROMPTS, UNSHARED_PROMPT_TOKENS, UNSHARED_REPLY_TOKENS)
+    ours = measure("nothing shared: agentrl", "ours.token_tasks", *work)
+    ours |= measure("matrix throughput", "run.matrix_throughput")
+    padded = measure("nothing shared: padded", "plain.token_tasks", *work, fastest_trl_precision())
+    return Result(ratios("_unshared", ours, padded))
+
+
+def operations_part() -> Result:
+    counts = measure("operations of a sampling pass", "operations.main", MODEL)
+    return Result({name: count for name, count in counts.items() if name.startswith("ops_per_pass")})
+
+
+PARTS = {"short": short_part, "unshared": unshared_part, "operations": operations_part, "agent": agent_part}
+
+
+def main(parts: Iterable[str]) -> None:
+    results = [PARTS[part]() for part in parts]
+    summary = {name: round(value, 3) for result in results for name, value in result.figures.items()}
+    faults = [fault for result in results for fault in result.faults]
+    print(json.dumps(summary | {"like_work": not faults}))
+    if faults:
+        sys.exit(f"The times can't be compared: {'; '.join(faults)}")
 
 
 def processor() -> None:
@@ -216,12 +226,6 @@ def matrix_throughput() -> None:
     print(json.dumps({"rate": throughput(dtype=torch.bfloat16 if bf16.is_fast() else torch.float32)}))
 
 
-def rollout_loop(model: str) -> None:
-    import rollouts  # late, since it imports torch
-
-    print(json.dumps(asyncio.run(rollouts.measure(model))))
-
-
 def call_function(qualified_name: str, arguments: str) -> None:
     """The other end of `run_process`."""
     module, name = qualified_name.split(".")
@@ -231,7 +235,11 @@ def call_function(qualified_name: str, arguments: str) -> None:
 
 if __name__ == "__main__":
     prepare_process()  # before torch is imported, and for every contender
-    if len(sys.argv) > 1:
-        call_function(sys.argv[1], sys.argv[2])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", action="append", choices=PARTS, help="run only this part; by default, all")
+    parser.add_argument("--call", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.call:
+        call_function(*options.call)
     else:
-        main()
+        main(options.part or PARTS)
