@@ -13,7 +13,7 @@ from typing import Any
 from agentrl.config.config import Config
 from agentrl.data.sampler import SamplerState
 from agentrl.episode import Episode, Json
-from agentrl.errors import InputError, RunError
+from agentrl.errors import InputError
 from agentrl.model.distributed import interrupts
 from agentrl.model.tree.trie import count_distinct_tokens
 from agentrl.rollout.fixed_policies import POLICIES, Earnings, try_fixed_policies
@@ -27,7 +27,7 @@ from agentrl.system.memory import MemoryMeter
 from agentrl.training.evaluation.tables import format_number, format_table
 from agentrl.training.loading import LoadedRun, RunInput, RunPlace, load_run, read_input
 from agentrl.training.run import open_place, train_loaded
-from agentrl.training.setup.env_tasks import faulty_tasks
+from agentrl.training.setup.env_tasks import check_every_task
 from agentrl.training.setup.sampling import Inference
 
 log = logging.getLogger(__name__)
@@ -86,10 +86,7 @@ class _Trial:
         for name, source in run.config.sources().items():
             held_out = [task for task in run.pools.held_out if task.env == name]
             tasks = [*run.pools.train.get(name, ()), *held_out]
-            faults = faulty_tasks(source, tasks)
-            if faults:
-                raise RunError("\n".join([f"{len(faults)} of {len(tasks)} tasks fail their check:", *faults]))
-            self.checked_tasks += 0 if faults is None else len(tasks)
+            self.checked_tasks += check_every_task(source, tasks)
         self._trial_only_seconds += time.perf_counter() - began
 
     async def _train(self, run: RunInput, place: RunPlace) -> None:

@@ -13,7 +13,7 @@ from agentrl.data.native import task_to_row
 from agentrl.data.source_row import SourceRow
 from agentrl.data.tasks import tasks_from_rows
 from agentrl.episode import Task
-from agentrl.errors import InputError
+from agentrl.errors import InputError, RunError
 from agentrl.model.distributed import interrupts
 from agentrl.rollout.failures import describe
 from agentrl.rollout.instance import EnvInstance, defines, open_instance
@@ -57,18 +57,20 @@ def demonstrable(source: Source, tasks: Sequence[Task]) -> list[Task]:
     return _ask(source, call, select)
 
 
-def faulty_tasks(source: Source, tasks: Sequence[Task]) -> list[str] | None:
-    """What the environment's `check_task` finds, a line for each such task. None if it has no such method."""
+def check_every_task(source: Source, tasks: Sequence[Task]) -> int:
+    """Raises with a line for each task that fails its environment's `check_task`. Returns how many were checked."""
     if not defines(load_environment(source.env), "check_task"):
-        return None
+        return 0
     make_env = env_factory(source)
+    refused = []
 
     async def check(task: Task, slots: asyncio.Semaphore) -> str | None:
         async with slots, open_instance(make_env, timeout=SECONDS_PER_DAY) as env:
             try:
                 fault = await env.call("check_task", task)
             except InputError as error:
-                raise InputError(f"task {task.id} can't start: {error}") from None
+                refused.append(task)
+                return f"task {task.id} can't start: {error}"
             except Exception as error:
                 fault = describe(error)
         return f"task {task.id}: {fault}" if fault else None
@@ -78,12 +80,15 @@ def faulty_tasks(source: Source, tasks: Sequence[Task]) -> list[str] | None:
         checks = [asyncio.create_task(check(task, slots)) for task in tasks]
         try:
             return [fault for fault in await asyncio.gather(*checks) if fault]
-        finally:  # after a refusal, the others must close their instances
+        finally:  # if one raises, the others must close their instances
             for each in checks:
                 each.cancel()
             await asyncio.gather(*checks, return_exceptions=True)
 
-    return interrupts.run(check_all())
+    if faults := interrupts.run(check_all()):
+        message = "\n".join([f"{len(faults)} of {len(tasks)} tasks fail their check:", *faults])
+        raise InputError(message) if refused else RunError(message)
+    return len(tasks)
 
 
 def _ask(source: Source, what: str, question: Callable[[EnvInstance], T]) -> T:

@@ -141,6 +141,7 @@ def test_a_dry_run_tries_every_task(cli, terse, tmp_path, folders):
         status, _, err = cli(*command)
         assert status == 2
         assert "task gpu can't start: the runtime local can't run this task: it needs a GPU" in err
+        assert ("task easy: doing nothing passes" in err) == ("--dry_run" in command)  # it goes on after a refusal
 
 
 def test_the_manuals_task_and_example(tmp_path):
