@@ -100,6 +100,10 @@ class Grammars:
         self._tokenizer = tokenizer
         self.compile = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
 
+    def __reduce__(self) -> tuple[type["Grammars"], tuple[Any]]:
+        """A user's tokenizer may hold one, and be pickled. What was compiled can't be."""
+        return Grammars, (self._tokenizer,)
+
     @functools.cached_property
     def _vocabulary(self) -> "LLTokenizer":
         import llguidance.hf

@@ -59,7 +59,7 @@ class NoReward(Exception):
     """The tests gave none."""
 
 
-class Verdict(NamedTuple):
+class Verification(NamedTuple):
     rewards: dict[str, float]  # by name. Unless the tests name one `reward`, that is their mean.
     output: str  # the end of what the tests printed
     undone: list[str]  # the files whose changes were undone before them
@@ -67,7 +67,7 @@ class Verdict(NamedTuple):
 
 async def run_tests(
     task: WorkspaceTask, runtime: Runtime, new_runtime: Callable[[], Runtime], timeout: float
-) -> Verdict:
+) -> Verification:
     """Raises NoReward."""
     undone = await undo_steering(task, runtime, new_runtime)
     if undone is None:
@@ -86,7 +86,7 @@ async def run_tests(
         del files["reward.json"]  # it would win, and so the model's code might have written it
     said = " ".join(files.get("test-stdout.txt", "").split())
     try:
-        return Verdict(_read_rewards(files), said, undone)
+        return Verification(_read_rewards(files), said, undone)
     except (ValueError, OverflowError, RecursionError) as error:
         raise NoReward(f"{error}. Their output ends: {said}" if said else str(error)) from None
 

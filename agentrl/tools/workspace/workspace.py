@@ -21,7 +21,7 @@ from agentrl.tools.workspace.harbor import HarborRuntime
 from agentrl.tools.workspace.local import LocalRuntime
 from agentrl.tools.workspace.runtime import Quota, Ran, Runtime
 from agentrl.tools.workspace.task import FOLDER_KEY, read_task, task_rows
-from agentrl.tools.workspace.verifier import NoReward, Verdict, run_tests
+from agentrl.tools.workspace.verifier import NoReward, Verification, run_tests
 
 MEMORY_MB = 1024  # for a task that states none
 DISK_MB = 512
@@ -240,7 +240,7 @@ class Workspace:
         """
         return (await self._verdict()).rewards
 
-    async def _verdict(self) -> Verdict:
+    async def _verdict(self) -> Verification:
         timeout = min(self._settings.test_timeout, self._task.verifier.timeout or float("inf"))
         try:
             return await run_tests(self._task, self._runtime, self._new_runtime, timeout)
@@ -251,7 +251,7 @@ class Workspace:
         await self.close()
         async with self._untouched() as untouched:
             await untouched.verify()
-        return Verdict({"reward": 0.0}, reason, [])
+        return Verification({"reward": 0.0}, reason, [])
 
     async def find_fault(self) -> str | None:
         """Tries the task in other copies. Doing nothing must fail, and its solution, if it has one, must pass."""
