@@ -20,17 +20,15 @@ from agentrl.training.setup.sampling import open_inference
 from tests.helpers.engines import PROMPTS, Operations, sample
 from tests.helpers.library import toy_keywords
 from tests.helpers.models import gradients, make_policy, plain_logprobs, plain_model, tiny_tokenizer
+from tests.helpers.pretend_bf16 import pretend_bf16
 from tests.helpers.runs import record, stop_after
 from tests.helpers.trees import flat_logprobs, forked_rows
 from tests.unit.model.test_fusion import save_with_noisy_norms
 
-pytestmark = pytest.mark.skipif(not onednn.PREFERRED, reason="oneDNN multiplies bf16 only with AVX-512")
-
 
 @pytest.fixture(autouse=True)
 def has_bf16(monkeypatch):
-    """Without the instructions the products are emulated, with the same results."""
-    monkeypatch.setattr(bf16, "is_fast", lambda: True)
+    pretend_bf16(monkeypatch.setattr)
 
 
 @pytest.fixture
