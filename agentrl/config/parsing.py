@@ -85,6 +85,19 @@ def parse_evaluation(flags: Sequence[str] = (), keywords: Keywords | None = None
     return dataclasses.replace(config, data=config.eval.data)
 
 
+def read_settings(path: Path) -> dict[str, Any]:
+    """Every setting of a stored run's config.yaml, by dotted name.
+
+    The values are not checked, which makes it several times quicker than `parse_config`.
+    """
+    known = {setting.name: setting for setting in all_settings(Config())}
+    values = {name: setting.value for name, setting in known.items()} | _read_recipe(known, path)
+    for name, setting in known.items():
+        if setting.entry_class:
+            values[name] = [dataclasses.asdict(setting.entry_class(**entry)) for entry in values[name]]
+    return values
+
+
 def require_setting(name: str) -> None:
     """Raises InputError unless a run has a setting of this dotted name, or it is a key in one."""
     _require_known({setting.name: setting for setting in all_settings(Config())}, name)
