@@ -2,226 +2,267 @@
 
 import functools
 import itertools
-import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal, NamedTuple
 
-from agentrl.config.config import all_settings
-from agentrl.config.parsing import parse_config
 from agentrl.episode import Json
 from agentrl.errors import InputError
-from agentrl.report.index import last_question
-from agentrl.runs.best import eval_rank, on_latest_tasks
-from agentrl.runs.episodes import read_stored
-from agentrl.runs.records import episode_file, read_info, read_metrics, read_status
-from agentrl.system.files import strict_json
-from agentrl.training.evaluation.report import RATES, sample_value
-from agentrl.training.evaluation.statistics import mean_interval, means_differ, paired_test
-from agentrl.training.evaluation.verdicts import fingerprint, verdict
+from agentrl.report.compared_run import METRICS, TOTALS, ComparedRun, Moment, gain
+from agentrl.training.evaluation.report import RATES
+from agentrl.training.evaluation.statistics import mean_interval, means_interval, paired_test
 
-METRICS = ("accuracy", "answer_accuracy", "call_accuracy", "reward", "loss")  # by default, the first that all have
 SIGNIFICANCE = 0.05
-# Settings that start like this change neither what is learned nor how it is measured.
-IGNORED_PREFIXES = ("seed", "out", "resume", "debug", "show_sample", "track", "checkpoint.")
 
-Moment = Literal["best", "final"]
-
-
-class TaskScore(NamedTuple):
-    task_id: str
-    question: str
-    episode_id: str
-    value: float
+At = Moment | int  # a number compares the runs as if each had ended at that step
 
 
 @dataclass(frozen=True, eq=False)
-class ComparedRun:
-    name: str
-    path: Path
-    status: str
-    seed: int
-    settings: dict[str, Any]  # by dotted name
-    digests: dict[str, str]  # of the files that the settings name
-    history: list[Json]
+class RunGroup:
+    """The runs that differ only by seed. They are one row of the table."""
 
-    def evaluation(self, metric: str, moment: Moment) -> Json | None:
-        """That line of the history. Among equally good ones, the best is chosen as that of best/ is."""
-        lines = [line for line in on_latest_tasks(self.history) if line["phase"] == "eval"]
-        lines = [line for line in lines if line.get(metric) is not None]
-        if moment == "best":
-            lines.sort(key=lambda line: (_gain(metric) * line[metric], eval_rank(line)))
-        return lines[-1] if lines else None
-
-    def total(self, key: str) -> float:
-        return sum(line.get(key) or 0 for line in self.history)
-
-    def task_scores(self, metric: str, moment: Moment) -> dict[str, TaskScore]:
-        """The metric on each held-out task, by the task's id and content. Empty where no episodes were played."""
-        line = self.evaluation(metric, moment)
-        path = episode_file(self.path, "eval", line["step"]) if line else None
-        if not line or not path or not path.is_file() or metric == "loss":
-            return {}
-        return _task_scores(path, path.stat().st_mtime_ns, metric)
+    runs: list[ComparedRun]
+    settings: Json  # those that are not the same in all rows
+    counted: list[ComparedRun]  # the runs that its figures are of
+    until: int | None  # the step that its figures are of. None for each run's end.
+    is_final: bool  # or else its figures are only those so far
 
 
-@functools.lru_cache(maxsize=64)  # `watch` compares again at every step
-def _task_scores(path: Path, modified: int, metric: str) -> dict[str, TaskScore]:
-    scores = {}
-    for stored in read_stored(path):
-        task = stored.episode.task
-        value = sample_value(metric, task, verdict(stored.episode))
-        if value is not None:
-            key = f"{task.env}/{task.id}/{fingerprint(task)}"
-            scores[key] = TaskScore(task.id, last_question(task.messages), stored.id, float(value))
-    return scores
+@dataclass(frozen=True)
+class Measure:
+    """What runs are compared by."""
+
+    metric: str
+    at: At
+
+    @property
+    def moment(self) -> Moment:
+        return "best" if self.at == "best" else "final"
+
+    @property
+    def is_rate(self) -> bool:
+        return self.metric in RATES
+
+    def row(self, runs: list[ComparedRun], settings: Json) -> RunGroup:
+        """A seed that is behind the others is left out, or it would hold them all at its step."""
+        if isinstance(self.at, int):
+            counted = [run for run in runs if self.at in run.steps_with(self.metric)]
+            return RunGroup(runs, settings, counted, self.at, is_final=bool(counted))
+        finished = [run for run in runs if run.final_step(self.metric) is not None]
+        if finished:
+            return RunGroup(runs, settings, finished, None, is_final=True)
+
+        begun = [run for run in runs if self.shared_step([run])]
+        leaders = [run for run in begun if run.status == "running"] or begun
+        step = self.shared_step(leaders) or max((self.shared_step([run]) or 0 for run in leaders), default=None)
+        return RunGroup(
+            runs, settings, [run for run in begun if step in run.steps_with(self.metric)], step, is_final=False
+        )
+
+    def shared_step(self, runs: Sequence[ComparedRun]) -> int | None:
+        """The last step at which all were evaluated. Step 0 is none, since it says nothing of their training."""
+        if not runs:
+            return None
+        return max(set.intersection(*(run.steps_with(self.metric) for run in runs)) - {0}, default=None)
+
+    def meeting(self, rows: Sequence[RunGroup]) -> int | None:
+        """The `until` at which rows can be compared. Raises InputError if there is none."""
+        if all(row.is_final for row in rows):
+            return rows[0].until
+        for row in rows:
+            if not row.counted:
+                steps = f"at step {self.at}" if isinstance(self.at, int) else "after step 0"
+                raise InputError(f"{row.runs[0].name} has no held-out {self.metric} {steps}")
+        step = self.shared_step([run for row in rows for run in row.counted])
+        if not step:
+            raise InputError("they share no evaluated step after step 0")
+        return step
+
+    def step_of(self, run: ComparedRun, until: int | None) -> int:
+        return run.evaluation(self.metric, self.moment, until)["step"]
+
+    def results(self, row: RunGroup, moment: Moment, until: int | None) -> list[float]:
+        """One for each seed."""
+        return [
+            fmean(run.evaluation(self.metric, moment, until)[self.metric] for run in repeats)
+            for repeats in _by_seed(row.counted)
+        ]
 
 
 @dataclass(frozen=True)
 class Comparison:
-    metric: str
-    moment: Moment  # of the evaluations that are ranked and tested
-    runs: list[ComparedRun]  # as they were given
-    rows: list[Json]  # one for each set of runs that differ only by seed, the best first
+    measure: Measure
+    runs: list[ComparedRun]  # all, also those that can't be compared
+    rows: list[RunGroup]  # the best first. Those that are not final follow the others.
+    ranked_at: int | None  # the step by which the rows that are not final are ranked, if they share one
     differences: list[Json]  # of the first row from each other one
 
+    @functools.cached_property
+    def figures(self) -> list[Json]:
+        """Those of each row."""
+        return [_figures(row, self.measure) for row in self.rows]
+
     def to_json(self) -> Json:
-        return {"metric": self.metric, "at": self.moment, "rows": self.rows, "differences": self.differences}
+        unread = [{"run": run.name, "status": run.status, "reason": run.problem} for run in self.runs if run.problem]
+        return {
+            "metric": self.measure.metric,
+            "at": self.measure.at,
+            "rows": self.figures,
+            "differences": self.differences,
+            "not_compared": unread,
+        }
 
 
-def compare_runs(paths: Sequence[Path], metric: str | None = None, moment: Moment = "final") -> Comparison:
-    runs = [_read_run(path, name) for path, name in zip(paths, _short_names(paths), strict=True)]
-    metric = _choose_metric(runs, metric)
-    differing = _differing_settings(runs)
-
-    by_settings: dict[str, list[ComparedRun]] = {}
-    for run in runs:
-        by_settings.setdefault(strict_json.dumps(differing[run]), []).append(run)
-
-    def rank(group: Sequence[ComparedRun]) -> float:
-        values = _results(group, metric, moment)
-        return _gain(metric) * fmean(values) if values else float("-inf")
-
-    groups = sorted(by_settings.values(), key=rank, reverse=True)
-    rows = [_row(group, differing[group[0]], metric) for group in groups]
-    differences = [_difference(groups[0], other, metric, moment, tests=len(groups) - 1) for other in groups[1:]]
-    return Comparison(metric, moment, runs, rows, differences)
+def choose_measure(runs: Sequence[ComparedRun], metric: str | None, at: At) -> Measure:
+    """By default, the metric that most runs have."""
+    return Measure(metric or max(METRICS, key=lambda name: sum(bool(run.steps_with(name)) for run in runs)), at)
 
 
-def _read_run(path: Path, name: str) -> ComparedRun:
-    digests = read_info(path).get("digests", {})
-    config = parse_config([], base=path / "config.yaml")  # which gives an older run the settings that it lacks
-    settings: dict[str, Any] = {}
-    for setting in all_settings(config):
-        if setting.name.startswith(IGNORED_PREFIXES):
-            continue
-        if setting.is_mapping:
-            settings |= {f"{setting.name}.{key}": value for key, value in setting.value.items()}
+def compare_runs(runs: Sequence[ComparedRun], metric: str | None = None, at: At = "final") -> Comparison:
+    measure = choose_measure(runs, metric, at)
+
+    groups: list[tuple[Json, list[ComparedRun]]] = []
+    for run, settings in _differing_settings([run for run in runs if not run.problem]).items():
+        like = next((group for key, group in groups if (key, group[0].changes) == (settings, run.changes)), None)
+        if like:
+            like.append(run)
         else:
-            settings[setting.name] = config.as_recipe()[setting.name] if setting.entry_class else setting.value
-    return ComparedRun(name, path, read_status(path), config.seed, settings, digests, read_metrics(path))
+            groups.append((settings, [run]))
+    rows = [measure.row(group, settings) for settings, group in groups]
+
+    ranked_at = measure.shared_step([run for row in rows if not row.is_final for run in row.counted])
+
+    def rank(row: RunGroup) -> tuple[bool, bool, int, float]:
+        if not row.counted:
+            return False, False, 0, 0
+        until = row.until if row.is_final else ranked_at or row.until
+        result = gain(measure.metric) * fmean(measure.results(row, measure.moment, until))
+        return True, row.is_final, until or 0, result
+
+    rows.sort(key=rank, reverse=True)
+    differences = [_difference(rows[0], other, measure) for other in rows[1:]]
+    tested = [difference for difference in differences if difference["tasks"]]
+    for difference in tested:
+        difference |= _conclusion(difference, tests=len(tested))
+    return Comparison(measure, list(runs), rows, ranked_at, differences)
 
 
-def _short_names(paths: Sequence[Path]) -> list[str]:
-    """Each path without the folders that all share."""
-    full_paths = [path.resolve() for path in paths]
-    if len(set(full_paths)) < len(paths):
-        raise InputError("a run is named twice")
-    if not paths:
-        return []
-    shared = os.path.commonpath([path.parent for path in full_paths])
-    return [path.relative_to(shared).as_posix() for path in full_paths]
+def _figures(row: RunGroup, measure: Measure) -> Json:
+    def result(moment: Moment, applies: bool) -> Json:
+        counted = row.counted if applies else []
+        values = measure.results(row, moment, row.until) if counted else []
+        steps = {run: run.evaluation(measure.metric, moment, row.until)["step"] for run in counted}
+        return {
+            "mean": fmean(values) if values else None,
+            "interval": mean_interval(values, are_rates=measure.is_rate),
+            "steps": [steps.get(run) for run in row.runs],
+        }
 
-
-def _gain(metric: str) -> int:
-    return -1 if metric == "loss" else 1
-
-
-def _choose_metric(runs: Sequence[ComparedRun], wanted: str | None) -> str:
-    """The one that most runs have."""
-    counts = {metric: sum(bool(run.evaluation(metric, "final")) for run in runs) for metric in METRICS}
-    if wanted and not counts[wanted]:
-        known = ", ".join(metric for metric in METRICS if counts[metric]) or "no evaluations"
-        raise InputError(f"metric: no run has a held-out {wanted}. They have {known}.")
-    return wanted or max(METRICS, key=lambda metric: counts[metric])
+    figures: Json = {
+        "runs": [run.name for run in row.runs],
+        "seeds": [run.seed for run in row.runs],
+        "statuses": [run.status for run in row.runs],
+        "unfinished": [run.name for run in row.runs if not run.has_finished],
+        "left_out": [run.name for run in row.runs if run not in row.counted],
+        "settings": row.settings,
+        "changes": row.runs[0].changes,
+        "best": result("best", applies=True),
+        "final": result("final", applies=row.is_final),
+        "so_far": result("final", applies=not row.is_final),
+    }
+    until = row.until if row.is_final else None
+    return figures | {key: fmean(run.total(key, until) for run in row.counted or row.runs) for key in TOTALS}
 
 
 def _differing_settings(runs: Sequence[ComparedRun]) -> dict[ComparedRun, Json]:
     """For each run, its values of the settings that are not the same in all. An edited file counts as one."""
     values = {run: dict(run.settings) for run in runs}
-    for file in dict.fromkeys(itertools.chain.from_iterable(run.digests for run in runs)):
-        if len({run.digests[file] for run in runs if file in run.digests}) > 1:
-            for run in runs:
-                values[run][f"content of {Path(file).name}"] = run.digests.get(file)
+    files = dict.fromkeys(itertools.chain.from_iterable(run.digests for run in runs))
+    edited = [file for file in files if len({run.digests[file] for run in runs if file in run.digests}) > 1]
+    file_names = Counter(Path(file).name for file in edited)
+    for file in edited:
+        label = Path(file).name if file_names[Path(file).name] == 1 else file
+        for run in runs:
+            values[run][f"content of {label}"] = run.digests.get(file)
 
     names = dict.fromkeys(itertools.chain.from_iterable(values.values()))
     differing = [name for name in names if any(values[run].get(name) != values[runs[0]].get(name) for run in runs)]
     return {run: {name: values[run].get(name) for name in differing} for run in runs}
 
 
-def _results(group: Sequence[ComparedRun], metric: str, moment: Moment) -> list[float]:
-    """One for each seed that has an evaluation. Repeats of a seed are no more evidence, so they count as their mean."""
-    by_seed: dict[int, list[float]] = {}
-    for run in group:
-        line = run.evaluation(metric, moment)
-        if line:
-            by_seed.setdefault(run.seed, []).append(line[metric])
-    return [fmean(values) for values in by_seed.values()]
+def _by_seed(runs: Iterable[ComparedRun]) -> list[list[ComparedRun]]:
+    """Repeats of a seed are no more evidence, so they count as their mean."""
+    by_seed: dict[int, list[ComparedRun]] = {}
+    for run in runs:
+        by_seed.setdefault(run.seed, []).append(run)
+    return list(by_seed.values())
 
 
-def _row(group: Sequence[ComparedRun], settings: Json, metric: str) -> Json:
-    row: Json = {
-        "runs": [run.name for run in group],
-        "seeds": [run.seed for run in group],
-        "unfinished": [run.name for run in group if run.status not in ("finished", "stopped early")],
-        "settings": settings,
-    }
-    moments: tuple[Moment, ...] = ("best", "final")
-    for moment in moments:
-        values = _results(group, metric, moment)
-        lines = [run.evaluation(metric, moment) for run in group]
-        row[moment] = {
-            "mean": fmean(values) if values else None,
-            "interval": mean_interval(values, are_rates=metric in RATES),
-            "steps": [line and line["step"] for line in lines],
-        }
-    for key in ("seconds", "tokens_sampled", "tokens_computed"):
-        row[key] = fmean(run.total(key) for run in group)
-    return row
-
-
-def _mean_task_scores(group: Sequence[ComparedRun], metric: str, moment: Moment) -> dict[str, float]:
+def _means_by_task(scores: Iterable[dict[str, float]]) -> dict[str, float]:
     by_task: dict[str, list[float]] = {}
-    for run in group:
-        for key, score in run.task_scores(metric, moment).items():
-            by_task.setdefault(key, []).append(score.value)
+    for key, value in itertools.chain.from_iterable(part.items() for part in scores):
+        by_task.setdefault(key, []).append(value)
     return {key: fmean(values) for key, values in by_task.items()}
 
 
-def _difference(
-    first: Sequence[ComparedRun], second: Sequence[ComparedRun], metric: str, moment: Moment, tests: int
-) -> Json:
-    """Two things can be chance: which tasks were held out, and the seed. A difference must stand against both."""
-    result: Json = {"first": [run.name for run in first], "second": [run.name for run in second]}
-    ours = _mean_task_scores(first, metric, moment)
-    theirs = _mean_task_scores(second, metric, moment)
+def _seed_scores(row: RunGroup, measure: Measure, until: int | None) -> list[dict[str, float]]:
+    """For each seed, its score on each task."""
+
+    def values(run: ComparedRun) -> dict[str, float]:
+        scores = run.task_scores(measure.metric, measure.step_of(run, until))
+        return {key: score.value for key, score in scores.items()}
+
+    return [_means_by_task(map(values, repeats)) for repeats in _by_seed(row.counted)]
+
+
+def _difference(first: RunGroup, second: RunGroup, measure: Measure) -> Json:
+    """The figures of the test, or else the reason that there is none."""
+    result: Json = {"first": [run.name for run in first.runs], "second": [run.name for run in second.runs]}
+    untested: Json = result | {"tasks": 0, "told_apart": None}
+    try:
+        until = measure.meeting([first, second])
+    except InputError as error:
+        may_come = any(run.status == "running" for run in first.runs + second.runs)
+        return untested | {"verdict": f"not {'yet ' * may_come}tested: {error}"}
+    try:
+        seeds = [_seed_scores(row, measure, until) for row in (first, second)]
+    except InputError as error:
+        return untested | {"verdict": f"not tested: {error}"}
+
+    ours, theirs = map(_means_by_task, seeds)
     shared = [key for key in ours if key in theirs]
     if not shared:
-        return result | {"tasks": 0, "told_apart": None, "verdict": "not tested: no held-out task was played by both"}
+        return untested | {"verdict": "not tested: no held-out task was played by both"}
 
-    test = paired_test([ours[key] for key in shared], [theirs[key] for key in shared], are_rates=metric in RATES)
-    differs_on_tasks = test["p_value"] < SIGNIFICANCE / tests  # Bonferroni's correction
+    def seed_means(row_seeds: list[dict[str, float]]) -> list[float]:
+        played = ([scores[key] for key in shared if key in scores] for scores in row_seeds)
+        return [fmean(values) for values in played if values]
+
+    return result | {
+        "final": first.is_final and second.is_final,
+        "until": until,
+        "steps": [sorted({measure.step_of(run, until) for run in row.counted}) for row in (first, second)],
+        "tasks": len(shared),
+        **paired_test([ours[key] for key in shared], [theirs[key] for key in shared], measure.is_rate),
+        "seed_interval": means_interval(seed_means(seeds[0]), seed_means(seeds[1]), measure.is_rate),
+    }
+
+
+def _conclusion(test: Json, tests: int) -> Json:
+    """Two things can be chance: which tasks were held out, and the seed. A difference must stand against both."""
     agrees_in_sign = (test["better"] - test["worse"]) * test["difference"] > 0
-    differs_across_seeds = means_differ(_results(first, metric, moment), _results(second, metric, moment))
-    winner = "the first is better" if test["difference"] > 0 else "the second is better"
+    differs_on_tasks = test["p_value"] < SIGNIFICANCE / tests and agrees_in_sign  # Bonferroni's correction
+    over_seeds = test["seed_interval"]
+    told_apart = differs_on_tasks and all(bound * test["difference"] > 0 for bound in over_seeds or ())
 
-    told_apart = differs_on_tasks and agrees_in_sign and differs_across_seeds is not False
+    winner = "the first is better" if test["difference"] > 0 else "the second is better"
     if told_apart:
-        conclusion = winner if differs_across_seeds else f"{winner}, but each has only one seed"
-    elif differs_on_tasks and agrees_in_sign:
-        conclusion = "can't be told apart: the seeds vary too much"
+        verdict = winner if over_seeds else f"{winner}, but each has only one seed"
+    elif differs_on_tasks:
+        verdict = "can't be told apart: the seeds vary too much"
     else:
-        conclusion = "can't be told apart"
-    return result | {"tasks": len(shared), **test, "told_apart": told_apart, "verdict": conclusion}
+        verdict = "can't be told apart"
+    when = "" if test["final"] else f"so far, at step {test['until']}: "
+    return {"told_apart": told_apart, "verdict": when + verdict}

@@ -1,116 +1,174 @@
-"""A comparison of runs as tables for the terminal, and as the data of its page."""
+"""A comparison of runs as tables and notes, which the terminal and the page both show."""
 
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from agentrl.episode import Json
-from agentrl.report.comparison import Comparison
-from agentrl.report.index import SNIPPET_CHARS
-from agentrl.report.run_data import rounded
+from agentrl.model.tree.trie import common_prefix
+from agentrl.report.compared_run import ComparedRun
+from agentrl.report.comparison import SIGNIFICANCE, Comparison, Measure, RunGroup
+from agentrl.runs.best import AGAIN
 from agentrl.runs.monitor.durations import format_duration
 from agentrl.runs.monitor.safe_text import printable
 from agentrl.system.files import strict_json
-from agentrl.training.evaluation.report import RATES
 from agentrl.training.evaluation.tables import format_interval, format_number, format_table
 
-MAX_VALUE_CHARS = 40  # of a setting. Its end is kept, which for a path says most.
-CURVE_KEYS = ("phase", "step", "reward", "success", "loss", "entropy")
+MAX_VALUE_CHARS = 40  # of a setting, unless it takes more to tell two apart
+CONTEXT_CHARS = 10  # before the place where two long values part
+MAX_CHANGE_CHARS = 200
 
 
 class TextTable(NamedTuple):
     title: str
     header: list[str]
     rows: list[list[str]]
+    notes: list[str]
 
 
 def format_comparison(comparison: Comparison) -> str:
-    return "\n\n".join(f"{title}\n{format_table(header, rows)}" for title, header, rows in _tables(comparison))
+    tables = [results_table(comparison), *([differences_table(comparison)] if comparison.differences else [])]
+    return "\n\n".join("\n".join([title, format_table(header, rows), *notes]) for title, header, rows, notes in tables)
 
 
-def page_data(comparison: Comparison) -> Json:
-    """What assets/comparison.js reads."""
-    metric = comparison.metric
-    row_numbers = {name: number for number, row in enumerate(comparison.rows) for name in row["runs"]}
-    tasks: dict[str, list[str]] = {}  # by key: the id and the question
-    runs = []
-    for run in comparison.runs:
-        scores = run.task_scores(metric, comparison.moment)
-        for key, score in scores.items():
-            tasks[key] = [printable(score.task_id), printable(score.question[: 3 * SNIPPET_CHARS])]
-        runs.append(
-            {
-                "name": printable(run.name),
-                "row": row_numbers[run.name],
-                "status": run.status,
-                "metrics": [rounded({key: line.get(key) for key in (*CURVE_KEYS, metric)}) for line in run.history],
-                "scores": {key: [score.value, score.episode_id] for key, score in scores.items()},
-            }
-        )
-    tables = [table._asdict() for table in _tables(comparison)]
-    return {"metric": metric, "isRate": metric in RATES, "tables": tables, "runs": runs, "tasks": tasks}
+def results_table(comparison: Comparison) -> TextTable:
+    measure, figures = comparison.measure, comparison.figures
+    spec = number_format(measure)
+    names = figures[0]["settings"] if figures else {}
+    final = f"step {measure.at}" if isinstance(measure.at, int) else "final"
 
+    def so_far(row: RunGroup, result: Json) -> str:
+        return "" if result["mean"] is None else f"{result['mean']:{spec}} at step {row.until}"
 
-def _tables(comparison: Comparison) -> list[TextTable]:
-    tables = [_results_table(comparison)]
-    if comparison.differences:
-        tables.append(_differences_table(comparison))
-    return tables
+    def ranked(row: Json) -> Json:
+        return row["so_far"] if measure.moment == "final" and row["final"]["mean"] is None else row[measure.moment]
 
-
-def _results_table(comparison: Comparison) -> TextTable:
-    names = list(comparison.rows[0]["settings"]) if comparison.rows else []
-    header = [
-        "runs",
-        *map(printable, names),
-        "best",
-        "at step",
-        "final",
-        "95% over seeds",
-        "time",
-        "sampled",
-        "trained",
+    columns = [("runs", [", ".join(_label(run, row) for run in row.runs) for row in comparison.rows])]
+    columns += [(_one_line(name), _settings([row["settings"][name] for row in figures])) for name in names]
+    columns += [
+        ("best", [format_number(row["best"]["mean"], spec) for row in figures]),
+        ("at step", [", ".join(format_number(step, "d") for step in row["best"]["steps"]) for row in figures]),
+        (final, [format_number(row["final"]["mean"], spec) for row in figures]),
     ]
-    rows = []
-    for row in comparison.rows:
-        runs = [f"{name} (unfinished)" if name in row["unfinished"] else name for name in row["runs"]]
-        rows.append(
-            [
-                printable(", ".join(runs)),
-                *(_setting(row["settings"][name]) for name in names),
-                format_number(row["best"]["mean"]),
-                ", ".join(format_number(step, "d") for step in row["best"]["steps"]),
-                format_number(row["final"]["mean"]),
-                format_interval(row[comparison.moment]["interval"]),
-                format_duration(row["seconds"]),
-                f"{row['tokens_sampled']:,.0f}",
-                f"{row['tokens_computed']:,.0f}",
-            ]
-        )
-    title = (
-        f"Held-out {comparison.metric}, ranked by the {comparison.moment} one. Time and tokens are those of one run."
-    )
-    return TextTable(title, header, rows)
+    if any(row["so_far"]["mean"] is not None for row in figures):
+        pairs = zip(comparison.rows, figures, strict=True)
+        columns.append(("so far", [so_far(row, own["so_far"]) for row, own in pairs]))
+    columns += [
+        ("95% over seeds", [format_interval(ranked(row)["interval"], spec) for row in figures]),
+        ("time", [format_duration(row["seconds"]) for row in figures]),
+        ("sampled", [f"{row['tokens_sampled']:,.0f}" for row in figures]),
+        ("trained", [f"{row['tokens_computed']:,.0f}" for row in figures]),
+    ]
+
+    by = f"that at step {measure.at}" if isinstance(measure.at, int) else f"the {measure.at} one"
+    title = f"Held-out {measure.metric}, ranked by {by}. Time and tokens are those of one run."
+    rows = [list(cells) for cells in zip(*(cells for _, cells in columns), strict=True)]
+    return TextTable(title, [name for name, _ in columns], rows, [_one_line(note) for note in _notes(comparison)])
 
 
-def _differences_table(comparison: Comparison) -> TextTable:
-    header = ["second", "tasks", "difference", "95% interval", "better", "worse", "p", "verdict"]
+def differences_table(comparison: Comparison) -> TextTable:
+    spec = f"+{number_format(comparison.measure)}"
+    header = ["second", "at step", "tasks", "difference", "95% over tasks", "95% over seeds"]
+    header += ["better", "worse", "p", "verdict"]
     rows = []
     for test in comparison.differences:
+        steps = [", ".join(map(str, own)) for own in test.get("steps", ())]
         rows.append(
             [
-                printable(", ".join(test["second"])),
+                _one_line(", ".join(test["second"])),
+                " against ".join(dict.fromkeys(steps)) or "-",
                 str(test["tasks"]),
-                format_number(test.get("difference"), "+.3f"),
-                format_interval(test.get("interval"), "+.3f"),
+                format_number(test.get("difference"), spec),
+                format_interval(test.get("interval"), spec),
+                format_interval(test.get("seed_interval"), spec),
                 format_number(test.get("better"), "d"),
                 format_number(test.get("worse"), "d"),
                 format_number(test.get("p_value"), ".2g"),
-                test["verdict"],
+                _one_line(test["verdict"]),
             ]
         )
-    first = printable(", ".join(comparison.rows[0]["runs"]))
-    return TextTable(f"The first ({first}) against each other, on the same tasks", header, rows)
+
+    notes = []
+    tests = sum(bool(test["tasks"]) for test in comparison.differences)
+    if tests:
+        notes.append(
+            "The interval over tasks and p ignore how seeds vary. To tell two rows apart, p must be under "
+            f"{SIGNIFICANCE / tests:.2g}, and any interval over seeds must exclude 0."
+        )
+    first = _one_line(", ".join(run.name for run in comparison.rows[0].runs))
+    return TextTable(f"The first ({first}) against each other, on the same tasks", header, rows, notes)
 
 
-def _setting(value: Any) -> str:
-    text = printable(value if isinstance(value, str) else strict_json.dumps(value)).replace("\n", " ")
-    return text if len(text) <= MAX_VALUE_CHARS else f"…{text[1 - MAX_VALUE_CHARS :]}"
+def number_format(measure: Measure) -> str:
+    return ".3f" if measure.is_rate else ".4g"
+
+
+def marks(run: ComparedRun, row: RunGroup) -> list[str]:
+    """What sets it apart from a run that went from its start to its end."""
+    found = [] if run.has_finished else [run.status]
+    return found + ["changed"] * bool(run.changes) + ["left out"] * bool(row.counted and run not in row.counted)
+
+
+def _label(run: ComparedRun, row: RunGroup) -> str:
+    own = marks(run, row)
+    return _one_line(f"{run.name} ({', '.join(own)})" if own else run.name)
+
+
+def _notes(comparison: Comparison) -> Iterator[str]:
+    under_way = [row for row in comparison.rows if row.counted and not row.is_final]
+    if under_way:
+        order = f"ranked at step {comparison.ranked_at}" if comparison.ranked_at else "the furthest first"
+        place = "come after the others" if comparison.rows[0].is_final else "have only results so far"
+        yield f"Rows without a final result {place}" + (f", {order}." if len(under_way) > 1 else ".")
+    for row in comparison.rows:
+        for run in row.runs:
+            yield from _notes_on_run(run, row, comparison.measure)
+    for run in comparison.runs:
+        if run.problem:
+            yield f"{run.name} is not compared: {run.problem.removesuffix('.')}."
+
+
+def _notes_on_run(run: ComparedRun, row: RunGroup, measure: Measure) -> Iterator[str]:
+    if run in row.counted:
+        line = run.evaluation(measure.metric, measure.moment, row.until)
+        if line.get("dropped"):
+            yield f"{run.name} dropped {line['dropped']} of its held-out tasks at step {line['step']}."
+    else:
+        states = {"running": "is running, at", "unfinished": "was stopped or has failed at"}
+        lacks = "final" if row.is_final and row.until is None else "held-out"
+        when = "" if lacks == "final" else f" at step {row.until}" if row.until is not None else " after step 0"
+        state = states.get(run.status, "has finished at")
+        yield f"{run.name} is left out: it {state} step {run.step}, with no {lacks} {measure.metric}{when}."
+
+    for change in run.changes:
+        name = Path(change["name"]).name  # a setting's, or a file's
+        how = (
+            change["change"] if len(change["change"]) <= MAX_CHANGE_CHARS else f"{change['change'][:MAX_CHANGE_CHARS]}…"
+        )
+        yield f"{run.name} was resumed after step {change['step']} with another {name}: {how}."
+    if any(line["phase"] == AGAIN for line in run.history):
+        yield f"{run.name} was resumed with other held-out tasks. Only its evaluations on those count."
+
+
+def _settings(values: Sequence[Any]) -> list[str]:
+    """The values of one setting, as short as they can be while no two read the same."""
+    texts = [_one_line(value if isinstance(value, str) else strict_json.dumps(value)) for value in values]
+    long = sorted({text for text in texts if len(text) > MAX_VALUE_CHARS})
+    parting = max(0, common_prefix(long[0], long[-1]) - CONTEXT_CHARS) if long else 0
+
+    def end(text: str) -> str:  # which for a path says most
+        return f"…{text[1 - MAX_VALUE_CHARS :]}"
+
+    def where_they_part(text: str) -> str:
+        stop = parting + MAX_VALUE_CHARS - 2
+        return "…" * bool(parting) + text[parting:stop] + "…" * (stop < len(text))
+
+    for shorten in (end, where_they_part):
+        short = {text: shorten(text) for text in long}
+        if len(set(short.values())) == len(long):
+            return [short.get(text, text) for text in texts]
+    return texts
+
+
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")

@@ -15,8 +15,8 @@ from agentrl.report.trees import viewers
 from agentrl.system.files.atomic import atomic
 
 ASSETS = Path(__file__).with_name("assets")
-SHARED_SCRIPTS = ("dom", "address", "source", "charts", "conversation", "score", "side_by_side")
-SHARED_STYLES = ("page", "conversation")
+SHARED_SCRIPTS = ("dom", "place", "address", "source", "linked", "charts", "conversation", "score", "side_by_side")
+SHARED_STYLES = ("page", "conversation", "live")
 
 
 def run_page(data: Json | None) -> str:
@@ -30,7 +30,8 @@ def run_page(data: Json | None) -> str:
 
 
 def comparison_page(data: Json | None) -> str:
-    return _page("comparison.html", _styles(SHARED_STYLES), _scripts([*SHARED_SCRIPTS, "comparison"]), data)
+    script = _scripts([*SHARED_SCRIPTS, "comparison_tables", "comparison_curves", "tasks", "task_pair", "comparison"])
+    return _page("comparison.html", _styles([*SHARED_STYLES, "comparison"]), script, data)
 
 
 def require_html_target(target: Path) -> None:

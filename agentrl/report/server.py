@@ -1,161 +1,148 @@
 """Serves the reports of runs while they go on. It only reads, and answers only under this machine's own names."""
 
-import hashlib
+import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from http import HTTPStatus
 from pathlib import Path
-from typing import NamedTuple
+from urllib.parse import quote
 
 from aiohttp import web
 
 from agentrl.episode import Json
 from agentrl.errors import InputError
 from agentrl.report import pages
-from agentrl.report.comparison import compare_runs
-from agentrl.report.comparison_views import page_data
-from agentrl.report.index import EpisodeIndex
-from agentrl.report.replay.selection import Selection
-from agentrl.report.run_data import run_data
-from agentrl.report.texts import PageTexts
-from agentrl.report.trees import group_tree
-from agentrl.runs.records import episode_files, read_decoder, read_status
+from agentrl.report.compared_run import DAMAGE, KEY_DIGITS, run_key
+from agentrl.report.comparison import At, choose_measure, compare_runs
+from agentrl.report.comparison_data import page_data, pair_data
+from agentrl.report.watched_places import WatchedPlaces, run_version, version_of
+from agentrl.report.watched_run import WatchedRun
+from agentrl.runs.monitor.safe_text import printable
 
 LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")
 HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 NO_SUCH_PAGE = "There is no such page."
-GROWTH = 2  # an index may grow to this many times its budget, before it is thinned out by building it anew
+NO_SUCH_RUN = "This run is not among those that are watched. It may have been deleted, moved or replaced."
+OPEN_RUNS = 4  # the indexes of so many are kept in memory
 
-_RUN_ROUTE = re.compile(r"/runs/(?P<number>\d{1,6})/(?P<resource>.*)")
-_GROUP_ID = re.compile(r"(?P<phase>train|eval)-(?P<step>\d{1,9})-\d+")
+_RUN_ROUTE = re.compile(rf"/runs/(?P<name>.*)~(?P<key>[0-9a-f]{{{KEY_DIGITS}}})(?P<slash>/|$)(?P<resource>[^/]*)", re.S)
 
-
-class FileStamp(NamedTuple):
-    """It changes when the file does."""
-
-    path: Path
-    size: int
-    modified: int
+Query = Mapping[str, str]
 
 
-def _stamp(path: Path) -> FileStamp:
-    try:
-        status = path.stat()
-    except FileNotFoundError:
-        return FileStamp(path, 0, 0)
-    return FileStamp(path, status.st_size, status.st_mtime_ns)
-
-
-class WatchedRun:
-    """A run's folder, of which each episode file is read once."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._index = EpisodeIndex([], Selection())
-        self._indexed: list[FileStamp] = []
-
-    def version(self) -> str:
-        """It changes whenever there is news. A step's line of metrics is written after its episodes."""
-        return f"{read_status(self.path)} {_stamp(self.path / 'metrics.jsonl')}"
-
-    def data(self, step: int | None) -> Json:
-        """If the run is too large to list whole, the rows are all those of `step`, where one is given."""
-        self._update_index()
-        if step is None or self._index.is_complete:
-            return run_data(self.path, self._index, filtered=False)
-        selection = Selection(step=step)
-        return run_data(self.path, EpisodeIndex(selection.files(self.path), selection), filtered=True)
-
-    def tree(self, group_id: str) -> Json:
-        match = _GROUP_ID.fullmatch(group_id)
-        if not match:
-            return {"tree": None}
-        selection = Selection(step=int(match["step"]), phase=match["phase"], episode=group_id)
-        group = next(selection.batches(self.path), None)
-        texts = PageTexts()
-        tree = group_tree(group, read_decoder(self.path), texts) if group else None
-        return {"tree": tree, "strings": texts.strings}
-
-    def _update_index(self) -> None:
-        stamps = [_stamp(file.path) for file in episode_files(self.path)]
-        index, indexed = self._index, self._indexed
-        self._indexed = []  # if reading fails halfway, the next try starts over
-
-        has_only_grown = bool(indexed) and stamps[: len(indexed)] == indexed  # resuming may roll steps back
-        if has_only_grown:
-            for stamp in stamps[len(indexed) :]:
-                index.add(stamp.path, GROWTH)
-        if not has_only_grown or index.is_over_budget(GROWTH):
-            self._index = EpisodeIndex([stamp.path for stamp in stamps], Selection())
-        self._indexed = stamps
-
-
-def make_app(runs: Sequence[Path]) -> web.Application:
-    """/ is the report of the one run, or the comparison of several. /runs/N/ is that of the Nth, from 0."""
+def make_app(places: Sequence[Path], metric: str | None = None, at: At = "final") -> web.Application:
+    """/ is the comparison, or leads to the only run. /runs/NAME~KEY/ is the report on a run, which the key decides."""
     app = web.Application()
-    app.router.add_get("/{path:.*}", _ReportPages(runs).handle)
+    app.router.add_get("/{path:(?s:.*)}", _ReportPages(WatchedPlaces(places), metric, at).handle)
     return app
 
 
 class _ReportPages:
-    """Requests share each run's index, so they are answered one at a time, on the loop."""
+    """Requests share what has been read, so they are answered one at a time, on the loop."""
 
-    def __init__(self, runs: Sequence[Path]) -> None:
-        self._runs = [WatchedRun(run) for run in runs]
+    def __init__(self, places: WatchedPlaces, metric: str | None, at: At) -> None:
+        self._places = places
+        self._metric = metric
+        self._at = at
+        self._watched_run = functools.lru_cache(OPEN_RUNS)(WatchedRun)
+        self._paths: dict[str, Path] = {}  # by key, of each run that was ever seen
 
     async def handle(self, request: web.Request) -> web.Response:
         # Another site can point its own name at this address, and its pages could then read the runs.
         host = re.sub(r":\d+$", "", request.headers.get("Host", "")).strip("[]")
         if host.lower() not in LOCAL_HOSTS:
             return _answer(HTTPStatus.FORBIDDEN, f"Open this page at {LOCAL_HOSTS[0]} or {LOCAL_HOSTS[1]}.")
-        try:
-            return self._route(request.path, request.query)
-        except (InputError, OSError) as error:
-            return _answer(HTTPStatus.INTERNAL_SERVER_ERROR, str(error))
 
-    def _route(self, path: str, query: Mapping[str, str]) -> web.Response:
-        match = _RUN_ROUTE.fullmatch(path)
-        if match and int(match["number"]) < len(self._runs):
-            return self._answer_for_run(self._runs[int(match["number"])], match["resource"], query)
-        if len(self._runs) == 1:
-            return self._answer_for_run(self._runs[0], path.removeprefix("/"), query)
-        return self._answer_for_all(path.removeprefix("/"), query)
+        match = _RUN_ROUTE.fullmatch(request.path)
+        if match and match["slash"]:
+            return self._answer_for_run(match["key"], match["resource"], request.query)
+        if match:
+            return _redirect(f"{request.rel_url.raw_path}/")
+        if request.path.startswith("/runs/"):
+            return self._answer_for_name(request.path.removeprefix("/runs/").removesuffix("/"))
+        return self._answer_for_all(request.path.removeprefix("/"), request.query)
 
-    def _answer_for_run(self, run: WatchedRun, resource: str, query: Mapping[str, str]) -> web.Response:
-        if resource == "":
+    def _answer_for_run(self, key: str, resource: str, query: Query) -> web.Response:
+        if resource == "":  # also for a run that is not here. The page says so, and shows it once it is.
             return _answer(HTTPStatus.OK, pages.run_page(None), "text/html")
-        if resource == "tree":
-            return _json_answer(run.tree(query.get("group", "")))
-        if resource != "data":
-            return _answer(HTTPStatus.NOT_FOUND, NO_SUCH_PAGE)
 
-        step = int(query["step"]) if re.fullmatch(r"\d{1,9}", query.get("step", "")) else None
-        version = _short(f"{run.version()} {step}")
-        if query.get("known") == version:
-            return _answer(HTTPStatus.NO_CONTENT)
-        return _json_answer(run.data(step) | {"version": version})
+        names = self._places.names()
+        if key not in self._paths or run_key(self._paths[key]) != key:
+            self._paths |= {own: path for path in names if (own := run_key(path))}
+        path = self._paths.get(key)
+        if not path or run_key(path) != key:
+            return _answer(HTTPStatus.NOT_FOUND, NO_SUCH_RUN)
 
-    def _answer_for_all(self, resource: str, query: Mapping[str, str]) -> web.Response:
+        try:
+            if resource != "data":
+                return _json_answer(self._watched_run(path).answer(resource, query))
+            place = {"name": names[path], "back": None if self._places.only_run() else "/"}
+            version = version_of(run_version(path), place, query.get("step"))
+            return _news(version, query, lambda: {**(self._watched_run(path).answer(resource, query) or {}), **place})
+        except DAMAGE as error:
+            reason = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+            return _answer(HTTPStatus.CONFLICT, printable(f"The run's files can't be read: {reason}"))
+
+    def _answer_for_name(self, name: str) -> web.Response:
+        """An address that was typed. Links once named runs by their numbers, so a number leads to none."""
+        for path, own_name in self._places.names().items():
+            if own_name == name and not name.isdecimal() and (key := run_key(path)):
+                return _redirect(_address(name, key))
+        return _answer(HTTPStatus.NOT_FOUND, NO_SUCH_RUN)
+
+    def _answer_for_all(self, resource: str, query: Query) -> web.Response:
         if resource == "":
-            return _answer(HTTPStatus.OK, pages.comparison_page(None), "text/html")
-        if resource != "data":
-            return _answer(HTTPStatus.NOT_FOUND, NO_SUCH_PAGE)
+            address = self._address_of_only_run()
+            # The # drops that of an old link, which may have been to another run.
+            return (
+                _redirect(f"{address}#")
+                if address
+                else _answer(HTTPStatus.OK, pages.comparison_page(None), "text/html")
+            )
+        if resource == "data":
+            version, runs = self._places.runs()
+            own = {"places": [printable(str(place)) for place in self._places.places]}
+            own |= {"onlyRun": self._address_of_only_run()}
+            version = version_of(version, own, self._metric, self._at)
+            return _news(version, query, lambda: page_data(compare_runs(runs, self._metric, self._at)) | own)
+        if resource == "tasks":
+            return self._answer_for_pair(query)
+        return _answer(HTTPStatus.NOT_FOUND, NO_SUCH_PAGE)
 
-        version = _short(" ".join(run.version() for run in self._runs))
-        if query.get("known") == version:
-            return _answer(HTTPStatus.NO_CONTENT)
-        numbers = [number for number, run in enumerate(self._runs) if read_status(run.path) != "starting"]
-        data = page_data(compare_runs([self._runs[number].path for number in numbers]))
-        for number, run in zip(numbers, data["runs"], strict=True):
-            run["link"] = f"runs/{number}/"
-        return _json_answer(data | {"version": version})
+    def _answer_for_pair(self, query: Query) -> web.Response:
+        _, runs = self._places.runs()
+        by_key = {run.key: run for run in runs if not run.problem}
+        first, second = (by_key.get(query.get(side, "")) for side in ("first", "second"))
+        if not first or not second:
+            return _answer(HTTPStatus.NOT_FOUND, NO_SUCH_RUN)
+        match = re.fullmatch(r"(\d{1,9}),(\d{1,9})", query.get("steps", ""))
+        steps = [int(step) for step in match.groups()] if match else []
+        return _json_answer(pair_data(choose_measure(runs, self._metric, self._at), first, second, steps))
+
+    def _address_of_only_run(self) -> str | None:
+        names = self._places.names()
+        path = self._places.only_run()
+        key = path and run_key(path)
+        return _address(names[path], key) if path and key else None
 
 
-def _short(version: str) -> str:
-    return hashlib.sha256(version.encode(errors="replace")).hexdigest()[:16]
+def _address(name: str, key: str) -> str:
+    return f"/runs/{quote(name)}~{key}/"
 
 
-def _json_answer(data: Json) -> web.Response:
+def _news(version: str, query: Query, data: Callable[[], Json]) -> web.Response:
+    if query.get("known") == version:
+        return _answer(HTTPStatus.NO_CONTENT)
+    return _json_answer(data() | {"version": version})
+
+
+def _redirect(address: str) -> web.Response:
+    return web.Response(status=HTTPStatus.FOUND, headers=HEADERS | {"Location": address})
+
+
+def _json_answer(data: Json | None) -> web.Response:
+    if data is None:
+        return _answer(HTTPStatus.NOT_FOUND, NO_SUCH_PAGE)
     return _answer(HTTPStatus.OK, pages.to_json(data), "application/json")
 
 

@@ -1,28 +1,65 @@
 // Where a page's data comes from: the file itself or, under `agentrl watch`, the server.
 
 const POLL_MILLISECONDS = 2000;
+const AWAY = "agentrl watch does not answer, so this page may be out of date. It goes on when the server is back.";
 
 const embedded = JSON.parse(byId("data").textContent);
 const isLive = embedded === null;
 let data = embedded;
 
-// The server's answer, or null if it has nothing new or fails. A failure is shown until a request succeeds.
+const troubles = new Map(); // by resource: why the last request for it failed
+let hasMissedNews = false; // whether a request got no answer since the page was last drawn
+
+function showTroubles() {
+  const text = unique([...troubles.values(), data?.trouble].filter(Boolean)).join(" ");
+  if (byId("trouble").textContent !== text) byId("trouble").textContent = text;
+}
+
+// The server's answer, or null if it has nothing new or fails. A failure is shown until that request succeeds.
 async function ask(resource, parameters) {
   try {
     const response = await fetch(`${resource}?${new URLSearchParams(parameters)}`);
     const body = await response.text();
-    byId("trouble").textContent = response.ok ? "" : body;
+    for (const [other, trouble] of troubles) if (trouble === AWAY) troubles.delete(other);
+    troubles.set(resource, response.ok ? "" : body);
     return response.ok && body ? JSON.parse(body) : null;
   } catch {
-    byId("trouble").textContent = "agentrl watch does not answer, so this page may be out of date.";
+    troubles.set(resource, AWAY);
+    hasMissedNews = true;
     return null;
+  } finally {
+    showTroubles();
   }
 }
 
-// Calls `show` once there is `data`, and again whenever it changes. Returns a function that asks for news at once.
+// A redraw would break a click, or the selecting of text.
+let pointerRest = Promise.resolve();
+addEventListener("pointerdown", () => {
+  pointerRest = new Promise((resolve) => {
+    const ends = new AbortController();
+    const end = () => {
+      ends.abort();
+      setTimeout(resolve); // after the click
+    };
+    for (const kind of ["pointerup", "pointercancel", "contextmenu", "change", "blur"]) {
+      addEventListener(kind, end, { signal: ends.signal });
+    }
+    addEventListener("pointermove", ({ buttons }) => buttons || end(), { signal: ends.signal });
+  });
+});
+
+// Calls `show` once there is `data`, whenever it changes, and when the server is back. It may return a promise.
+// Returns a function that asks for news at once.
 function follow(show, parameters = () => ({})) {
+  let isFirst = true;
+  async function draw() {
+    const restores = isFirst;
+    isFirst = false;
+    await keepingPlace(show);
+    if (restores) address.restorePlace();
+  }
   if (!isLive) {
-    show();
+    draw();
     return () => {};
   }
 
@@ -31,13 +68,16 @@ function follow(show, parameters = () => ({})) {
   async function poll() {
     clearTimeout(timer);
     const request = ++latestRequest;
-    const news = await ask("data", { known: data?.version ?? "", ...parameters() });
+    const news = await ask("data", { known: hasMissedNews ? "" : (data?.version ?? ""), ...parameters() });
+    await pointerRest;
     if (request !== latestRequest) return;
     timer = setTimeout(poll, POLL_MILLISECONDS);
-    if (news) {
-      data = news;
-      keepingFocus(show);
-    }
+    if (!news) return;
+    data = news;
+    hasMissedNews = false;
+    troubles.clear();
+    showTroubles();
+    draw();
   }
   poll();
   return poll;

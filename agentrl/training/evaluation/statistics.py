@@ -5,7 +5,7 @@ SciPy is imported late, since most commands need none of it.
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist, fmean, mean, stdev
+from statistics import NormalDist, fmean, mean, pvariance, stdev
 from typing import TypedDict
 
 Z_95 = NormalDist().inv_cdf(0.975)
@@ -49,17 +49,21 @@ def mean_interval(values: Sequence[float], are_rates: bool) -> list[float] | Non
     return [max(0.0, low), min(1.0, high)] if are_rates else [low, high]
 
 
-def means_differ(first: Sequence[float], second: Sequence[float]) -> bool | None:
-    """Student's t-test at 5%, with pooled variance. None if each has one value, so that no variance is known."""
-    if len(first) == len(second) == 1:
+def means_interval(first: Sequence[float], second: Sequence[float], are_rates: bool) -> list[float] | None:
+    """Student's 95% interval of the difference of two means, with pooled variance. None if each has one value.
+
+    It excludes 0 exactly if the t-test at 5% tells the means apart.
+    """
+    degrees = len(first) + len(second) - 2
+    if not degrees:
         return None
     from scipy import stats
 
-    def summary(values: Sequence[float]) -> tuple[float, float, int]:
-        return mean(values), stdev(values) if len(values) > 1 else 0.0, len(values)
-
-    # From summaries, since `ttest_ind` warns of values that are all equal.
-    return bool(stats.ttest_ind_from_stats(*summary(first), *summary(second)).pvalue < 0.05)
+    pooled = sum(len(values) * pvariance(values) for values in (first, second)) / degrees
+    half_width = float(stats.t.ppf(0.975, degrees)) * math.sqrt(pooled * (1 / len(first) + 1 / len(second)))
+    difference = mean(first) - mean(second)  # exact, unlike `fmean`, so that equal values give 0
+    low, high = difference - half_width, difference + half_width
+    return [max(-1.0, low), min(1.0, high)] if are_rates else [low, high]
 
 
 def pass_at_k(k: int, samples: int, correct: int) -> float:

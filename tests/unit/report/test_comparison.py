@@ -78,7 +78,13 @@ def test_runs_of_every_stored_format_compare(cli):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["."], "not a run folder"), (["a"], "named twice"), (["--metric=loss"], "no run has a held-out loss")],
+    [
+        (["a/episodes"], "not a run folder"),
+        (["a"], "named twice"),
+        (["--metric=loss"], "no run has a held-out loss"),
+        (["--at=7"], "no run was evaluated at step 7. They have steps 1."),
+        (["--at=last"], "expected final, best or a step"),
+    ],
 )
 def test_bad_input_is_named(cli, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(write_run(tmp_path / "a", {1: [0]}).parent)

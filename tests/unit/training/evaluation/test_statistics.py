@@ -5,7 +5,13 @@ import sys
 
 import pytest
 
-from agentrl.training.evaluation.statistics import mean_interval, means_differ, paired_test, pass_at_k, wilson_interval
+from agentrl.training.evaluation.statistics import (
+    mean_interval,
+    means_interval,
+    paired_test,
+    pass_at_k,
+    wilson_interval,
+)
 
 
 def test_wilson_intervals_equal_published_values():
@@ -53,7 +59,8 @@ def test_the_interval_of_a_mean_has_students_published_quantile(degrees, publish
     ],
 )
 def test_means_differ_by_students_test(first, second, differ):
-    assert means_differ(first, second) is differ
+    interval = means_interval(first, second, are_rates=False)
+    assert (interval and not interval[0] <= 0 <= interval[1]) is differ
 
 
 def test_scipy_is_not_imported_for_an_accuracy():
