@@ -170,7 +170,7 @@ class HarborRuntime(Runtime):
             printf '%s\0' "$PWD" "$PATH" "$PYTHONPATH" "$(date +%s.%N)"; sleep 0.02"""
         ran = await self._run(script, self._as_root, SEARCH_SECONDS, is_the_models=False)
         if not ran.ok:
-            raise RunError(f"the task's image needs bash and GNU's coreutils: {ran.stopped or ran.text[-200:]}")
+            raise RunError(f"the task's image needs bash and GNU's coreutils: {ran.stopped or ran.ending}")
         self.workdir, path, python_path, self._started_at = os.fsdecode(ran.output).split("\0")[:4]
         self.variables = {"PATH": path, "PYTHONPATH": python_path}
 

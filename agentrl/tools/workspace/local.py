@@ -176,7 +176,7 @@ class LocalRuntime(Runtime):
                 with await packed(step.files) as tar:
                     ran = await _run_once(root, step.script, step.variables, build, build.timeout or BUILD_SECONDS, tar)
                 if not ran.ok:
-                    reason = ran.stopped or ran.text.strip().rpartition("\n")[2][:200] or f"its status was {ran.status}"
+                    reason = ran.stopped or ran.ending or f"its status was {ran.status}"
                     raise InputError(f"{step.where} failed, on this machine's read-only system: {reason}")
             _tell_of_base(dockerfile.base)
             return BuiltImage(await root.save_as_image(), workdir, dockerfile.variables)

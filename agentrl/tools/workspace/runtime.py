@@ -9,6 +9,7 @@ from agentrl.tools.workspace.task import Phase
 
 MAX_OUTPUT_BYTES = 16 * 2**20  # of one script
 TOO_LONG = f"it printed over {MAX_OUTPUT_BYTES // 2**20} MB"
+_ENDING_CHARS = 300
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Ran:
     status: int
     output: bytes  # stdout and stderr together
     stopped: str = ""  # the limit that ended it, as in "it ran for over 60 seconds"
+
+    @property
+    def ending(self) -> str:
+        """The end of the output, on one line. The last line alone often says only that something failed."""
+        return " ".join(self.text.split())[-_ENDING_CHARS:]
 
     @property
     def ok(self) -> bool:

@@ -266,7 +266,7 @@ class Workspace:
         if verdict.rewards["reward"] >= 1:
             return None
         details = {
-            "It ended with": ran.stopped or " ".join(ran.text.split())[-200:],
+            "It ended with": ran.stopped or ran.ending,
             "Its changes to these were undone, since it does not name them": ", ".join(verdict.undone),
             "The tests ended with": verdict.output,
         }
