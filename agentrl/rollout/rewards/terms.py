@@ -4,8 +4,9 @@ Which terms apply depends on the task, not on what the model did. Otherwise a we
 tool pays.
 """
 
+import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from statistics import fmean
 
@@ -13,10 +14,12 @@ from agentrl.config.settings import CHECKERS
 from agentrl.data.answer_columns import ALIASES_KEY
 from agentrl.data.choices import CHOICES_KEY
 from agentrl.data.gold import expected_calls, match_calls
-from agentrl.episode import Episode, StopReason, Task
+from agentrl.episode import Call, Episode, StopReason, Task
 from agentrl.rollout.rewards.answers import states_answers
 from agentrl.rollout.rewards.numbers import numbers_in
 from agentrl.tools.schemas import call_error
+
+FREE_TOOLS_KEY = "free_tools"
 
 CORRECT_REWARD = 2.5  # for all of a task's answers, or all of its calls
 PROGRESS_REWARD = 0.25  # less than what `unfinished` costs, and with all penalties less than a success
@@ -60,8 +63,33 @@ def given_numbers(episode: Episode) -> set[Decimal]:
     return given
 
 
+def without_free_calls(episode: Episode) -> Episode:
+    """The episode and its task without any calls of its `free_tools`, so that every way to look things up is right.
+
+    An episode that made no call has only guessed, and still owes all of the task's calls.
+    """
+    task = episode.task
+    free = _texts(task.extra.get(FREE_TOOLS_KEY))
+    if not free or task.calls is None or not episode.calls:
+        return episode
+
+    def graded(calls: Sequence[Call]) -> tuple[Call, ...]:
+        return tuple(call for call in calls if call.name not in free)
+
+    def reduced(branch: Episode) -> Episode:
+        replies = tuple(dataclasses.replace(reply, calls=graded(reply.calls)) for reply in branch.replies)
+        return dataclasses.replace(branch, replies=replies)
+
+    return dataclasses.replace(
+        reduced(episode),
+        task=dataclasses.replace(task, calls=graded(task.calls)),
+        earlier_branches=tuple(map(reduced, episode.earlier_branches)),
+    )
+
+
 def is_correct(episode: Episode) -> bool | None:
     """Whether the episode made just its task's `calls` and stated its `answers`. None if the task has neither."""
+    episode = without_free_calls(episode)
     task = episode.task
     if task.calls is None and not task.answers:
         return None
@@ -177,6 +205,7 @@ def progress(episode: Episode) -> float | None:
     It ranks the failures. Calls are judged only where the task lists them, and each needless one dilutes their share.
     Making no call earns only as far as the task is otherwise done, or doing nothing would be paid.
     """
+    episode = without_free_calls(episode)
     task = episode.task
     shares = [fmean(answers_stated(episode))] if task.answers else []
     if task.calls is not None:

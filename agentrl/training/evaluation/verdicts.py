@@ -9,7 +9,7 @@ from typing import NotRequired, TypedDict
 from agentrl.data.gold import ExpectedCall, expected_calls, match_calls
 from agentrl.data.native import call_to_json
 from agentrl.episode import Call, Episode, Json, StopReason, Task, with_known_reward
-from agentrl.rollout.rewards.terms import answers_stated, is_correct, solves
+from agentrl.rollout.rewards.terms import answers_stated, is_correct, solves, without_free_calls
 
 FINGERPRINT_DIGITS = 12
 MAX_FAILURE_CHARS = 100
@@ -72,10 +72,11 @@ def verdict(episode: Episode, scored: bool = True, has_text: bool = True) -> Ver
     calls_correct = None
     names_correct = None
     if task.calls is not None:
-        expected = expected_calls(task, episode.tools)
-        mistakes = _call_mistakes(expected, calls)
+        graded = without_free_calls(episode)
+        expected = expected_calls(graded.task, episode.tools)
+        mistakes = _call_mistakes(expected, graded.calls)
         calls_correct = not mistakes
-        names_correct = Counter(call.name for call in calls) == Counter(call.name for call in expected)
+        names_correct = Counter(call.name for call in graded.calls) == Counter(call.name for call in expected)
 
     answer_correct = None
     if task.answers:
