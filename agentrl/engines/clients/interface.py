@@ -23,9 +23,9 @@ class LlmRequest:
     messages: Sequence[Message]
     temperature: float
     max_new_tokens: int
-    tools: Sequence[Json] = ()  # only an API takes these three
+    tools: Sequence[Json] = ()
     must_call: str | bool = False  # the name of the tool that the reply must call, or True for any
-    stop: Sequence[str] = ()
+    stop: Sequence[str] = ()  # only an API takes these
     schema: Json | None = None  # a JSON Schema for the reply's content. Not every API takes one, so state it too.
     seed: int = 0  # only a local model takes it, since some APIs refuse the field
 

@@ -1,6 +1,7 @@
 """A model that is loaded in this process, and sampled by a local engine of its own."""
 
 import asyncio
+import functools
 from collections.abc import Sequence
 from datetime import datetime
 
@@ -9,7 +10,8 @@ import torch
 from agentrl.chat.codec import Codec
 from agentrl.chat.loading import load_limits, load_tokenizer
 from agentrl.chat.renderer import TemplateRenderer
-from agentrl.chat.template import read_template
+from agentrl.chat.reply_grammar import Demand, Shape, reply_grammar
+from agentrl.chat.template import Chat, read_template
 from agentrl.config.settings import ComputeSettings, LocalSettings, LoraSettings
 from agentrl.engines.clients.interface import LlmContextFull, LlmError, LlmReply, LlmRequest
 from agentrl.engines.clients.reasoning import THINK_TAGS, split_reasoning, trailing_opener
@@ -46,7 +48,7 @@ class LocalLlm:
         self._open_requests = 0
 
     async def complete(self, request: LlmRequest) -> LlmReply:
-        """The model's reply. With a schema, it always fits that."""
+        """The model's reply. With a schema, it always fits that, and a forced call fits its tool's."""
         # An environment may be the caller. A task that it starts is watched, and the forward passes would count as
         # its blocking the loop. So the task is started from the loop itself.
         loop = asyncio.get_running_loop()
@@ -74,7 +76,35 @@ class LocalLlm:
             if not self._open_requests:
                 self._engine.idle()
 
+    @functools.cached_property
+    def _chat(self) -> Chat:
+        """Only for requests with tools, since not every judge's template can show them."""
+        return Chat(load_tokenizer(self._name), stop_ids=self._stop_ids, max_tokens=self._context)
+
+    async def _reply_with_tools(self, request: LlmRequest) -> LlmReply:
+        chat = self._chat
+        ids = chat.prompt_ids(request.messages, request.tools)
+        limit = min(request.max_new_tokens, self._room(ids))
+        grammar = None
+        if request.must_call:
+            functions = [tool["function"] for tool in request.tools]
+            shapes = tuple(
+                Shape(function["name"], function.get("parameters", {}), strict=False)
+                for function in functions
+                if request.must_call in (True, function["name"])
+            )
+            is_thinking = chat.is_in_think_block(ids)
+            demand = Demand(shapes, True, one_call=True, answer=None, thinking=False, in_think_block=is_thinking)
+            grammar = reply_grammar(chat, demand)
+
+        sampling = SamplingParams(request.temperature, limit, chat.stop_ids, request.seed, grammar=grammar)
+        turn = await self._engine.generate(ids, sampling)
+        reply = chat.read(turn, request.tools)
+        return LlmReply(reply, cut_off=turn.finish == "length", api_message=reply.message())
+
     async def _reply(self, request: LlmRequest) -> LlmReply:
+        if request.tools:
+            return await self._reply_with_tools(request)
         prompt = self._prompt(request.messages)
         opener = trailing_opener(prompt)
         if request.schema:

@@ -67,3 +67,15 @@ def test_reasoning_is_no_part_of_the_content(folder, monkeypatch, opener, writte
     monkeypatch.setattr(LocalLlm, "_decode", lambda self, ids: written)  # a random model writes no tags
     reply = complete(folder, MESSAGES).reply
     assert (reply.content, reply.reasoning) == (said, "It is 58.")
+
+
+def test_a_forced_call_fits_its_tool_even_from_a_random_model(tiny):
+    parameters = {"properties": {"side": {"enum": ["up", "down"]}}, "required": ["side"], "additionalProperties": False}
+    tools = [{"type": "function", "function": {"name": name, "parameters": parameters}} for name in ("push", "pull")]
+    llm = LocalLlm(tiny(), ComputeSettings(device="cpu"), concurrency=2)
+
+    answer = asyncio.run(llm.complete(LlmRequest(MESSAGES, 1.0, 200, tools, must_call="pull")))
+
+    [call] = answer.reply.calls
+    assert (call.name, call.error, answer.cut_off) == ("pull", None, False)
+    assert call.arguments in ({"side": "up"}, {"side": "down"})
