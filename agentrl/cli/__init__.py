@@ -27,6 +27,7 @@ COMMANDS = {
     "chat": "talk to a model in the terminal",
     "audit": "check a chat template, with only the tokenizer",
     "data": "print a file's rows in the native format",
+    "tasks": "have a model write tasks for your tools",
     "tools": "list the tools, or call one",
 }
 

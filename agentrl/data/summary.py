@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 _NATIVE_KEYS = ("tools", "calls", "answers", "single_turn", "state", "continuation", "checker", ALIASES_KEY)
 # The keys of `Task.extra` that agentrl itself reads.
 _READ_KEYS = {*_NATIVE_KEYS, *REPLY_KEYS, CHOICES_KEY, "reply", "possible_answer", "persona"}
+_READ_KEYS |= {"free_tools", "sequential", "model_written", "writer"}
 _CALL_COLUMNS = ("call", "tool_calls", "expected_calls", "function_call")
 
 _SUSPECT_ANSWER = re.compile(r"nan|n/a|null|\(\d+(?:,\d{3})*\)", re.IGNORECASE)

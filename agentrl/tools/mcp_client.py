@@ -84,8 +84,8 @@ class Connection:
         tools = []
         for tool in listed:
             function = {"name": tool.name, "description": tool.description or "", "parameters": tool.input_schema}
-            is_read_only = bool(tool.annotations and tool.annotations.read_only_hint)
-            tools.append({"function": function, "read_only": is_read_only})
+            hints = tool.annotations.model_dump(by_alias=True, exclude_none=True) if tool.annotations else {}
+            tools.append({"function": function, "hints": hints})
         return {"tools": tools, "instructions": (client.instructions or "").strip()}
 
     def open(self) -> "Client":

@@ -57,7 +57,8 @@ class McpServer:
 
         self.functions: list[Json] = [tool["function"] for tool in listing["tools"]]
         self.instructions: str = listing["instructions"] if settings.mcp_instructions else ""
-        self._read_only = {tool["function"]["name"] for tool in listing["tools"] if tool["read_only"]}
+        self.hints: dict[str, Json] = {tool["function"]["name"]: tool["hints"] for tool in listing["tools"]}
+        self._read_only = {name for name, hints in self.hints.items() if hints.get("readOnlyHint")}
         only_reads = len(self._read_only) == len(self.functions)
         self.is_shared: bool = source["server"].get("shared", settings.mcp_shared or only_reads)
         self.is_a_process = "command" in source["server"]

@@ -10,6 +10,7 @@ from agentrl.environment import Tool
 from agentrl.episode import Json
 from agentrl.errors import InputError
 from agentrl.system.files.reading import builtin_folder
+from agentrl.tools.effects import LoadedTool, Reach, server_effects
 from agentrl.tools.mcp_servers import McpCall, McpServer
 from agentrl.tools.mocks import mock_handler
 from agentrl.tools.pool import WorkerPool
@@ -88,7 +89,9 @@ def _load_tools(
     for source in sources:
         if source["kind"] == "mcp":
             server = stack.enter_context(contextlib.closing(McpServer(source, settings)))
-            loaded += [_make_tool(function, McpCall(server, function["name"]), source) for function in server.functions]
+            for function in server.functions:
+                name = function["name"]
+                loaded.append(_make_tool(function, McpCall(server, name), source, *server_effects(server, name)))
 
     return sorted(loaded, key=lambda entry: sources.index(entry.source))
 
@@ -98,7 +101,7 @@ def _mock_tool(source: ToolSource) -> _SourcedTool:
         run = mock_handler(source["table"], source["function"])
     except ValueError as error:
         raise InputError(f"{source['where']}: {error}") from None
-    return _make_tool(source["function"], run, source)
+    return _make_tool(source["function"], run, source, Reach.EPISODE)
 
 
 def _pool_tools(pool: WorkerPool, sources: Sequence[ToolSource]) -> list[_SourcedTool]:
@@ -107,14 +110,21 @@ def _pool_tools(pool: WorkerPool, sources: Sequence[ToolSource]) -> list[_Source
     for source, descriptions in zip(sources, pool.tools, strict=True):
         for description in descriptions:
             run = functools.partial(pool.call, description.function["name"], description.stateful)
-            tools.append(_make_tool(description.function, run, source))
+            reach = Reach.EPISODE if description.stateful else Reach.OUTSIDE
+            tools.append(_make_tool(description.function, run, source, reach))
     return tools
 
 
-def _make_tool(function: Json, run: Callable[[Json], Awaitable[Any]], source: ToolSource) -> _SourcedTool:
+def _make_tool(
+    function: Json,
+    run: Callable[[Json], Awaitable[Any]],
+    source: ToolSource,
+    reach: Reach,
+    read_only: bool | None = None,
+) -> _SourcedTool:
     try:
         function = read_schema(function)["function"]
     except ValueError as error:
         raise InputError(f"{source['where']}: {error}") from None
-    tool = Tool(function["name"], function.get("description", ""), function.get("parameters", {}), run)
-    return _SourcedTool(tool, source)
+    description, parameters = function.get("description", ""), function.get("parameters", {})
+    return _SourcedTool(LoadedTool(function["name"], description, parameters, run, reach, read_only), source)

@@ -7,16 +7,17 @@ from pathlib import Path
 from agentrl.api.tinker_server.settings import ServeConfig
 from agentrl.config.config import Config
 from agentrl.config.help import SettingHelp, config_flag_text, describe
+from agentrl.task_writer.settings import TasksConfig
 
 PAGE = Path(__file__).with_name("settings.md")
-COMMANDS = {"agentrl train": Config, "agentrl serve": ServeConfig}
+COMMANDS = {"agentrl train": Config, "agentrl serve": ServeConfig, "agentrl tasks": TasksConfig}
 INTRODUCTION = """\
 # Settings
 
 <!-- Generated from the code. Edit the help texts there, then run: python docs/reference/generate_settings.py -->
 
-This page lists every setting of [`agentrl train`](#agentrl-train) and of [`agentrl serve`](#agentrl-serve). Give a
-setting as a flag, or as a key in a YAML file, which is called a recipe:
+This page lists every setting of [`agentrl train`](#agentrl-train), [`agentrl serve`](#agentrl-serve) and
+[`agentrl tasks`](#agentrl-tasks). Give a setting as a flag, or as a key in a YAML file, which is called a recipe:
 
 ```sh
 agentrl train --config my_recipe.yaml --optim.lr 1e-4
