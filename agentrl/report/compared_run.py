@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +11,7 @@ from agentrl.config.parsing import read_settings
 from agentrl.episode import Json
 from agentrl.errors import InputError
 from agentrl.report.run_search import is_run
-from agentrl.report.task_scores import FileStamp, TaskScore, file_stamp, task_scores
+from agentrl.report.task_scores import FileStamp, TaskScore, file_stamp, is_number, task_scores
 from agentrl.runs.best import eval_rank, on_latest_tasks
 from agentrl.runs.monitor.safe_text import printable
 from agentrl.runs.records import episode_file, read_info, read_metrics, read_status
@@ -193,7 +192,7 @@ def _is_sound(line: Json) -> bool:
     if not isinstance(line["phase"], str) or type(line["step"]) is not int:
         return False
     values = (line.get(key) for key in (*METRICS, *TOTALS, *TRAINING_CURVES))
-    if not all(value is None or (isinstance(value, int | float) and math.isfinite(value)) for value in values):
+    if not all(value is None or is_number(value) for value in values):
         return False
     if line["phase"] == "eval":
         eval_rank(line)  # which raises for a line that lacks what it needs

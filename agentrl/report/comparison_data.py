@@ -1,13 +1,13 @@
 """The data of a comparison's page. assets/comparison.js reads it, and assets/tasks.js the part on tasks."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from agentrl.episode import Json
 from agentrl.errors import InputError
-from agentrl.report.compared_run import TRAINING_CURVES, ComparedRun
+from agentrl.report.compared_run import DAMAGE, TRAINING_CURVES, ComparedRun
 from agentrl.report.comparison import Comparison, Measure, RunGroup
-from agentrl.report.comparison_views import differences_table, marks, number_format, results_table
+from agentrl.report.comparison_views import differences_table, final_heading, headline, marks, results_table
 from agentrl.report.conversations import conversation, pack
 from agentrl.report.task_scores import TaskScore
 from agentrl.runs.episodes import read_stored
@@ -15,9 +15,11 @@ from agentrl.runs.monitor.safe_text import printable
 from agentrl.runs.records import episode_file
 
 MAX_PACKED_CHARS = 20_000_000  # of all conversations in a file
-MAX_CONVERSATIONS = 20_000  # which bounds the time that it takes to write one
+MAX_EPISODES = 10_000  # in a file, which bounds the time that it takes to write
+EPISODES_PER_PACK = 50
 
 Evaluation = tuple[ComparedRun, int]  # a run, and the step
+Pairs = dict[tuple[ComparedRun, ComparedRun], list[int] | str]  # the steps at which two are compared, or why none
 
 
 def page_data(comparison: Comparison) -> Json:
@@ -27,9 +29,10 @@ def page_data(comparison: Comparison) -> Json:
     return {
         "metric": measure.metric,
         "isRate": measure.is_rate,
-        "headline": _headline(comparison),
+        "headline": headline(comparison),
         "results": results_table(comparison)._asdict(),
         "differences": differences_table(comparison)._asdict() if comparison.differences else None,
+        "rankedColumns": ["best"] if measure.at == "best" else [final_heading(measure), "so far"],
         "toldApart": [test["told_apart"] for test in comparison.differences],
         "rows": rows,
         "unread": [_run(run, [run.status]) for run in comparison.runs if run.problem],
@@ -50,45 +53,6 @@ def file_data(comparison: Comparison) -> Json:
 def pair_data(measure: Measure, first: ComparedRun, second: ComparedRun, steps: Sequence[int]) -> Json:
     """The tasks of two runs at these steps, or else at those at which the two are compared."""
     return _tasks(measure, {(first, second): list(steps) or _steps(measure, first, second)})[0]
-
-
-def _headline(comparison: Comparison) -> str:
-    measure = comparison.measure
-    if not comparison.rows or not comparison.rows[0].counted:
-        when = f"at step {measure.at}" if isinstance(measure.at, int) else "after step 0"
-        return f"No run has a held-out {measure.metric} {when}." if comparison.runs else ""
-
-    first = comparison.rows[0]
-    until = first.until if first.is_final else comparison.ranked_at or first.until
-    results = measure.results(first, measure.moment, until)
-    value = format(sum(results) / len(results), number_format(measure))
-    if len(results) > 1:
-        value += f", as the mean of {len(results)} seeds"
-    kind = "best" if measure.moment == "best" else "final" if until is None else ""
-    when = "" if until is None else f"{'up to' if kind else 'at'} step {until}"
-    figure = " ".join(filter(None, [kind, "held-out", measure.metric, when]))
-    sentences = [f"{', '.join(run.name for run in first.counted)}: the {figure} is {value}."]
-
-    tests = comparison.differences
-    outcomes = {
-        "Clearly better than": [test for test in tests if test["told_apart"] and _is_ahead(test)],
-        "Clearly worse than": [test for test in tests if test["told_apart"] and not _is_ahead(test)],
-        "Not told apart from": [test for test in tests if test["told_apart"] is False],
-        "Not tested against": [test for test in tests if test["told_apart"] is None],
-    }
-    for words, own in outcomes.items():
-        if own:
-            others = "the other row" if len(tests) == 1 else f"{len(own)} of the {len(tests)} other rows"
-            caveats = [" so far"] * any(test.get("final") is False for test in own)
-            caveats += [", with only one seed each"] * any(
-                test["told_apart"] and not test["seed_interval"] for test in own
-            )
-            sentences.append(f"{words} {others}{''.join(caveats)}.")
-    return " ".join(sentences)
-
-
-def _is_ahead(test: Json) -> bool:
-    return bool(test["difference"] > 0)
 
 
 def _row(row: RunGroup, measure: Measure) -> Json:
@@ -121,27 +85,35 @@ def _steps(measure: Measure, first: ComparedRun, second: ComparedRun) -> list[in
     return [measure.step_of(run, until) for run in (first, second)]
 
 
-def _tasks(
-    measure: Measure, pairs: dict[tuple[ComparedRun, ComparedRun], list[int] | str]
-) -> tuple[Json, dict[Evaluation, dict[str, TaskScore]]]:
+def _tasks(measure: Measure, pairs: Pairs) -> tuple[Json, dict[Evaluation, dict[str, TaskScore]]]:
     """The data on tasks, and the scores that it was made of. Where a part is missing, a text says why."""
-    wanted = (zip(pair, steps, strict=True) for pair, steps in pairs.items() if not isinstance(steps, str))
-    scores = {}
+    scores: dict[Evaluation, dict[str, TaskScore]] = {}
     evaluations: Json = {}
-    tasks = {}
-    for run, step in dict.fromkeys(itertools.chain.from_iterable(wanted)):
+    for run, step in _evaluations_of(pairs, is_full=lambda: sum(map(len, scores.values())) >= MAX_EPISODES):
         try:
             scores[run, step] = run.task_scores(measure.metric, step)
         except InputError as error:
             evaluations[_name(run, step)] = str(error)
             continue
-        own = scores[run, step].items()
-        evaluations[_name(run, step)] = {"scores": {key: [score.value, score.episode_id] for key, score in own}}
-        for key, score in own:
-            if key not in tasks:
-                tasks[key] = [printable(text) for text in (score.task_id, score.env, score.question)]
+        # In a file, each also gets the number of its pack.
+        cells = {key: [score.value, score.episode_id] for key, score in scores[run, step].items()}
+        evaluations[_name(run, step)] = {"scores": cells, "packs": []}
+
+    tasks = {key: [score.task_id, score.env, score.question] for own in scores.values() for key, score in own.items()}
     steps_by_pair = {f"{first.key} {second.key}": steps for (first, second), steps in pairs.items()}
     return {"pairs": steps_by_pair, "evaluations": evaluations, "tasks": tasks}, scores
+
+
+def _evaluations_of(pairs: Pairs, is_full: Callable[[], bool]) -> Iterator[Evaluation]:
+    """Each once. Those of the first run's pairs are always given, and so are all final ones."""
+    seen = set()
+    for pair, steps in pairs.items():
+        if isinstance(steps, str):
+            continue
+        for evaluation in zip(pair, steps, strict=True):
+            if evaluation not in seen and (pair[0] is next(iter(pairs))[0] or not is_full()):
+                seen.add(evaluation)
+                yield evaluation
 
 
 def _name(run: ComparedRun, step: int) -> str:
@@ -155,18 +127,27 @@ def _add_conversations(evaluations: Json, scores: dict[Evaluation, dict[str, Tas
         for key, score in own.items():
             values.setdefault(key, set()).add(score.value)
 
-    chars_left, count_left = MAX_PACKED_CHARS, MAX_CONVERSATIONS
+    chars_left, count_left = MAX_PACKED_CHARS, MAX_EPISODES
     for differs, ((run, step), own) in itertools.product((True, False), scores.items()):
-        ids = [score.episode_id for key, score in own.items() if (len(values[key]) > 1) == differs][:count_left]
-        if not ids or chars_left <= 0:
+        keys = [key for key in own if (len(values[key]) > 1) == differs][:count_left]
+        evaluation = evaluations[_name(run, step)]
+        if not keys or chars_left <= 0 or isinstance(evaluation, str):
             continue
-        packed = _packed(run, step, ids)
-        evaluations[_name(run, step)].setdefault("packs", []).append(packed)
-        chars_left -= len(packed)
-        count_left -= len(ids)
+        try:
+            for packed_keys, packed in _packs(run, step, {own[key].episode_id: key for key in keys}):
+                for key in packed_keys:
+                    evaluation["scores"][key].append(len(evaluation["packs"]))
+                evaluation["packs"].append(packed)
+                chars_left -= len(packed)
+                count_left -= len(packed_keys)
+                if chars_left <= 0:
+                    break
+        except DAMAGE:
+            evaluations[_name(run, step)] = f"the episodes of {run.name} at step {step} can't be read"
 
 
-def _packed(run: ComparedRun, step: int, episode_ids: Iterable[str]) -> str:
-    wanted = set(episode_ids)
-    stored = read_stored(episode_file(run.path, "eval", step))
-    return pack(conversation(episode) for episode in stored if episode.id in wanted)
+def _packs(run: ComparedRun, step: int, keys: dict[str, str]) -> Iterator[tuple[list[str], str]]:
+    """Each with the keys of its tasks. `keys` has those that are wanted, by the ids of their episodes."""
+    wanted = (stored for stored in read_stored(episode_file(run.path, "eval", step)) if stored.id in keys)
+    while part := list(itertools.islice(wanted, EPISODES_PER_PACK)):
+        yield [keys[stored.id] for stored in part], pack(map(conversation, part))

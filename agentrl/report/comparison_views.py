@@ -1,7 +1,9 @@
 """A comparison of runs as tables and notes, which the terminal and the page both show."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from agentrl.episode import Json
@@ -33,9 +35,8 @@ def format_comparison(comparison: Comparison) -> str:
 
 def results_table(comparison: Comparison) -> TextTable:
     measure, figures = comparison.measure, comparison.figures
-    spec = number_format(measure)
+    spec = _number_format(measure)
     names = figures[0]["settings"] if figures else {}
-    final = f"step {measure.at}" if isinstance(measure.at, int) else "final"
 
     def so_far(row: RunGroup, result: Json) -> str:
         return "" if result["mean"] is None else f"{result['mean']:{spec}} at step {row.until}"
@@ -44,11 +45,11 @@ def results_table(comparison: Comparison) -> TextTable:
         return row["so_far"] if measure.moment == "final" and row["final"]["mean"] is None else row[measure.moment]
 
     columns = [("runs", [", ".join(_label(run, row) for run in row.runs) for row in comparison.rows])]
-    columns += [(_one_line(name), _settings([row["settings"][name] for row in figures])) for name in names]
+    columns += [(_one_line(name), _setting_cells(name, comparison.rows)) for name in names]
     columns += [
         ("best", [format_number(row["best"]["mean"], spec) for row in figures]),
         ("at step", [", ".join(format_number(step, "d") for step in row["best"]["steps"]) for row in figures]),
-        (final, [format_number(row["final"]["mean"], spec) for row in figures]),
+        (final_heading(measure), [format_number(row["final"]["mean"], spec) for row in figures]),
     ]
     if any(row["so_far"]["mean"] is not None for row in figures):
         pairs = zip(comparison.rows, figures, strict=True)
@@ -67,15 +68,15 @@ def results_table(comparison: Comparison) -> TextTable:
 
 
 def differences_table(comparison: Comparison) -> TextTable:
-    spec = f"+{number_format(comparison.measure)}"
+    spec = f"+{_number_format(comparison.measure)}"
     header = ["second", "at step", "tasks", "difference", "95% over tasks", "95% over seeds"]
     header += ["better", "worse", "p", "verdict"]
     rows = []
-    for test in comparison.differences:
+    for other, test in zip(comparison.rows[1:], comparison.differences, strict=True):
         steps = [", ".join(map(str, own)) for own in test.get("steps", ())]
         rows.append(
             [
-                _one_line(", ".join(test["second"])),
+                _names(other),
                 " against ".join(dict.fromkeys(steps)) or "-",
                 str(test["tasks"]),
                 format_number(test.get("difference"), spec),
@@ -95,18 +96,63 @@ def differences_table(comparison: Comparison) -> TextTable:
             "The interval over tasks and p ignore how seeds vary. To tell two rows apart, p must be under "
             f"{SIGNIFICANCE / tests:.2g}, and any interval over seeds must exclude 0."
         )
-    first = _one_line(", ".join(run.name for run in comparison.rows[0].runs))
+    first = _names(comparison.rows[0])
     return TextTable(f"The first ({first}) against each other, on the same tasks", header, rows, notes)
 
 
-def number_format(measure: Measure) -> str:
-    return ".3f" if measure.is_rate else ".4g"
+def headline(comparison: Comparison) -> str:
+    """What the tables come to."""
+    measure = comparison.measure
+    if not comparison.rows or not comparison.rows[0].counted:
+        when = f"at step {measure.at}" if isinstance(measure.at, int) else "after step 0"
+        return f"No run has a held-out {measure.metric} {when}."
+
+    first = comparison.rows[0]
+    until = first.until if first.is_final else comparison.ranked_at or first.until
+    results = measure.results(first, measure.moment, until)
+    if until is None:
+        figure = f"The {measure.moment} held-out {measure.metric}"
+    elif measure.moment == "best":
+        figure = f"The best held-out {measure.metric} up to step {until}"
+    else:
+        figure = f"The held-out {measure.metric} at step {until}"
+    value = f"{fmean(results):{_number_format(measure)}}"
+    value += f", as the mean of {len(results)} seeds" if len(results) > 1 else ""
+    lead = f"First: {_names(first)}. " if comparison.differences else ""
+    return " ".join([f"{lead}{figure} is {value}.", *_test_summary(comparison.differences)])
+
+
+def final_heading(measure: Measure) -> str:
+    return f"step {measure.at}" if isinstance(measure.at, int) else "final"
 
 
 def marks(run: ComparedRun, row: RunGroup) -> list[str]:
     """What sets it apart from a run that went from its start to its end."""
     found = [] if run.has_finished else [run.status]
     return found + ["changed"] * bool(run.changes) + ["left out"] * bool(row.counted and run not in row.counted)
+
+
+def _test_summary(tests: Sequence[Json]) -> Iterator[str]:
+    def outcome(test: Json) -> tuple[str, str]:
+        if test["told_apart"] is None:
+            return "Not tested against", ""
+        when = "" if test["final"] else " so far"
+        if not test["told_apart"]:
+            return "Not told apart from", when
+        caveat = "" if test["seed_interval"] else ", with only one seed each"
+        return "Better than" if test["difference"] > 0 else "Worse than", when + caveat
+
+    for (words, caveats), count in sorted(Counter(map(outcome, tests)).items()):
+        others = "the other row" if len(tests) == 1 else f"{count} other row{'s' * (count > 1)}"
+        yield f"{words} {others}{caveats}."
+
+
+def _number_format(measure: Measure) -> str:
+    return ".3f" if measure.is_rate else ".4g"
+
+
+def _names(row: RunGroup) -> str:
+    return _one_line(", ".join(run.name for run in row.counted or row.runs))
 
 
 def _label(run: ComparedRun, row: RunGroup) -> str:
@@ -134,23 +180,30 @@ def _notes_on_run(run: ComparedRun, row: RunGroup, measure: Measure) -> Iterator
         if line.get("dropped"):
             yield f"{run.name} dropped {line['dropped']} of its held-out tasks at step {line['step']}."
     else:
-        states = {"running": "is running, at", "unfinished": "was stopped or has failed at"}
-        lacks = "final" if row.is_final and row.until is None else "held-out"
-        when = "" if lacks == "final" else f" at step {row.until}" if row.until is not None else " after step 0"
-        state = states.get(run.status, "has finished at")
-        yield f"{run.name} is left out: it {state} step {run.step}, with no {lacks} {measure.metric}{when}."
+        if row.until is not None:
+            lack = f"held-out {measure.metric} at step {row.until}"
+        else:
+            lack = f"final {measure.metric}" if row.is_final else f"held-out {measure.metric} after step 0"
+        state = {"running": "is running", "unfinished": "was stopped or has failed"}.get(run.status, "has finished")
+        yield f"{run.name} is left out: it {state} at step {run.step}, with no {lack}."
 
     for change in run.changes:
         name = Path(change["name"]).name  # a setting's, or a file's
-        how = (
-            change["change"] if len(change["change"]) <= MAX_CHANGE_CHARS else f"{change['change'][:MAX_CHANGE_CHARS]}…"
-        )
+        how = change["change"][:MAX_CHANGE_CHARS] + "…" * (len(change["change"]) > MAX_CHANGE_CHARS)
         yield f"{run.name} was resumed after step {change['step']} with another {name}: {how}."
     if any(line["phase"] == AGAIN for line in run.history):
         yield f"{run.name} was resumed with other held-out tasks. Only its evaluations on those count."
 
 
-def _settings(values: Sequence[Any]) -> list[str]:
+def _setting_cells(name: str, rows: Sequence[RunGroup]) -> list[str]:
+    cells = []
+    for row, text in zip(rows, _short_values([row.settings[name] for row in rows]), strict=True):
+        steps = [change["step"] for change in row.runs[0].changes if change["name"] == name]
+        cells.append(f"{text} after step {steps[-1]}" if steps else text)
+    return cells
+
+
+def _short_values(values: Sequence[Any]) -> list[str]:
     """The values of one setting, as short as they can be while no two read the same."""
     texts = [_one_line(value if isinstance(value, str) else strict_json.dumps(value)) for value in values]
     long = sorted({text for text in texts if len(text) > MAX_VALUE_CHARS})

@@ -18,11 +18,12 @@ from agentrl.report.comparison_data import page_data, pair_data
 from agentrl.report.watched_places import WatchedPlaces, run_version, version_of
 from agentrl.report.watched_run import WatchedRun
 from agentrl.runs.monitor.safe_text import printable
+from agentrl.system.files import strict_json
 
 LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")
 HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 NO_SUCH_PAGE = "There is no such page."
-NO_SUCH_RUN = "This run is not among those that are watched. It may have been deleted, moved or replaced."
+NO_SUCH_RUN = "This run is not among those that are watched. It may have been deleted, moved, replaced or damaged."
 OPEN_RUNS = 4  # the indexes of so many are kept in memory
 
 _RUN_ROUTE = re.compile(rf"/runs/(?P<name>.*)~(?P<key>[0-9a-f]{{{KEY_DIGITS}}})(?P<slash>/|$)(?P<resource>[^/]*)", re.S)
@@ -92,17 +93,15 @@ class _ReportPages:
 
     def _answer_for_all(self, resource: str, query: Query) -> web.Response:
         if resource == "":
-            address = self._address_of_only_run()
-            # The # drops that of an old link, which may have been to another run.
-            return (
-                _redirect(f"{address}#")
-                if address
-                else _answer(HTTPStatus.OK, pages.comparison_page(None), "text/html")
-            )
+            if address := self._address_of_only_run(self._places.names()):
+                return _redirect(f"{address}#")  # which drops the # of an old link, since that may be to another run
+            return _answer(HTTPStatus.OK, pages.comparison_page(None), "text/html")
         if resource == "data":
             version, runs = self._places.runs()
-            own = {"places": [printable(str(place)) for place in self._places.places]}
-            own |= {"onlyRun": self._address_of_only_run()}
+            own = {
+                "places": [printable(str(place)) for place in self._places.places],
+                "onlyRun": self._address_of_only_run({run.path: run.name for run in runs}),
+            }
             version = version_of(version, own, self._metric, self._at)
             return _news(version, query, lambda: page_data(compare_runs(runs, self._metric, self._at)) | own)
         if resource == "tasks":
@@ -119,8 +118,7 @@ class _ReportPages:
         steps = [int(step) for step in match.groups()] if match else []
         return _json_answer(pair_data(choose_measure(runs, self._metric, self._at), first, second, steps))
 
-    def _address_of_only_run(self) -> str | None:
-        names = self._places.names()
+    def _address_of_only_run(self, names: Mapping[Path, str]) -> str | None:
         path = self._places.only_run()
         key = path and run_key(path)
         return _address(names[path], key) if path and key else None
@@ -143,7 +141,7 @@ def _redirect(address: str) -> web.Response:
 def _json_answer(data: Json | None) -> web.Response:
     if data is None:
         return _answer(HTTPStatus.NOT_FOUND, NO_SUCH_PAGE)
-    return _answer(HTTPStatus.OK, pages.to_json(data), "application/json")
+    return _answer(HTTPStatus.OK, strict_json.dumps(data), "application/json")
 
 
 def _answer(status: HTTPStatus, text: str = "", content_type: str = "text/plain") -> web.Response:

@@ -7,17 +7,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agentrl.episode import with_known_reward
+from agentrl.errors import InputError
 from agentrl.report.index import last_question
 from agentrl.runs.episodes import read_stored
+from agentrl.runs.monitor.safe_text import printable
 from agentrl.training.evaluation.report import sample_value
 from agentrl.training.evaluation.verdicts import fingerprint, verdict
 
 QUESTION_CHARS = 300
 KEY_DIGITS = 12
+MAX_NUMBER = 1e100  # so that sums and squares stay finite
 CACHED_FILES = 256  # `watch` compares all its runs again at every step of one
 
 
 class TaskScore(NamedTuple):
+    """Its texts are printable."""
+
     task_id: str
     env: str  # empty, unless the run mixes several
     question: str  # its start
@@ -42,6 +47,10 @@ def file_stamp(path: Path) -> FileStamp:
     return FileStamp(path, status.st_ino, status.st_size, status.st_mtime_ns)
 
 
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) < MAX_NUMBER
+
+
 def task_scores(path: Path, metric: str) -> dict[str, TaskScore]:
     """A rate or the reward, on each task of an episode file to which it applies. Raises InputError if it is damaged.
 
@@ -60,9 +69,13 @@ def _read_scores(stamp: FileStamp, metric: str) -> dict[str, TaskScore]:
         outlines[key] = dataclasses.replace(episode, messages=(), turns=(), earlier_branches=())
         value = sample_value(metric, task, verdict(episode))
         if value is not None:
+            if not is_number(value):
+                raise InputError(f"{stamp.path}: the reward of {stored.id} is damaged")
             question = last_question(task.messages)
             question = question if len(question) <= QUESTION_CHARS else f"{question[:QUESTION_CHARS]}…"
-            scores[key] = TaskScore(task.id, task.env, question, stored.id, float(value))
+            scores[key] = TaskScore(
+                printable(task.id), printable(task.env), printable(question), printable(stored.id), float(value)
+            )
 
     if metric != "reward":
         return scores

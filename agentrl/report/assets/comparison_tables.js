@@ -44,6 +44,7 @@ function tableSection(id, { title, notes }, header, rows) {
   const cell = (content, column) => {
     const isFigure = typeof content === "string" && /^[-+]?[\d.,]*\d/.test(content) && content.length < 30;
     const element = make("td", { className: isFigure ? "figure" : "" }, content);
+    element.classList.toggle("ranked", id === "results" && data.rankedColumns.includes(header[column]));
     element.dataset.label = header[column];
     return element;
   };

@@ -8,11 +8,15 @@ const isLive = embedded === null;
 let data = embedded;
 
 const troubles = new Map(); // by resource: why the last request for it failed
+let shownTrouble = "";
 let hasMissedNews = false; // whether a request got no answer since the page was last drawn
 
 function showTroubles() {
   const text = unique([...troubles.values(), data?.trouble].filter(Boolean)).join(" ");
-  if (byId("trouble").textContent !== text) byId("trouble").textContent = text;
+  if (text === shownTrouble) return;
+  shownTrouble = text;
+  const isRefused = troubles.get("data") && troubles.get("data") !== AWAY;
+  byId("trouble").replaceChildren(text, ...(isRefused ? [" ", make("a", { href: "/" }, "See what is watched now.")] : []));
 }
 
 // The server's answer, or null if it has nothing new or fails. A failure is shown until that request succeeds.

@@ -22,15 +22,13 @@ async function openPair(list, task) {
 }
 
 // The episode, or why it is not here.
-async function loadEpisode(run, evaluation, episodeId) {
+async function loadEpisode(run, evaluation, task) {
+  const [, episodeId, packNumber] = evaluation.scores[task.key];
   const group = episodeId.slice(0, episodeId.lastIndexOf("-"));
-  const packs = isLive ? [(await ask(`/runs/~${run.key}/conversations`, { group }))?.pack] : (evaluation.packs ?? []);
-  for (const packed of packs.filter(Boolean)) {
-    const episode = (await unpack(packed)).get(episodeId);
-    if (episode) return episode;
-  }
-  if (isLive) return NOT_LOADED;
-  return `This file leaves out the episode of ${run.name}, to stay small. Compare fewer runs, or use agentrl watch.`;
+  const packed = isLive ? (await ask(`/runs/~${run.key}/conversations`, { group }))?.pack : evaluation.packs[packNumber];
+  const episode = packed && (await unpack(packed)).get(episodeId);
+  const leftOut = `This file leaves out the episode of ${run.name}, to stay small. Compare fewer runs, or use agentrl watch.`;
+  return episode ?? (isLive ? NOT_LOADED : leftOut);
 }
 
 function showPosition(list, task) {
@@ -46,7 +44,7 @@ function showPosition(list, task) {
 async function showPair(list) {
   const request = latestTaskRequest;
   const task = list.tasks?.find((each) => each.key === address.get("task"));
-  const load = (run, side) => loadEpisode(run, list.evaluations[side], task.episodes[side]);
+  const load = (run, side) => loadEpisode(run, list.evaluations[side], task);
   const absence = typeof list === "string" ? list : "The two runs have not both played the task of this link.";
   const episodes = task ? await Promise.all(list.runs.map(load)) : [absence];
   if (request !== latestTaskRequest) return;

@@ -53,7 +53,7 @@ async function loadTasks(runs) {
   const steps = /^\d+,\d+$/.test(address.get("steps")) ? address.get("steps").split(",").map(Number) : usual;
   if (typeof steps === "string") return `No tasks are compared: ${steps}.`;
 
-  const lacking = (side) => `this file leaves out step ${steps[side]} of ${runs[side].name}`;
+  const lacking = (side) => `this file leaves out step ${steps[side]} of ${runs[side].name}, to stay small`;
   const evaluations = runs.map((run, side) => source.evaluations[`${run.key} ${steps[side]}`] ?? lacking(side));
   const reason = evaluations.find((evaluation) => typeof evaluation === "string");
   if (reason) return `No tasks are compared: ${reason}.`;

@@ -201,7 +201,7 @@ def test_long_names_and_values_stay_apart_and_fit_a_phone(comparison, sweep):
 
 
 def test_a_file_keeps_the_tasks_that_differ_and_says_what_it_leaves_out(cli, browser, sweep, tmp_path, monkeypatch):
-    monkeypatch.setattr("agentrl.report.comparison_data.MAX_CONVERSATIONS", 2)
+    monkeypatch.setattr("agentrl.report.comparison_data.MAX_EPISODES", 2)
     write_run(sweep / "a", {2: [39]})
     write_run(sweep / "b", {2: []}, group=4)
     assert cli("compare", sweep, "--html", tmp_path / "all.html")[0] == 0

@@ -125,8 +125,10 @@ def test_an_old_link_opens_its_own_run_or_none(browser, sweep, tmp_path):
     shutil.rmtree(sweep / "b")
     write_run(sweep / "b", {0: [], 2: [1]}, group=4)
     with watching(sweep, port=port), open_page(browser, report, requests_may_fail=True) as page:
-        expect(page.locator("#trouble")).to_contain_text("deleted, moved or replaced")
+        expect(page.locator("#trouble")).to_contain_text("deleted, moved, replaced or damaged")
         assert page.inner_text("#name") == ""
+        page.locator("#trouble a").click()
+        expect_runs(page, "a", "b")
         page.goto(pair)
         expect(page.locator("#episodes")).to_have_text("The run of this link, b, is not here, or is another one now.")
 
