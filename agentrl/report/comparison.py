@@ -120,7 +120,10 @@ def choose_measure(runs: Sequence[ComparedRun], metric: str | None, at: At) -> M
     return Measure(metric or max(METRICS, key=lambda name: sum(bool(run.steps_with(name)) for run in runs)), at)
 
 
-def compare_runs(runs: Sequence[ComparedRun], metric: str | None = None, at: At = "final") -> Comparison:
+def compare_runs(
+    runs: Sequence[ComparedRun], metric: str | None = None, at: At = "final", with_tests: bool = True
+) -> Comparison:
+    """The tests take most of the time, since they read episodes."""
     measure = choose_measure(runs, metric, at)
 
     groups: list[tuple[Json, list[ComparedRun]]] = []
@@ -142,7 +145,7 @@ def compare_runs(runs: Sequence[ComparedRun], metric: str | None = None, at: At 
         return True, row.is_final, until or 0, result
 
     rows.sort(key=rank, reverse=True)
-    differences = [_difference(rows[0], other, measure) for other in rows[1:]]
+    differences = [_difference(rows[0], other, measure) for other in rows[1:] if with_tests]
     tested = [difference for difference in differences if difference["tasks"]]
     for difference in tested:
         difference |= _conclusion(difference, tests=len(tested))

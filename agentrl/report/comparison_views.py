@@ -118,7 +118,7 @@ def headline(comparison: Comparison) -> str:
         figure = f"The held-out {measure.metric} at step {until}"
     value = f"{fmean(results):{_number_format(measure)}}"
     value += f", as the mean of {len(results)} seeds" if len(results) > 1 else ""
-    lead = f"First: {_names(first)}. " if comparison.differences else ""
+    lead = f"First: {_names(first)}. " if len(comparison.rows) > 1 else ""
     return " ".join([f"{lead}{figure} is {value}.", *_test_summary(comparison.differences)])
 
 

@@ -24,6 +24,7 @@ LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")
 HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 NO_SUCH_PAGE = "There is no such page."
 NO_SUCH_RUN = "This run is not among those that are watched. It may have been deleted, moved, replaced or damaged."
+MANY_RUNS = 12  # with more, the first answer has no tests, so that the page need not wait for them
 OPEN_RUNS = 4  # the indexes of so many are kept in memory
 
 _RUN_ROUTE = re.compile(rf"/runs/(?P<name>.*)~(?P<key>[0-9a-f]{{{KEY_DIGITS}}})(?P<slash>/|$)(?P<resource>[^/]*)", re.S)
@@ -45,6 +46,7 @@ class _ReportPages:
         self._places = places
         self._metric = metric
         self._at = at
+        self._has_compared = False
         self._watched_run = functools.lru_cache(OPEN_RUNS)(WatchedRun)
         self._paths: dict[str, Path] = {}  # by key, of each run that was ever seen
 
@@ -97,16 +99,22 @@ class _ReportPages:
                 return _redirect(f"{address}#")  # which drops the # of an old link, since that may be to another run
             return _answer(HTTPStatus.OK, pages.comparison_page(None), "text/html")
         if resource == "data":
-            version, runs = self._places.runs()
-            own = {
-                "places": [printable(str(place)) for place in self._places.places],
-                "onlyRun": self._address_of_only_run({run.path: run.name for run in runs}),
-            }
-            version = version_of(version, own, self._metric, self._at)
-            return _news(version, query, lambda: page_data(compare_runs(runs, self._metric, self._at)) | own)
+            return self._answer_for_comparison(query)
         if resource == "tasks":
             return self._answer_for_pair(query)
         return _answer(HTTPStatus.NOT_FOUND, NO_SUCH_PAGE)
+
+    def _answer_for_comparison(self, query: Query) -> web.Response:
+        version, runs = self._places.runs()
+        with_tests = self._has_compared or len(runs) <= MANY_RUNS
+        self._has_compared = True
+        own = {
+            "places": [printable(str(place)) for place in self._places.places],
+            "onlyRun": self._address_of_only_run({run.path: run.name for run in runs}),
+            "testsFollow": not with_tests,
+        }
+        version = version_of(version, own, self._metric, self._at)
+        return _news(version, query, lambda: page_data(compare_runs(runs, self._metric, self._at, with_tests)) | own)
 
     def _answer_for_pair(self, query: Query) -> web.Response:
         _, runs = self._places.runs()

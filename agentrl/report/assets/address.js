@@ -37,7 +37,8 @@ const address = {
   },
 
   rememberPlace() {
-    if (this.isDrawn) history.replaceState({ ...history.state, scroll: scrollY, focus: wayTo(document.activeElement) }, "");
+    if (this.isDrawn)
+      history.replaceState({ ...history.state, scroll: scrollY, focus: wayTo(document.activeElement) }, "");
   },
 
   // The browser would do this before the page is drawn.

@@ -3,7 +3,9 @@
 
 const comparedRuns = () => data.rows.flatMap((row) => row.runs);
 const addressOf = (run) => `${run.name}~${run.key}`; // the key decides, and the name is for the reader
+const nameIn = (runAddress) => runAddress.replace(/~\w*$/, "");
 const keyIn = (runAddress) => runAddress.split("~").at(-1);
+const inNaturalOrder = new Intl.Collator("en", { numeric: true }).compare;
 
 // A link to the run's report, where there is a server.
 function runLink(run, content, episode) {
@@ -17,7 +19,8 @@ function showHeading() {
   const running = runs.filter((run) => run.status === "running" || run.status === "starting").length;
   const parts = [counted(runs.length, "run"), counted(data.rows.length, "setting"), running && `${running} running`];
   byId("summary").textContent = runs.length ? parts.filter(Boolean).join(" · ") : "";
-  byId("headline").textContent = runs.length ? data.headline : `Waiting for a run in ${data.places.join(", ")}.`;
+  const headline = data.headline + (data.testsFollow ? " The tests follow." : "");
+  byId("headline").textContent = runs.length ? headline : `Waiting for a run in ${data.places.join(", ")}.`;
 }
 
 function showComparison() {

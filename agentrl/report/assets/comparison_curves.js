@@ -52,7 +52,8 @@ function rowColours() {
 }
 
 function overlay(colours, title, phase, metric) {
-  const runs = [...colours.keys()].flatMap((row) => row.runs).sort((left, right) => left.name.localeCompare(right.name, "en", { numeric: true }));
+  const runs = [...colours.keys()].flatMap((row) => row.runs);
+  runs.sort((left, right) => inNaturalOrder(left.name, right.name));
   const curves = runs.map((run) => {
     const [steps, values] = run.curves[`${phase} ${metric}`];
     const lines = steps.map((step, place) => ({ phase, step, [metric]: values[place] }));
@@ -71,5 +72,6 @@ function showCurves(colours) {
     ...overlay(colours, "Entropy", "train", "entropy"),
   );
   const count = `The curves are of ${colours.size} of ${counted(data.rows.length, "row")}.`;
-  byId("drawn").textContent = colours.size < data.rows.length ? `${count} Tick up to ${COLOURS.length} in the first table.` : "";
+  byId("drawn").textContent =
+    colours.size < data.rows.length ? `${count} Tick up to ${COLOURS.length} in the table.` : "";
 }

@@ -21,7 +21,8 @@ function seedStrip(row, colour, [low, high]) {
   const label = `By seed: ${row.results.map(formatShort).join(", ")}`;
   const svg = draw(holder, "svg", { viewBox: `0 0 ${STRIP.width} ${STRIP.height}`, role: "img" });
   draw(svg, "title", {}, label);
-  const x = (value) => STRIP.margin + (STRIP.width - 2 * STRIP.margin) * (high > low ? (value - low) / (high - low) : 0.5);
+  const x = (value) =>
+    STRIP.margin + (STRIP.width - 2 * STRIP.margin) * (high > low ? (value - low) / (high - low) : 0.5);
   const y = STRIP.height / 2;
   draw(svg, "line", { x1: STRIP.margin, x2: STRIP.width - STRIP.margin, y1: y, y2: y });
   for (const value of row.results) {
@@ -49,9 +50,21 @@ function tableSection(id, { title, notes }, header, rows) {
     return element;
   };
   const lines = rows.map(({ key, cells }) => keyed(key, make("tr", {}, cells.map(cell))));
-  const head = make("thead", {}, make("tr", {}, header.map((name) => make("th", {}, name))));
+  const head = make(
+    "thead",
+    {},
+    make(
+      "tr",
+      {},
+      header.map((name) => make("th", {}, name)),
+    ),
+  );
   const table = make("div", { className: "scroll" }, make("table", {}, head, make("tbody", {}, lines)));
-  const list = make("ul", { className: "notes" }, notes.map((note) => keyed(note, make("li", {}, note))));
+  const list = make(
+    "ul",
+    { className: "notes" },
+    notes.map((note) => keyed(note, make("li", {}, note))),
+  );
   return make("section", { id }, make("h2", {}, title), rows.length ? table : [], list);
 }
 
@@ -76,7 +89,11 @@ function differencesSection() {
   const speaker = (row) => row.runs.find((run) => run.isCounted) ?? row.runs[0];
   const lines = data.differences.rows.map((cells, number) => {
     const row = data.rows[number + 1];
-    const verdict = make("span", { className: data.toldApart[number] ? "verdict told-apart" : "verdict" }, cells.at(-1));
+    const verdict = make(
+      "span",
+      { className: data.toldApart[number] ? "verdict told-apart" : "verdict" },
+      cells.at(-1),
+    );
     const button = make("button", { onclick: () => openTasksOf(speaker(data.rows[0]), speaker(row)) }, "Tasks");
     button.ariaLabel = `Tasks against ${speaker(row).name}`;
     return { key: oldestRun(row).key, cells: [...cells.with(-1, verdict), button] };
@@ -86,5 +103,8 @@ function differencesSection() {
 
 function showTables(colours) {
   const hasRuns = data.rows.length || data.unread.length;
-  byId("tables").replaceChildren(...(hasRuns ? [resultsSection(colours)] : []), ...(data.differences ? [differencesSection()] : []));
+  byId("tables").replaceChildren(
+    ...(hasRuns ? [resultsSection(colours)] : []),
+    ...(data.differences ? [differencesSection()] : []),
+  );
 }

@@ -9,7 +9,8 @@ function digestOf(value) {
   return (hash >>> 0).toString(36);
 }
 
-const saidIn = (episode) => messagesOf(episode).map(({ role, text, calls }) => [role, text, calls?.map((call) => [call.name, call.arguments])]);
+const saidIn = (episode) =>
+  messagesOf(episode).map(({ role, text, calls }) => [role, text, calls?.map((call) => [call.name, call.arguments])]);
 
 // The elements to show for these episodes: their `view`, unless the link was to others that had their ids.
 // `scope` is whatever else it takes to name them.
@@ -28,11 +29,19 @@ function asLinked(episodes, view, scope = "") {
   }
   if (linked === lastSeen) {
     accept();
-    return [make("p", { className: "notice", role: "status" }, "The step was done again. This is what it gave now."), view];
+    return [
+      make("p", { className: "notice", role: "status" }, "The step was done again. This is what it gave now."),
+      view,
+    ];
   }
 
   const button = make("button", {}, "Show what it gave now");
-  const notice = make("p", { className: "notice" }, "The episode of this link is gone: its step was done again. ", button);
+  const notice = make(
+    "p",
+    { className: "notice" },
+    "The episode of this link is gone: its step was done again. ",
+    button,
+  );
   button.onclick = () => {
     accept();
     notice.replaceWith(view);

@@ -8,7 +8,8 @@ function wayTo(node) {
   }
   const holder = node.closest?.("[id]");
   const selector = holder ? `#${CSS.escape(holder.id)}` : ":root";
-  return { selector: node.id || !node.dataset?.key ? selector : `${selector} [data-key="${CSS.escape(node.dataset.key)}"]`, steps };
+  const key = !node.id && node.dataset?.key;
+  return { selector: key ? `${selector} [data-key="${CSS.escape(key)}"]` : selector, steps };
 }
 
 const nodeAt = (way) => way.steps.reduce((node, step) => node?.childNodes[step], document.querySelector(way.selector));

@@ -16,7 +16,10 @@ function showTroubles() {
   if (text === shownTrouble) return;
   shownTrouble = text;
   const isRefused = troubles.get("data") && troubles.get("data") !== AWAY;
-  byId("trouble").replaceChildren(text, ...(isRefused ? [" ", make("a", { href: "/" }, "See what is watched now.")] : []));
+  byId("trouble").replaceChildren(
+    text,
+    ...(isRefused ? [" ", make("a", { href: "/" }, "See what is watched now.")] : []),
+  );
 }
 
 // The server's answer, or null if it has nothing new or fails. A failure is shown until that request succeeds.

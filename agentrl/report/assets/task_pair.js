@@ -25,9 +25,11 @@ async function openPair(list, task) {
 async function loadEpisode(run, evaluation, task) {
   const [, episodeId, packNumber] = evaluation.scores[task.key];
   const group = episodeId.slice(0, episodeId.lastIndexOf("-"));
-  const packed = isLive ? (await ask(`/runs/~${run.key}/conversations`, { group }))?.pack : evaluation.packs[packNumber];
+  const packed = isLive
+    ? (await ask(`/runs/~${run.key}/conversations`, { group }))?.pack
+    : evaluation.packs[packNumber];
   const episode = packed && (await unpack(packed)).get(episodeId);
-  const leftOut = `This file leaves out the episode of ${run.name}, to stay small. Compare fewer runs, or use agentrl watch.`;
+  const leftOut = `This file leaves out the episode of ${run.name}, to stay small. agentrl watch has them all.`;
   return episode ?? (isLive ? NOT_LOADED : leftOut);
 }
 
@@ -61,7 +63,9 @@ async function showPair(list) {
     byId("episodes").replaceChildren(...reasons.map((reason) => make("p", { className: "notice" }, reason)));
     return;
   }
-  const labels = list.runs.map((run, side) => runLink(run, `${run.name} at step ${list.steps[side]}`, task.episodes[side]));
+  const labels = list.runs.map((run, side) =>
+    runLink(run, `${run.name} at step ${list.steps[side]}`, task.episodes[side]),
+  );
   const scope = list.runs.map((run) => run.key);
   byId("episodes").replaceChildren(...asLinked(episodes, sideBySideView(episodes, labels), scope));
 }

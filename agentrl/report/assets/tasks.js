@@ -36,13 +36,15 @@ function defaultRuns() {
 // A run that the address names is never replaced by another. If it is not here, it is undefined.
 function chosenRuns() {
   const defaults = defaultRuns();
-  return ["first", "second"].map((side, place) => (address.get(side) ? runWithKey(keyIn(address.get(side))) : defaults[place]));
+  return ["first", "second"].map((side, place) =>
+    address.get(side) ? runWithKey(keyIn(address.get(side))) : defaults[place],
+  );
 }
 
 // { runs, steps, evaluations, tasks }, where a task has a score and an episode for each run. Or why there are none.
 async function loadTasks(runs) {
   const missing = ["first", "second"].find((side, place) => address.get(side) && !runs[place]);
-  if (missing) return `The run of this link, ${address.get(missing).replace(/~\w*$/, "")}, is not here, or is another one now.`;
+  if (missing) return `The run of this link, ${nameIn(address.get(missing))}, is not here, or is another one now.`;
   if (!runs.every(Boolean) || runs[0] === runs[1]) return "Choose two different runs.";
 
   const [first, second] = runs.map((run) => run.key);
@@ -62,7 +64,13 @@ async function loadTasks(runs) {
   const tasks = shared.map((key) => {
     const [id, env, question] = source.tasks[key];
     const own = evaluations.map(({ scores }) => scores[key]);
-    return { key, name: env ? `${env}/${id}` : id, question, scores: own.map(([score]) => score), episodes: own.map(([, episode]) => episode) };
+    return {
+      key,
+      name: env ? `${env}/${id}` : id,
+      question,
+      scores: own.map(([score]) => score),
+      episodes: own.map(([, episode]) => episode),
+    };
   });
   return { runs, steps, evaluations, tasks };
 }
@@ -98,14 +106,23 @@ function taskRow(list, task) {
 
 function kindButton(list, kind) {
   const count = formatCount(tasksOfKind(list.tasks, kind).length);
-  const button = make("button", { onclick: () => address.go({ show: kind }) }, `${taskKinds()[kind][0]} `, make("b", {}, count));
+  const button = make(
+    "button",
+    { onclick: () => address.go({ show: kind }) },
+    `${taskKinds()[kind][0]} `,
+    make("b", {}, count),
+  );
   button.ariaPressed = kind === chosenKind();
   return keyed(`show ${kind}`, button);
 }
 
 function showList(list) {
   const hasTasks = typeof list !== "string";
-  const basis = JSON.stringify([location.hash, data.metric, hasTasks ? [list.runs.map(addressOf), list.steps, list.tasks] : list]);
+  const basis = JSON.stringify([
+    location.hash,
+    data.metric,
+    hasTasks ? [list.runs.map(addressOf), list.steps, list.tasks] : list,
+  ]);
   if (basis === shownList) return;
   shownList = basis;
 
@@ -117,18 +134,21 @@ function showList(list) {
   const matching = tasksOfKind(list.tasks, chosenKind());
   const cut = matching.length > MAX_TASKS ? ` The first ${formatCount(MAX_TASKS)} are listed.` : "";
   const advice = matching.length ? " Open one to read both episodes." : "";
-  byId("count").textContent = `${formatCount(matching.length)} of ${counted(list.tasks.length, "shared task")}.${cut}${advice}`;
+  byId("count").textContent =
+    `${formatCount(matching.length)} of ${counted(list.tasks.length, "shared task")}.${cut}${advice}`;
   byId("kinds").replaceChildren(...Object.keys(taskKinds()).map((kind) => kindButton(list, kind)));
-  const names = list.runs.map((run, side) => make("th", {}, run.name, make("small", {}, ` at step ${list.steps[side]}`)));
+  const names = list.runs.map((run, side) =>
+    make("th", {}, run.name, make("small", {}, ` at step ${list.steps[side]}`)),
+  );
   byId("columns").replaceChildren(make("th", {}, "Task"), make("th", {}, "Question"), ...names);
   byId("rows").replaceChildren(...matching.slice(0, MAX_TASKS).map((task) => taskRow(list, task)));
 }
 
 async function showTasks() {
   const runs = chosenRuns();
-  const choices = comparedRuns().map(addressOf).sort((left, right) => left.localeCompare(right, "en", { numeric: true }));
+  const choices = comparedRuns().map(addressOf).sort(inNaturalOrder);
   for (const [place, side] of ["first", "second"].entries()) {
-    offer(byId(side), choices, runs[place] ? addressOf(runs[place]) : "", (choice) => choice.replace(/~\w*$/, ""));
+    offer(byId(side), choices, runs[place] ? addressOf(runs[place]) : "", nameIn);
   }
   if (byId("search").value !== address.get("search")) byId("search").value = address.get("search");
   byId("tasks").hidden = choices.length < 2 && !address.get("first");

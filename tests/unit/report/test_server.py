@@ -84,6 +84,20 @@ def test_runs_of_every_stored_format_are_served(tmp_path):
             assert (own["name"], own["back"], own["trouble"]) == (name, "/", "")
 
 
+def test_with_many_runs_the_tests_follow_the_first_answer(tmp_path, monkeypatch):
+    monkeypatch.setattr("agentrl.report.server.MANY_RUNS", 1)
+    write_run(tmp_path / "a", {2: range(30)})
+    write_run(tmp_path / "b", {2: []}, group=4)
+    with watching(tmp_path) as url:
+        first = get(f"{url}data")
+        second = get(f"{url}data", known=first["version"])
+        assert requests.get(f"{url}data", {"known": second["version"]}).status_code == 204
+    assert (len(first["rows"]), first["testsFollow"], first["toldApart"], second["toldApart"]) == (2, True, [], [True])
+    assert second["headline"] == (
+        "First: a. The final held-out accuracy is 0.750. Better than the other row, with only one seed each."
+    )
+
+
 def test_a_typed_name_leads_to_its_run_but_a_number_does_not_and_a_copy_is_another_run(tmp_path):
     shutil.copytree(write_run(tmp_path / "lr/low", {2: []}), tmp_path / "1")
     with watching(tmp_path) as url:
