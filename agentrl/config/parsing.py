@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import jsonargparse
 
@@ -95,6 +95,8 @@ def read_settings(path: Path) -> dict[str, Any]:
     for name, setting in known.items():
         if setting.entry_class:
             values[name] = [dataclasses.asdict(setting.entry_class(**entry)) for entry in values[name]]
+        elif isinstance(values[name], str) and {int, float} & {setting.field.type, *get_args(setting.field.type)}:
+            values[name] = strict_yaml.loads(values[name], path)  # to YAML, a typed 1e-4 is text
     return values
 
 

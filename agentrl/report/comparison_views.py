@@ -162,10 +162,11 @@ def _label(run: ComparedRun, row: RunGroup) -> str:
 
 def _notes(comparison: Comparison) -> Iterator[str]:
     under_way = [row for row in comparison.rows if row.counted and not row.is_final]
-    if under_way:
-        order = f"ranked at step {comparison.ranked_at}" if comparison.ranked_at else "the furthest first"
-        place = "come after the others" if comparison.rows[0].is_final else "have only results so far"
-        yield f"Rows without a final result {place}" + (f", {order}." if len(under_way) > 1 else ".")
+    if under_way and comparison.rows[0].is_final:
+        yield "Rows without a final result come after the others."
+    if len(under_way) > 1:
+        order = f"at step {comparison.ranked_at}" if comparison.ranked_at else "by how far they have got"
+        yield f"Rows without a final result are ranked {order}."
     for row in comparison.rows:
         for run in row.runs:
             yield from _notes_on_run(run, row, comparison.measure)

@@ -221,3 +221,9 @@ def test_stored_settings_are_read_as_training_parses_them():
             "mix": parsed.as_recipe()["mix"]
         }
         assert read_settings(path) == expected
+
+
+def test_a_number_that_was_typed_into_the_settings_is_that_number(cli, tmp_path):
+    write_run(tmp_path / "a", {1: []}, optim={"lr": 1e-4}, batch=3)
+    (write_run(tmp_path / "b", {1: []}) / "config.yaml").write_text('optim: {lr: 1e-4}\nbatch: "3"\n')
+    assert [row["runs"] for row in compare(cli, tmp_path)["rows"]] == [["a", "b"]]
