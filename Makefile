@@ -9,7 +9,7 @@ install: .venv/.installed $(addprefix .venv/.extra-,$(subst $(COMMA), ,$(EXTRAS)
 install-gpu: .venv-gpu/.installed .venv-gpu-sglang/.installed
 sglang: .venv-sglang/.installed
 vllm: .venv-vllm/.installed
-clients: .venv-tinker/.installed .venv-mint/.installed .venv-agents/.installed .venv-coding-agents/.installed
+clients: .venv-tinker/.installed .venv-mint/.installed .venv-agents/.installed .venv-logs/.installed .venv-coding-agents/.installed
 others: .venv/.extra-reasoning .venv/.extra-textarena .venv-openenv/.installed .venv-verifiers/.installed .venv-harbor/.installed
 
 demo: install
@@ -100,6 +100,11 @@ CLIENT_mint := mindlab-toolkit==0.2.0
 .venv-agents/.installed: examples/agents/requirements.txt
 	$(PYTHON) -m venv .venv-agents
 	.venv-agents/bin/python -m pip install -q -r $<
+	touch $@
+
+.venv-logs/.installed: tests/integration/data/log_writers/requirements.txt | .venv/.installed
+	$(PYTHON) -m venv .venv-logs
+	$(BIN)/python -m uv pip install -q --system-certs --python .venv-logs/bin/python -r $<
 	touch $@
 
 # An agent can't write its bytecode in a workspace, and would compile it again in each episode.

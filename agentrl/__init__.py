@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from agentrl.api.sampler import Sampler
     from agentrl.library import evaluate, evaluate_async, train, train_async
     from agentrl.report.stored_run import Run
+    from agentrl.rollout.log_replay import LogReplay
     from agentrl.rollout.rewards.terms import is_correct
     from agentrl.tools.calls import offered_tools, run_calls
     from agentrl.tools.workspace.workspace import Workspace
@@ -29,6 +30,7 @@ __all__ = [
     "Environment",
     "Episode",
     "InputError",
+    "LogReplay",
     "LoraPolicy",
     "LossInputs",
     "Model",
@@ -66,6 +68,7 @@ _LATE = {
     "Model": "api.model",
     "Sampler": "api.sampler",
     "LossInputs": "algorithms.losses",
+    "LogReplay": "rollout.log_replay",
     "is_correct": "rollout.rewards.terms",
     "offered_tools": "tools.calls",
     "run_calls": "tools.calls",

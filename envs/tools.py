@@ -1,14 +1,30 @@
 """The model answers a question, with as many rounds of tool calls before as it likes."""
 
-from agentrl import Environment, Episode, Observation, Reply, Step, Task, is_correct, offered_tools, run_calls
+from agentrl import (
+    Environment,
+    Episode,
+    LogReplay,
+    Observation,
+    Reply,
+    Step,
+    Task,
+    is_correct,
+    offered_tools,
+    run_calls,
+)
 
 
 class ToolsEnvironment(Environment):
-    """A task may state the right `calls` and `answers`, and offer its own `tools`."""
+    """A task may state the right `calls` and `answers`, and offer its own `tools`. Or it is a logged conversation."""
 
     rewards = ("success", "progress", "unfinished", "malformed")
+    replay: LogReplay | None = None
 
     async def reset(self, task: Task) -> Observation:
+        if LogReplay.fits(task):
+            self.replay = LogReplay(task, self.tools)
+            return Observation(task.messages, self.replay.tools)
+
         runnable = {tool.name for tool in self.tools}
         self.tools = offered_tools(task, self.tools)
         can_run_any = any(tool.name in runnable for tool in self.tools)
@@ -19,11 +35,15 @@ class ToolsEnvironment(Environment):
         return Observation(task.messages, self.tools)
 
     async def step(self, reply: Reply) -> Step:
+        if self.replay:
+            return await self.replay.step(reply)
         if not reply.calls or self.single_turn:
             return Step(done=True)
         return Step(await run_calls(reply.calls, self.tools))
 
     def succeeded(self, episode: Episode) -> bool | None:
+        if self.replay:
+            return self.replay.succeeded()
         task = episode.task
         if task.calls == () and not self.single_turn and not episode.answer.strip():
             return False  # where no call is right, silence would pass for it

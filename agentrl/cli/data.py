@@ -1,10 +1,10 @@
-"""agentrl data: converts a task file to the native format."""
+"""agentrl data: converts a task file or an agent's logs to the native format."""
 
 import argparse
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from agentrl.config.settings import CHECKERS, ColumnSettings
+from agentrl.config.settings import CHECKERS, ColumnSettings, LogSettings
 from agentrl.data.conversations import turn_rows
 from agentrl.data.conversion import ReadOptions
 from agentrl.data.native import task_to_row
@@ -29,11 +29,14 @@ def _parser() -> argparse.ArgumentParser:
         description="Print a file's rows in the native format, one a line. Its own format is told by its content.",
         allow_abbrev=False,
     )
-    parser.add_argument("file", help="JSON, JSONL, Parquet, CSV, or hf:OWNER/NAME[:CONFIG][@SPLIT]")
+    parser.add_argument("file", help="JSON, JSONL, Parquet, CSV, a folder of logs, or hf:OWNER/NAME[:CONFIG][@SPLIT]")
     parser.add_argument("--answers", metavar="FILE", help="BFCL's possible_answer file for the data")
     parser.add_argument("--every-turn", action="store_true", help="a row for each reply of a conversation")
     for name, content in _COLUMNS.items():
         parser.add_argument(f"--columns.{name}", metavar="COLUMN", dest=name, help=f"the column of {content}")
+    parser.add_argument("--logs.score", metavar="NAME", dest="score", help="that tells a log's good runs, or none")
+    parser.add_argument("--logs.min_score", type=float, metavar="X", dest="min_score", help="the lowest to keep")
+    parser.add_argument("--logs.max_score", type=float, metavar="Y", dest="max_score", help="the highest to keep")
     parser.add_argument("--reward.checker", choices=CHECKERS, default="auto", dest="checker", help="of the answers")
     parser.add_argument("--results", type=Path, metavar="DIR", help="of an agentrl eval --out: keep rows by pass rate")
     parser.add_argument("--min-rate", type=float, metavar="X", help="with --results: the lowest to keep (default 0)")
@@ -46,7 +49,8 @@ def run(flags: Sequence[str]) -> None:
     args = _parser().parse_args(flags)
     source = find_tasks("tools", args.file, "data")
     columns = ColumnSettings(**{name: getattr(args, name) for name in _COLUMNS})
-    tasks = stream_tasks(source, args.answers, options=ReadOptions(columns, args.checker), describe=True)
+    options = ReadOptions(columns, args.checker, logs=LogSettings(args.score, args.min_score, args.max_score))
+    tasks = stream_tasks(source, args.answers, options=options, describe=True)
     for task in _by_pass_rate(tasks, args):
         row = task_to_row(task)
         if args.every_turn:

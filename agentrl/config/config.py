@@ -73,6 +73,7 @@ class Config:
     advantage than best, the default is 8."""
 
     columns: settings.ColumnSettings = field(default_factory=settings.ColumnSettings)
+    logs: settings.LogSettings = field(default_factory=settings.LogSettings)
     agent: settings.AgentSettings = field(default_factory=settings.AgentSettings)
     rollout: settings.RolloutSettings = field(default_factory=settings.RolloutSettings)
     curriculum: settings.CurriculumSettings = field(default_factory=settings.CurriculumSettings)

@@ -82,6 +82,23 @@ class ColumnSettings:
     """The column that holds the reply for SFT to learn."""
 
 
+NO_SCORE = "none"
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    """Which runs in an agent's logs are taught. `agentrl data LOGS` shows what is left out."""
+
+    score: str | None = None
+    """The name of the score that tells good runs from failed ones, or none to teach them all. If unset, every score
+    counts whose name says that more is better, such as reward or user_feedback."""
+    min_score: float | None = bounded(None)
+    """The lowest score of a run that is taught. If neither limit is set, 0.7 of the top of its scale, which is the
+    first of 1, 5, 10 and 100 that no score in the log exceeds."""
+    max_score: float | None = bounded(None)
+    """The highest score of a run that is taught, for a score of which less is better."""
+
+
 @dataclass(frozen=True)
 class AgentSettings:
     """An agent of your own, which plays the episodes in place of the environment. It calls the model through OpenAI's

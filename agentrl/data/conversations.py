@@ -92,6 +92,30 @@ def merge_replies(messages: Sequence[Message]) -> list[Message]:
     return merged
 
 
+def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
+    """Templates refuse or drop a second system message. So those at the start are joined.
+
+    A later one becomes the user's words where it stands. Moved to the start, it would change every earlier prompt.
+    """
+    merged: list[Message] = []
+    for role, run in itertools.groupby(messages, lambda message: message["role"]):
+        if role != "system":
+            merged += run
+            continue
+        texts = [message["content"] for message in run]
+        if not merged:
+            merged.append({"role": "system", "content": _paragraphs(texts)})
+        elif merged[-1]["role"] == "user":
+            merged[-1] = {"role": "user", "content": _paragraphs([merged[-1]["content"], *texts])}
+        elif any(texts):
+            merged.append({"role": "user", "content": _paragraphs(texts)})
+    return merged
+
+
+def _paragraphs(texts: Sequence[str]) -> str:
+    return "\n\n".join(text for text in texts if text)
+
+
 def name_tool_results(messages: Sequence[Message]) -> None:
     """Gives each tool result the name of its tool, in place, since some templates show it."""
     for place, (_, call) in _answered_calls(messages).items():

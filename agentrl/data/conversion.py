@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from agentrl.config.settings import CHECKERS, ColumnSettings
+from agentrl.config.settings import CHECKERS, ColumnSettings, LogSettings
 from agentrl.data import formats
 from agentrl.data.answer_columns import ALIASES_KEY, VAGUE_COLUMNS, FoundAnswer, answer_fields, find_answer
 from agentrl.data.choices import CHOICES_KEY, find_choices, letter_of, question_with_choices
@@ -22,6 +22,7 @@ class ReadOptions:
     # Whether to guess the answer's column and to put options into the question. An environment that judges replies
     # in its own way reads such columns by itself.
     guess: bool = True
+    logs: LogSettings = field(default_factory=LogSettings)
 
 
 @dataclass

@@ -17,8 +17,10 @@ from agentrl.data.loose_schemas import repair_tool
 from agentrl.data.messages import read_conversation, text_of
 from agentrl.data.native import call_to_json, read_list
 from agentrl.data.prompt_tools import split_glaive_tools, split_tagged_tools
+from agentrl.data.turns import replayed_row
 from agentrl.data.values import as_list, find_key, fold_key
 from agentrl.episode import Json, Message
+from agentrl.tools.calls import REPLAY_KEY
 
 _GLAIVE_SPEAKER = r"(?:\A\s*|(?<=<\|endoftext\|>)\s*|{gap})(USER|ASSISTANT|FUNCTION RESPONSE):"
 _GLAIVE_ROLES = {"USER": "user", "ASSISTANT": "assistant", "FUNCTION RESPONSE": "tool"}
@@ -86,6 +88,8 @@ def _read_messages(row: Json) -> Json:
     if row.get("continuation"):
         native["continuation"] = read_conversation(row, "continuation")
 
+    if row.get(REPLAY_KEY) is True and "continuation" not in row and not row.get("single_turn"):
+        return native | replayed_row(messages)
     has_gold = row.get("calls") is not None or row.get("answers")
     if has_gold or messages[-1]["role"] != "assistant":
         return native | {"messages": match_tool_results(messages)}

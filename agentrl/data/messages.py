@@ -23,6 +23,7 @@ _SHAREGPT_KEYS = (*_REASONING_KEYS, *_WEIGHT_KEYS, "tool_calls", "tool_call_id")
 
 _TEXT_BLOCKS = ("text", "input_text", "output_text")
 _MEDIA_BLOCKS = ("image", "image_url", "input_image", "input_audio", "document")
+_BILLING_BLOCK = "x-anthropic-billing-header:"
 
 
 def read_conversation(row: Json, key: str, repair: bool = True) -> list[Message]:
@@ -41,6 +42,17 @@ def text_of(content: Any) -> str:
     if isinstance(content, str):
         return content
     return "\n".join(_text_of_part(part) for part in as_list(content))
+
+
+def without_billing_block(system_texts: list[str]) -> list[str]:
+    """Claude Code begins its system prompt with a block for Anthropic's billing, which is not meant for the model."""
+    has_block = len(system_texts) > 1 and system_texts[0].startswith(_BILLING_BLOCK)
+    return system_texts[1:] if has_block else system_texts
+
+
+def full_name(function: Json) -> Any:
+    """In the Responses API a function may belong to a namespace, whose name then comes first."""
+    return f"{function['namespace']}__{function.get('name')}" if function.get("namespace") else function.get("name")
 
 
 def _append(messages: list[Message], message: Message) -> None:
@@ -68,6 +80,8 @@ def _read_any_message(value: Any, repair: bool) -> list[Message]:
     message = _from_sharegpt(value) if "from" in value and "role" not in value else dict(value)
     if "role" not in message:
         message = _from_responses_item(message)
+    if isinstance(message.get("parts"), list) and not message.get("content"):
+        message = _from_telemetry(message)
 
     role = message.get("role")
     if isinstance(role, str):
@@ -95,11 +109,34 @@ def _from_sharegpt(value: Json) -> Message:
 def _from_responses_item(item: Json) -> Message:
     """OpenAI's Responses API lists calls and results as items without a role."""
     if item.get("type") == "function_call":
-        call = _tool_call(item.get("name"), item.get("arguments", {}), item.get("call_id"))
+        call = _tool_call(full_name(item), item.get("arguments", {}), item.get("call_id"))
         return {"role": "assistant", "content": "", "tool_calls": [call]}
     if item.get("type") == "function_call_output":
         return {"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}
+    if item.get("type") == "reasoning":
+        reasoning = text_of(item.get("content") or item.get("summary") or "")
+        return {"role": "assistant", "content": "", "reasoning_content": reasoning}
+    if isinstance(item.get("type"), str) and item["type"].endswith(("_call", "_output")):
+        raise ValueError(f"only calls of functions can be used, and this is a {item['type'][:40]}")
     return item
+
+
+def _from_telemetry(message: Json) -> Message:
+    """OpenTelemetry's GenAI parts are Anthropic's blocks under other names."""
+    blocks = []
+    for part in message["parts"]:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind == "tool_call":
+            arguments = part.get("arguments") or {}
+            blocks.append({"type": "tool_use", "id": part.get("id"), "name": part.get("name"), "input": arguments})
+        elif kind == "tool_call_response":
+            result = part.get("response", part.get("result"))
+            blocks.append({"type": "tool_result", "tool_use_id": part.get("id"), "content": result})
+        elif kind in ("text", "reasoning", "thinking"):
+            blocks.append({"type": kind, "text": part.get("content")})
+        else:
+            blocks.append(part)
+    return {"role": "user" if message.get("role") == "tool" else message.get("role"), "content": blocks}
 
 
 def _from_call_message(message: Message) -> Message:

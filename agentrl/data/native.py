@@ -18,6 +18,7 @@ ROLES = ("system", "user", "assistant", "tool")
 # In an exported row: the other keys of the task that was played. They stand apart, so that none of them is taken for a
 # part of the row's layout, here or by another trainer.
 TASK_KEYS_KEY = "task_keys"
+SPLIT_KEY = "split_key"  # rows that share it are held out together
 _TASK_KEYS = ("id", "messages", "tools", "calls", "answers")
 
 
@@ -114,6 +115,8 @@ def read_call(value: Any) -> Call:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError('a call is an object with a "name" and "arguments"')
 
+    if function.get("type") == "tool_call" and "args" in function:  # LangChain's
+        function = {"name": function["name"], "arguments": function["args"]}
     if "arguments" not in function:
         unknown_keys = function.keys() - {"name", "id", "type"}
         if unknown_keys:
@@ -140,6 +143,8 @@ def _read_tool_call(value: Any) -> Json:
     function = call_to_json(read_call(value))
     if "function" in value:
         return {**value, "function": function}
+    if value.get("type") == "tool_call" and "id" in value:
+        return {"id": value["id"], "type": "function", "function": function}
     return {"type": "function", "function": function}
 
 

@@ -47,11 +47,12 @@ def find_rating(native: Json) -> Rating | None:
         key = find_key(native, name)
         if key and native[key] != "":
             with contextlib.suppress(ValueError):  # such as the name of a class
-                return Rating(key, _read_rating(native[key]))
+                return Rating(key, read_rating(native[key]))
     return None
 
 
-def _read_rating(label: object) -> bool:
+def read_rating(label: object) -> bool:
+    """Whether it says that a reply is good. Raises ValueError if it is no rating."""
     word = fold_key(str(label))
     if word in _GOOD_RATINGS + _BAD_RATINGS:
         return word in _GOOD_RATINGS

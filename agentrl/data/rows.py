@@ -21,6 +21,7 @@ from agentrl.tools.workspace.task import holds_tasks, task_rows
 
 HUB = "hf:"  # the prefix of a data set on the Hugging Face hub
 
+_DATA_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".parquet", ".gz")
 _PARQUET_MAGIC = b"PAR1"
 _WORKBOOK_MAGICS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx and .ods are zip files; the other is .xls
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -29,7 +30,7 @@ _COMMENT_BEFORE_JSON = re.compile(r"(?:(?:```|//|#).*\n\s*+)++[\[{]")
 
 
 def read_rows(source: str | Path, columns: ColumnSettings | None = None) -> Iterator[SourceRow]:
-    """Streams the rows of a file, a folder of Harbor's tasks, `hf:OWNER/NAME[:CONFIG][@SPLIT]`, or from Python.
+    """Streams the rows of a file, a folder of files or of Harbor's tasks, `hf:OWNER/NAME[:CONFIG][@SPLIT]`, or Python.
 
     Raises InputError. `columns` help to find the header and the answers in a CSV file.
     """
@@ -48,6 +49,11 @@ def read_rows(source: str | Path, columns: ColumnSettings | None = None) -> Iter
         yield from (SourceRow(f"{name}, task {row['id']}", row) for row in task_rows(Path(source)))
         return
 
+    if Path(source).is_dir():
+        for path in data_files(Path(source)):
+            yield from read_rows(path, columns)
+        return
+
     try:
         with _open_seekable(Path(source)) as file:
             yield from _file_rows(file, name, columns or ColumnSettings())
@@ -55,6 +61,12 @@ def read_rows(source: str | Path, columns: ColumnSettings | None = None) -> Iter
         raise InputError(f"cannot read {name}: {error.strerror}") from None
     except UnicodeDecodeError:  # only UTF-16 raises it: bad UTF-8 is reported with its line
         raise InputError(f"{name}: this is not UTF-16 text, though it starts so. Save the file as UTF-8.") from None
+
+
+def data_files(folder: Path) -> list[Path]:
+    """The files at any depth whose names say that they hold rows, but for hidden ones."""
+    visible = (path for path in folder.rglob("*") if not any(part[0] == "." for part in path.relative_to(folder).parts))
+    return sorted(path for path in visible if path.suffix.lower() in _DATA_SUFFIXES and path.is_file())
 
 
 @contextlib.contextmanager

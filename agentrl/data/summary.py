@@ -5,6 +5,7 @@ import functools
 import logging
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from agentrl.config.settings import CHECKERS
@@ -15,18 +16,22 @@ from agentrl.data.conversations import is_trained, recorded_conversation
 from agentrl.data.conversion import ConvertedRow
 from agentrl.data.dates import possible_dates
 from agentrl.data.formats import BFCL
-from agentrl.data.pairs import REPLY_KEYS, has_replies
+from agentrl.data.logs.scores import read_score, scores_in
+from agentrl.data.native import SPLIT_KEY
+from agentrl.data.pairs import REPLY_KEYS, has_replies, with_completion
 from agentrl.data.reply_text import has_call_text
 from agentrl.data.serial_numbers import SerialNumbers
+from agentrl.data.turns import asks_for_own_words, is_replayed
 from agentrl.data.values import fold_key
 from agentrl.episode import Task
 from agentrl.errors import InputError
+from agentrl.tools.calls import REPLAY_KEY
 
 log = logging.getLogger(__name__)
 
 _NATIVE_KEYS = ("tools", "calls", "answers", "single_turn", "state", "continuation", "checker", ALIASES_KEY)
 # The keys of `Task.extra` that agentrl itself reads.
-_READ_KEYS = {*_NATIVE_KEYS, *REPLY_KEYS, CHOICES_KEY, "reply", "possible_answer", "persona"}
+_READ_KEYS = {*_NATIVE_KEYS, *REPLY_KEYS, CHOICES_KEY, "reply", "possible_answer", "persona", REPLAY_KEY, SPLIT_KEY}
 _READ_KEYS |= {"free_tools", "sequential", "model_written", "writer"}
 _CALL_COLUMNS = ("call", "tool_calls", "expected_calls", "function_call")
 
@@ -49,7 +54,8 @@ class _Finding:
 class DataSummary:
     """Is shown each row as it is read, and speaks once all have been."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, log_layouts: Sequence[str] = ()) -> None:
+        self._log_layouts = log_layouts
         self._source = source
         self._rows = 0
         self._layouts: Counter[str] = Counter()
@@ -96,13 +102,10 @@ class DataSummary:
 
     def describe(self) -> None:
         """Logs the layout, the columns that were taken, and those that were not."""
-        log.info(
-            "%s: %s in the layout %s, with the prompt from %s.",
-            self._source,
-            _rows(self._rows),
-            " and ".join(self._layouts),
-            _names(self._prompt_columns),
-        )
+        origin = f"in the layout {' and '.join(self._layouts)}, with the prompt from {_names(self._prompt_columns)}"
+        if self._log_layouts:
+            origin = f"from a log in the layout {' and '.join(sorted(self._log_layouts))}, one for each conversation"
+        log.info("%s: %s %s.", self._source, _rows(self._rows), origin)
         parts = []
         for kind, count in self._gold.items():
             origin = f" from {_names(self._answer_columns)}" if kind == "answers" else ""
@@ -150,7 +153,11 @@ class DataSummary:
         if task.calls == () and task.tools != ():
             self._gold["that no call is right"] += 1
         if has_replies(task):
-            self._gold["recorded replies"] += 1
+            try:
+                with_completion(task)
+                self._gold["recorded replies"] += 1
+            except ValueError:
+                self._note(where, "the reply is neither a text nor the assistant's messages, so SFT would refuse it.")
 
         if not task.answers and task.calls is None and not has_replies(task):
             self._without_gold = self._without_gold or _Finding(where)
@@ -160,6 +167,8 @@ class DataSummary:
         for key, value in task.extra.items():
             is_read = key in _READ_KEYS or fold_key(key) == "hint" or key in converted.used_columns
             is_derived = converted.answer is not None and key in converted.answer.fields
+            if key == "score" and task.extra.get(REPLAY_KEY):
+                continue
             if is_read or is_derived or value in (None, ""):
                 continue
             if key not in self._unused_keys and len(self._unused_keys) >= _MAX_DISTINCT_KEYS:
@@ -200,6 +209,13 @@ class DataSummary:
                 self._note(
                     where, 'a reply must state all of "answer". To accept any one, pass --columns.aliases answer.'
                 )
+
+        if is_replayed(task) and asks_for_own_words(task):
+            self._note(where, "a call has a long free text. SFT learns it, but a success in RL must repeat it exactly.")
+        if "continuation" in task.extra and not task.extra.get(REPLAY_KEY):
+            for name, value in scores_in([dict(task.extra)], None).items():
+                if read_score(value) == 0:
+                    self._note(where, f'"{name}" is 0 or false. To leave out failed runs, pass --logs.score "{name}".')
 
         replies = [message for message in recorded_conversation(task) if is_trained(message)]
         if any(has_call_text(reply["content"]) for reply in replies):

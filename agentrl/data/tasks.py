@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from agentrl.config.settings import ColumnSettings
 from agentrl.data import bfcl, gold
 from agentrl.data.conversion import ReadOptions, convert_row
-from agentrl.data.native import read_list, task_from_row
+from agentrl.data.logs.reading import Log, peek_for_log
+from agentrl.data.native import SPLIT_KEY, read_list, task_from_row
 from agentrl.data.rows import read_rows
 from agentrl.data.source_row import SourceRow
 from agentrl.data.summary import DataSummary
@@ -66,7 +67,11 @@ def tasks_from_rows(
 ) -> Iterator[Task]:
     """Checks rows in any known format, and makes their tasks. `source` names them all in messages."""
     options = options or ReadOptions()
-    summary = DataSummary(str(source))
+    is_log, rows = (False, rows) if options.columns.prompt else peek_for_log(iter(rows), options.logs)
+    log = Log(rows, str(source), options.logs) if is_log else None
+    if log:
+        rows = log.rows()
+    summary = DataSummary(str(source), list(log.layouts) if log else [])
     ids: set[str] = set()
 
     for number, (where, row) in enumerate(rows, 1):
@@ -88,6 +93,10 @@ def tasks_from_rows(
     summary.check()
     if describe:
         summary.describe()
+    if log and describe:
+        log.describe()
+    if log:
+        log.warn()
     summary.warn()
 
 
@@ -192,6 +201,8 @@ def overlap(tasks: Sequence[Task], held_out: Sequence[Task]) -> list[Task]:
 
 def prompt_key(task: Task) -> tuple[str, ...]:
     """A key that is the same for tasks that differ only in their ids, system prompts, case and spacing."""
+    if task.extra.get(SPLIT_KEY) not in (None, ""):
+        return (SPLIT_KEY, str(task.extra[SPLIT_KEY]))
     key = [repr(task.extra.get("state"))]
     for message in task.messages:
         if message["role"] != "system":

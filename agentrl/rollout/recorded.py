@@ -65,6 +65,14 @@ class RecordedEnv(Environment):
         )
 
 
+def before_last_reply(task: Task, parallel_calls: bool) -> list[Message]:
+    """The recorded messages that follow the task's own, as far as they are a prompt."""
+    messages = task.extra["continuation"]
+    messages = list(messages if parallel_calls else one_call_a_turn(messages))
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    return messages[: max(replies, default=0)]
+
+
 def _is_aside(messages: Sequence[Message], index: int) -> bool:
     """Whether it is an untrained reply next to a trained one. With no message between, it can't be a turn."""
     neighbours = [*messages[max(index - 1, 0) : index], *messages[index + 1 : index + 2]]

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from agentrl.chat.template import Chat
 from agentrl.config.settings import RolloutSettings
 from agentrl.data.conversations import merge_replies, recorded_conversation
+from agentrl.data.turns import is_replayed
 from agentrl.engines.clients.interface import Llm
 from agentrl.engines.engine import Engine
 from agentrl.episode import Episode, Groups, Reply, StopReason, Task
@@ -21,7 +22,7 @@ from agentrl.errors import Failure, InputError
 from agentrl.rollout.failures import DropLog, with_retry
 from agentrl.rollout.outcome import settled
 from agentrl.rollout.preflight import invalid_expected_calls, try_starting
-from agentrl.rollout.recorded import RecordedEnv
+from agentrl.rollout.recorded import RecordedEnv, before_last_reply
 from agentrl.rollout.rewards.scorer import unused_weight
 from agentrl.rollout.session import EnvSession, EnvSpec, score
 from agentrl.rollout.sources import (
@@ -294,7 +295,9 @@ class RolloutRunner(_Runner):
             return []
 
         def measure(session: EnvSession) -> tuple[EnvSession, int]:
-            return session, len(self.chat.prompt_ids(session.messages, session.tools))
+            # A logged conversation must fit whole, or a model that plays it right would run out of tokens.
+            recorded = before_last_reply(session.task, self.chat.dialect.parallel) if is_replayed(session.task) else []
+            return session, len(self.chat.prompt_ids([*session.messages, *recorded], session.tools))
 
         too_long: list[tuple[Task, InputError]] = []
         invalid_calls = []

@@ -17,6 +17,7 @@ from agentrl.episode import Episode, Json, Message, Reply, StopReason, Task, Tur
 from agentrl.errors import Failure
 from agentrl.rollout.failures import as_failure
 from agentrl.rollout.instance import EnvInstance, open_instance
+from agentrl.rollout.log_replay import limits_for
 from agentrl.rollout.rewards.scorer import Scorer
 from agentrl.rollout.sources import ReplySource, SavedSource
 from agentrl.system.files import strict_json
@@ -62,7 +63,7 @@ class EnvSpec:
         async with self.slots or contextlib.nullcontext(), contextlib.AsyncExitStack() as stack:
             state.sessions = sessions or stack.enter_context(contextlib.closing(Sessions()))
             env = await stack.enter_async_context(open_instance(make_env, settings.timeout, state))
-            yield EnvSession(env, task, settings, state, self.scorer)
+            yield EnvSession(env, task, limits_for(task, settings), state, self.scorer)
 
 
 async def score(env_specs: Mapping[str, EnvSpec], played: Sequence[Episode | Failure]) -> list[Episode | Failure]:

@@ -11,10 +11,10 @@ from agentrl.config.config import Config
 from agentrl.config.llms import JudgeSettings, UserSettings
 from agentrl.config.settings import AgentSettings, CriticSettings, LossSettings, RewardSettings, Source
 from agentrl.config.teacher import TeacherSettings
+from agentrl.data.logs.reading import is_data_folder
 from agentrl.system.files.given import is_given
 from agentrl.system.files.reading import file_digest
 from agentrl.tools.sources import SCHEMA_SUFFIXES
-from agentrl.tools.workspace.task import holds_tasks
 
 DIGEST_CHARS = 16
 
@@ -50,7 +50,7 @@ def _full_path(name: str, exists: Callable[[Path], bool] = Path.is_file) -> str:
 
 
 def _is_data(path: Path) -> bool:
-    return path.is_file() or holds_tasks(path)
+    return path.is_file() or is_data_folder(path)
 
 
 def _full_path_if_set(name: str | None, exists: Callable[[Path], bool] = Path.is_file) -> str | None:

@@ -8,10 +8,14 @@ from agentrl.environment import Tool
 from agentrl.episode import Call, Json, Message, Task
 from agentrl.errors import InputError, RunError, suggest
 from agentrl.system.files import strict_json
+from agentrl.tools.effects import LoadedTool
 from agentrl.tools.in_process import AnyTool, as_tools
 from agentrl.tools.schemas import call_error
 from agentrl.tools.state import tools_may_run
 from agentrl.tools.validation import has_patterns
+
+REPLAY_KEY = "replay"  # in a row: it is a logged conversation
+INFERRED_KEY = "inferred"  # in a row's schema: it was guessed from calls
 
 
 async def observe(call: Call, tools: Sequence[Tool]) -> Any:
@@ -65,6 +69,8 @@ def offered_tools(task: Task, tools: Sequence[AnyTool]) -> Sequence[Tool]:
     if task.tools is None:
         return as_tools(tools)
     loaded = {tool.name: tool for tool in as_tools(tools)}
+    if task.extra.get(REPLAY_KEY) is True:  # a log's get_current_weather is not ours, which would make up its results
+        loaded = {name: tool for name, tool in loaded.items() if not (isinstance(tool, LoadedTool) and tool.is_builtin)}
     return [_resolve_tool(entry, loaded) for entry in task.tools]
 
 
@@ -76,5 +82,7 @@ def _resolve_tool(entry: Json | str, loaded: Mapping[str, Tool]) -> Tool:
 
     function = entry["function"]
     name = function["name"]
+    if function.get(INFERRED_KEY) and name in loaded:
+        return loaded[name]
     run = loaded[name].run if name in loaded else no_handler
     return Tool(name, function.get("description", ""), function.get("parameters", {}), run)

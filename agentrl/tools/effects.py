@@ -23,6 +23,7 @@ class LoadedTool(Tool):
 
     reach: Reach
     read_only: bool | None  # what it declares, if anything
+    is_builtin: bool = False
 
 
 def server_effects(server: McpServer, name: str) -> tuple[Reach, bool | None]:

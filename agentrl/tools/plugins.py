@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from agentrl.config.settings import ToolSettings
@@ -127,4 +128,6 @@ def _make_tool(
     except ValueError as error:
         raise InputError(f"{source['where']}: {error}") from None
     description, parameters = function.get("description", ""), function.get("parameters", {})
-    return _SourcedTool(LoadedTool(function["name"], description, parameters, run, reach, read_only), source)
+    is_builtin = Path(source["where"]).is_relative_to(builtin_folder("tools"))
+    tool = LoadedTool(function["name"], description, parameters, run, reach, read_only, is_builtin)
+    return _SourcedTool(tool, source)

@@ -13,6 +13,7 @@ from agentrl.config.settings import CurriculumSettings
 from agentrl.data.conversations import is_trained, recorded_conversation
 from agentrl.data.sampler import TaskSampler
 from agentrl.data.tasks import SplitRule, mixed, overlap, shuffled, split
+from agentrl.data.turns import is_replayed
 from agentrl.data.values import fold_key
 from agentrl.episode import Episode, Task
 from agentrl.errors import InputError
@@ -183,6 +184,8 @@ def _first_drawn(config: Config, tasks: TasksBySource, use: Use, left_out: Set[T
 
 def _before_first_reply(task: Task) -> Task:
     """A recorded conversation is learned from its first reply on, so only what stands before that has to fit."""
+    if is_replayed(task):
+        return dataclasses.replace(task, extra={**task.extra, "single_turn": True})
     user_has_spoken = False
     for index, message in enumerate(task.messages):
         if message["role"] == "user":

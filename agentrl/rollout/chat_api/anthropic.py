@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 from typing import Any
 
+from agentrl.data.messages import without_billing_block
 from agentrl.episode import Json, Message
 from agentrl.rollout.chat_api.requests import (
     ApiError,
@@ -33,8 +34,6 @@ SUPPORTED = (
     *("metadata", "service_tier", "cache_control", "speed", "inference_geo", "billing_policy", "diagnostics"),
     "context_management",  # it allows the server to drop old parts of the conversation, which ours never does
 )
-# Claude Code begins its system prompt with a block for Anthropic's billing, which is not meant for the model.
-BILLING_BLOCK = "x-anthropic-billing-header:"
 TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 ERROR_TYPES = {
     HTTPStatus.BAD_REQUEST: "invalid_request_error",
@@ -88,9 +87,7 @@ def read_request(body: Json) -> ChatRequest:
 
 def _system_messages(content: Any) -> list[Message]:
     texts = [text_of([block]) for block in content] if isinstance(content, list) else [text_of(content)]
-    if len(texts) > 1 and texts[0].startswith(BILLING_BLOCK):
-        del texts[0]
-    return [{"role": "system", "content": text} for text in texts]
+    return [{"role": "system", "content": text} for text in without_billing_block(texts)]
 
 
 def _read_message(message: Any) -> list[Message]:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from agentrl.data.messages import full_name
 from agentrl.episode import Json, Message
 from agentrl.rollout.chat_api import openai_chat
 from agentrl.rollout.chat_api.requests import (
@@ -92,9 +93,7 @@ def _functions(body: Json) -> list[Json]:
 
 
 def _full_name(source: Json) -> str:
-    namespace = typed(source, "namespace", str)
-    name = required(source, "name", str)
-    return f"{namespace}__{name}" if namespace else name
+    return full_name({"namespace": typed(source, "namespace", str), "name": required(source, "name", str)})
 
 
 def _add_item(messages: list[Message], item: Any) -> None:

@@ -1,6 +1,5 @@
 """What the three APIs have in common: a request, its completion, and a refusal."""
 
-import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from agentrl.chat.codec import describe_length
 from agentrl.chat.reply_grammar import ANY_OBJECT
-from agentrl.data.conversations import name_tool_results
+from agentrl.data.conversations import name_tool_results, with_one_system_message
 from agentrl.episode import Json, Message
 from agentrl.system.files import strict_json
 from agentrl.tools.schemas import read_schema
@@ -288,31 +287,7 @@ def assistant_message(content: str, reasoning: str | None, calls: Sequence[Json]
 
 def conversation(messages: list[Message]) -> list[Message]:
     """A client's messages in the form that an environment's have, and that every chat template takes."""
-    return _with_one_system_message(_without_call_ids(messages))
-
-
-def _with_one_system_message(messages: list[Message]) -> list[Message]:
-    """Templates refuse or drop a second system message. So those at the start are joined.
-
-    A later one becomes the user's words where it stands. Moved to the start, it would change every earlier prompt.
-    """
-    merged: list[Message] = []
-    for role, run in itertools.groupby(messages, lambda message: message["role"]):
-        if role != "system":
-            merged += run
-            continue
-        texts = [message["content"] for message in run]
-        if not merged:
-            merged.append({"role": "system", "content": _paragraphs(texts)})
-        elif merged[-1]["role"] == "user":
-            merged[-1] = {"role": "user", "content": _paragraphs([merged[-1]["content"], *texts])}
-        elif any(texts):
-            merged.append({"role": "user", "content": _paragraphs(texts)})
-    return merged
-
-
-def _paragraphs(texts: Sequence[str]) -> str:
-    return "\n\n".join(text for text in texts if text)
+    return with_one_system_message(_without_call_ids(messages))
 
 
 def _without_call_ids(messages: list[Message]) -> list[Message]:

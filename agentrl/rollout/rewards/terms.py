@@ -14,6 +14,7 @@ from agentrl.config.settings import CHECKERS
 from agentrl.data.answer_columns import ALIASES_KEY
 from agentrl.data.choices import CHOICES_KEY
 from agentrl.data.gold import expected_calls, match_calls
+from agentrl.data.turns import calls_due, is_replayed
 from agentrl.episode import Call, Episode, StopReason, Task
 from agentrl.rollout.rewards.answers import states_answers
 from agentrl.rollout.rewards.numbers import numbers_in
@@ -108,7 +109,10 @@ def solves(episode: Episode) -> bool | None:
 
 def _matched_calls(episode: Episode) -> int:
     """Strings must be equal, also on BFCL's rows, whose own checker takes "-3" for "3"."""
-    return len(match_calls(expected_calls(episode.task, episode.tools, fold=str), episode.calls))
+    expected = expected_calls(episode.task, episode.tools, fold=str)
+    if is_replayed(episode.task):  # or it would pay to act before the user has asked
+        expected = expected[: calls_due(episode.task, episode.messages)]
+    return len(match_calls(expected, episode.calls))
 
 
 def _texts(value: object) -> list[str]:

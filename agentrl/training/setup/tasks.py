@@ -11,16 +11,17 @@ from agentrl.config.config import Config
 from agentrl.config.settings import ColumnSettings, Source
 from agentrl.data.conversations import has_only_context, recorded_conversation
 from agentrl.data.conversion import ReadOptions
+from agentrl.data.logs.reading import is_data_folder
 from agentrl.data.pairs import as_pairs, is_pair, with_completion
-from agentrl.data.rows import HUB
+from agentrl.data.rows import HUB, read_rows
 from agentrl.data.tasks import MissingColumn, SplitRule, read_tasks, split
+from agentrl.data.turns import is_replayed
 from agentrl.episode import Task
 from agentrl.errors import InputError
 from agentrl.rollout.instance import defines
 from agentrl.rollout.rewards.terms import TERMS
 from agentrl.system.files.given import is_given
 from agentrl.system.files.reading import builtin_folder, locate
-from agentrl.tools.workspace.task import holds_tasks
 from agentrl.training.setup.env_classes import load_environment, own_terms
 from agentrl.training.setup.env_tasks import brings_tasks, demonstrable, own_tasks
 
@@ -43,14 +44,17 @@ def builtin_task_folder(env: str) -> Path:
 
 def find_tasks(env: str, name: str, setting: str) -> str | Path:
     """A task file or folder, a hub data set, or one of the environment's files by name. Errors name the `setting`."""
-    if holds_tasks(name):
+    if is_data_folder(name):
         return Path(name).expanduser().resolve()
     if name == "train" and not builtin_task_folder(env).is_dir():
         raise InputError(f"{env} comes with no tasks. Pass --data FILE, or give it a method load_tasks.")
     if name.startswith(HUB) or is_given(name):
         return name
     if Path(name).expanduser().is_dir() and not (builtin_task_folder(env) / f"{name}.jsonl").is_file():
-        raise InputError(f"{setting}: there is no file {name}. As a folder, it must hold tasks with a task.toml.")
+        next(read_rows(Path(name).expanduser()), None)  # it says why its first file can't be read
+        raise InputError(
+            f"{setting}: there is no file {name}. As a folder, it must hold tasks with a task.toml, or an agent's logs."
+        )
     return locate(name, builtin_task_folder(env), ".jsonl", setting)
 
 
@@ -62,7 +66,7 @@ def load_tasks(env: str, name: str, setting: str, mix_name: str = "") -> list[Ta
 def is_own_split(source: Source, name: str) -> bool:
     """Whether `name` is for the environment's `load_tasks`: a plain word, where a file has a suffix or a folder."""
     is_word = re.fullmatch(r"[\w-]+", name) is not None
-    return is_word and not Path(name).is_file() and not holds_tasks(name) and brings_tasks(source)
+    return is_word and not Path(name).is_file() and not is_data_folder(name) and brings_tasks(source)
 
 
 def load_split(
@@ -88,7 +92,8 @@ def _read_options(config: Config, source: Source, columns: ColumnSettings) -> Re
     env_class = load_environment(source.env)
     terms = [*own_terms(config, source), *config.reward.functions]
     may_use_answers = _reads_gold(terms) or defines(env_class, "succeeded")
-    return ReadOptions(columns, config.reward.checker, guess=may_use_answers and not config.reward.model)
+    guess = may_use_answers and not config.reward.model
+    return ReadOptions(columns, config.reward.checker, guess, config.logs)
 
 
 def _load_own_split(config: Config, source: Source, name: str, mix_name: str) -> list[Task]:
@@ -107,7 +112,9 @@ def load_splits(config: Config, source: Source, mix_name: str, split_rule: Split
     elif config.steps and _judges_only_by_gold(config, source):
         _warn_of_rows_without_gold(train)
 
-    held_out = None if config.held_out_share(source) else _load_held_out(config, source, mix_name)
+    held_out = (
+        None if config.held_out_share(source) else _load_held_out(config, source, mix_name, is_replayed(train[0]))
+    )
     if held_out is None:
         train, held_out = split_rule(train, config.eval.split)
         if not train:
@@ -201,7 +208,7 @@ def _is_built_in(source: Source, name: str) -> bool:
     return not Path(name).is_file() and (builtin_task_folder(source.env) / f"{name}.jsonl").is_file()
 
 
-def _load_held_out(config: Config, source: Source, mix_name: str) -> list[Task] | None:
+def _load_held_out(config: Config, source: Source, mix_name: str, is_log: bool) -> list[Task] | None:
     """None where they are to be split off the training tasks."""
     if not config.eval.every:
         return []
@@ -213,10 +220,12 @@ def _load_held_out(config: Config, source: Source, mix_name: str) -> list[Task] 
         tasks = _load_own_split(config, source, source.eval, mix_name)
         if not tasks and config.eval.split:
             return None
-    elif builtin_task_folder(source.env).is_dir() and not _is_own_job(config, source):
+    elif builtin_task_folder(source.env).is_dir() and not _is_own_job(config, source) and not is_log:
         tasks = load_split(config, source, source.eval, "eval.data", mix_name)
 
     advice = f"give {mix_name} an `eval` file" if mix_name else "pass --eval.data FILE"
+    if is_log and not mix_name:
+        advice = "hold out some conversations with --eval.split 0.1"
     if not tasks:
         subject = f"evaluation of {mix_name}" if mix_name else "evaluation"
         log.warning("There will be no %s. For one, %s.", subject, advice)
