@@ -29,11 +29,26 @@ def run_on(count, commands):
     return done
 
 
+def sample_by_gumbel(probs, row_index, uniforms):
+    """Stands in for inverse transform sampling, where runs that round differently must sample the same tokens.
+
+    There, rounding moves the boundary between any two tokens, and a few thousand draws are likely to hit one. Here it
+    matters only if the two best perturbed logits tie.
+    """
+    import torch
+
+    generators = [torch.Generator().manual_seed(int(uniform * 2**53)) for uniform in uniforms.tolist()]
+    noise = torch.stack([torch.empty(probs.shape[1]).exponential_(generator=generator) for generator in generators])
+    return (probs[row_index] / noise).argmax(-1)
+
+
 if __name__ == "__main__":
     import torch.distributed as dist
 
     from agentrl.cli import main
+    from agentrl.engines.local import sampling
 
+    sampling._inverse_transform_sample = sample_by_gumbel
     dist.init_process_group("gloo")
     for command in json.loads(sys.argv[1]):
         assert main(command) == 0, command

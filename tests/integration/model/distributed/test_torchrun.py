@@ -18,7 +18,7 @@ from agentrl.model.distributed.state import read_state
 from agentrl.runs.episodes import read_episodes
 from tests.helpers.agents import agent_flags
 from tests.helpers.files import read_lines, write_rows
-from tests.helpers.launching import run_on, torchrun
+from tests.helpers.launching import run_on, sample_by_gumbel, torchrun
 from tests.helpers.processes import alive, wait_until
 from tests.helpers.runs import SLOW_ENV, record, toy_flags
 
@@ -82,6 +82,7 @@ def runs(tiny, terse, tmp_path_factory):
 def run_here(flags):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("agentrl.cli.process.prepare_process", lambda: None)
+        patch.setattr("agentrl.engines.local.sampling._inverse_transform_sample", sample_by_gumbel)
         assert main(flags) == 0
 
 
