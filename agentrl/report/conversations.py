@@ -4,12 +4,12 @@ import base64
 import functools
 import gzip
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from agentrl.episode import Json, Message
 from agentrl.model.tree.trie import common_prefix
-from agentrl.report.outcomes import branch_stop, outcome, reported_error
+from agentrl.report.outcomes import outcome, reported_error
 from agentrl.runs.episodes import StoredEpisode
 from agentrl.runs.monitor import safe_text
 from agentrl.system.files import strict_json
@@ -17,8 +17,11 @@ from agentrl.system.files import strict_json
 printable = functools.lru_cache(maxsize=256)(safe_text.printable)  # a long system prompt comes again in each episode
 
 
-def conversation(stored: StoredEpisode) -> Json:
-    """Every message of every branch, and how the episode was scored. No text is cut, and no number rounded."""
+def conversation(stored: StoredEpisode, paying: Collection[str] = ()) -> Json:
+    """Every message of every branch, and how the episode was scored. No text is cut, and no number rounded.
+
+    The `paying_terms` of its step save time.
+    """
     line = stored.line
     task = line["task"]
     branches = stored.branches
@@ -29,9 +32,11 @@ def conversation(stored: StoredEpisode) -> Json:
         "env": printable(line.get("env", "")),
         "expectedCalls": [_call(call) for call in task["calls"]] if "calls" in task else None,
         "expectedAnswers": [printable(answer) for answer in task.get("answers", ())],
-        "branches": [_branch(branch, branches[:number]) for number, branch in enumerate(branches)],
+        "branches": [
+            _branch(branches[number], stop, branches[:number]) for number, stop in enumerate(stored.branch_stops)
+        ],
         "stop": line["stop"],
-        "outcome": outcome(stored),
+        "outcome": outcome(stored, paying),
         "hint": printable(line.get("hint", "")),
         "answer": printable(line["answer"]) if "answer" in line else None,
         "state": printable(strict_json.dumps(state)) if state else "",
@@ -43,14 +48,14 @@ def conversation(stored: StoredEpisode) -> Json:
     }
 
 
-def _branch(branch: Json, earlier: Sequence[Json]) -> Json:
+def _branch(branch: Json, stop: str, earlier: Sequence[Json]) -> Json:
     """`repeats` says how many of its first messages are those of an earlier branch, and of which."""
     messages = branch["messages"]
     replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
     numbered = enumerate(branch["turns"], 1 + sum(len(other["turns"]) for other in earlier))
     turns = dict(zip(replies[-len(branch["turns"]) :], numbered, strict=False))  # the prompt may hold replies too
     shown = {
-        "stop": branch_stop(branch),
+        "stop": stop,
         "tools": [printable(tool["function"]["name"]) for tool in branch["tools"]],
         "messages": [
             _reply(message, *turns[place]) if place in turns else _message(message)
@@ -124,4 +129,4 @@ def pack(conversations: Iterable[Json]) -> str:
 
     episodes = [episode | {"branches": list(map(with_numbers, episode["branches"]))} for episode in conversations]
     content = json.dumps({"texts": list(numbers), "episodes": episodes}, separators=(",", ":"))
-    return base64.b64encode(gzip.compress(content.encode(), compresslevel=6, mtime=0)).decode()
+    return base64.b64encode(gzip.compress(content.encode(), compresslevel=4, mtime=0)).decode()

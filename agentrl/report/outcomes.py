@@ -1,9 +1,10 @@
-"""How a stored episode went: whether it succeeded, what stopped it, and which errors it met."""
+"""How a stored episode went: whether it succeeded, and which errors it met."""
 
 import re
+from collections.abc import Collection, Iterable
 
-from agentrl.episode import Json, Message, StopReason
-from agentrl.rollout.rewards.terms import solves
+from agentrl.episode import SUCCESS_TERM, Message
+from agentrl.rollout.rewards.terms import CORRECT_REWARD, solves
 from agentrl.rollout.tool_errors import error_in
 from agentrl.runs.episodes import StoredEpisode
 
@@ -14,7 +15,12 @@ _WORDED_ERROR = re.compile(
 _TRACEBACK = "Traceback (most recent call last):"
 
 
-def outcome(stored: StoredEpisode) -> str:
+def paying_terms(episodes: Iterable[StoredEpisode]) -> set[str]:
+    """The terms that paid any of them. Those have a weight, so where one is 0, it was not earned."""
+    return {term for stored in episodes for term, value in stored.line["rewards"].items() if value}
+
+
+def outcome(stored: StoredEpisode, paying: Collection[str] = ()) -> str:
     """Empty where there is no notion of success. An episode that had help counts in no score, so it has neither."""
     line = stored.line
     if "hint" in line or "searched" in line:
@@ -22,14 +28,19 @@ def outcome(stored: StoredEpisode) -> str:
 
     solved = line.get("success")
     if solved is None and ("calls" in line["task"] or "answers" in line["task"]):
-        solved = solves(stored.episode)
+        solved = _solves(stored, paying)
     return {True: "succeeded", False: "failed", None: ""}[solved]
 
 
-def branch_stop(branch: Json) -> str:
-    """The last branch is stored with its episode's stop reason, which may hide that its own reply was cut off."""
-    is_cut_off = branch["turns"][-1]["finish"] == "length"
-    return StopReason.LENGTH.value if is_cut_off and branch["stop"] == StopReason.DONE else branch["stop"]
+def _solves(stored: StoredEpisode, paying: Collection[str]) -> bool | None:
+    """Checking an answer again takes ten times as long as reading its episode, so its terms tell where they can."""
+    task, rewards = stored.line["task"], stored.line["rewards"]
+    has_one_answer = len(task.get("answers", ())) == 1 and "calls" not in task
+    if rewards.get(SUCCESS_TERM) == 1 or (has_one_answer and rewards.get("answer") == CORRECT_REWARD):
+        return True
+    if any(term in paying and rewards.get(term) == 0 for term in (SUCCESS_TERM, "answer")):
+        return False
+    return solves(stored.episode)
 
 
 def reported_error(message: Message) -> str | None:

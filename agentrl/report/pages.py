@@ -16,13 +16,14 @@ from agentrl.system.files.atomic import atomic
 
 ASSETS = Path(__file__).with_name("assets")
 SHARED_SCRIPTS = ("dom", "place", "address", "source", "linked", "charts", "conversation", "score", "side_by_side")
+RUN_SCRIPTS = ("controls", "table", "progress", "held_out", "curves", "failures", "tree", "episode", "run")
 SHARED_STYLES = ("page", "conversation", "live")
 
 
 def run_page(data: Json | None) -> str:
     """The report on a run. Without `data`, the page asks the server that it came from."""
-    script = _scripts([*SHARED_SCRIPTS, "curves", "tree", "table", "failures", "run"])
-    style = _styles(SHARED_STYLES)
+    script = _scripts([*SHARED_SCRIPTS, *RUN_SCRIPTS])
+    style = _styles([*SHARED_STYLES, "run"])
     for viewer in viewers().values():
         style += _read(viewer.style)
         script += "{\n" + _read(viewer.script) + "}\n"  # a block, so that its names stay its own

@@ -1,6 +1,6 @@
 """A group's episodes with their tokens, as a tree of shared prefixes. assets/tree.js draws it."""
 
-import itertools
+import functools
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,16 +10,17 @@ from agentrl.episode import Episode, Json
 from agentrl.model.tree.trie import common_prefix
 from agentrl.report.replay.selection import Selection
 from agentrl.report.texts import PageTexts
-from agentrl.runs.episodes import StoredEpisode, read_stored
+from agentrl.runs.episodes import StoredEpisode, in_groups, read_stored
 from agentrl.runs.records import Decode
-from agentrl.system.files import strict_json
 
 # These keep the file of a long run small enough for a browser.
-MAX_DETAILED_EPISODES = 3000
-MAX_DETAILED_TOKENS = 400_000  # sampled in those episodes
-LATEST_SHARE = 0.5  # of those two, for the run's last steps
+MAX_DETAILED_EPISODES = 2000
+MAX_DETAILED_TOKENS = 300_000  # sampled in those episodes
+LATEST_SHARE = 0.5  # of those two, for the run's last training steps
+CACHED_TOKEN_PAIRS = 100_000
 
 MAX_CONTEXT_CHARS = 20_000  # of a prompt or an observation
+LOGPROB_DECIMALS = 3
 MAX_TOKENS_PER_CHARACTER = 4  # a character has up to 4 bytes in UTF-8, and each may be a token
 
 
@@ -33,6 +34,7 @@ class _PathSpan(NamedTuple):
 
 class _EpisodePath(NamedTuple):
     stored: StoredEpisode
+    branch: int  # from 0
     spans: list[_PathSpan]
 
 
@@ -40,7 +42,7 @@ def viewers() -> dict[str, Viewer]:
     return {name: application.viewer for name, application in applications().items() if application.viewer}
 
 
-def _token_texts(ids: Sequence[int], decode: Decode) -> Iterator[str]:
+def _token_texts(ids: tuple[int, ...], decode: Decode) -> Iterator[str]:
     """Each token's text. A character that spans several tokens goes with the last of them."""
     start = 0  # a token is decoded together with the one before, or it might lose its leading space
     shown = 0  # the tokens before this index have given their text
@@ -69,21 +71,22 @@ def _spans(episode: Episode, decode: Decode, texts: PageTexts) -> list[_PathSpan
 
         token_texts = _token_texts(turn.output_ids, decode)
         for token, text, logprob in zip(turn.output_ids, token_texts, turn.logprobs, strict=True):
-            spans.append(_PathSpan(token, texts.add(text), round(logprob, 3)))
+            spans.append(_PathSpan(token, texts.add(text), round(logprob, LOGPROB_DECIMALS)))
         previous_turn_end = len(turn.prompt_ids) + len(turn.output_ids)
     return spans
 
 
-def _episode_end(stored: StoredEpisode, texts: PageTexts) -> Json:
-    """What the tree shows where an episode ends."""
-    line = stored.line
-    end = {key: line[key] for key in ("id", "reward", "rewards", "stop")}
-    end["success"] = line.get("success")
-    end["hint"] = texts.add(line["hint"][:MAX_CONTEXT_CHARS]) if "hint" in line else None
-    end["searched"] = line.get("searched", False)
-    end["reasons"] = {term: texts.add(reason[:MAX_CONTEXT_CHARS]) for term, reason in line.get("reasons", {}).items()}
-    end["answer"] = texts.add(line["answer"][:MAX_CONTEXT_CHARS]) if "answer" in line else None
-    end["advantages"] = stored.advantages
+def _path_end(path: _EpisodePath, texts: PageTexts) -> Json:
+    """What the tree shows where a branch ends. Only the last one has its episode's score."""
+    stored, line = path.stored, path.stored.line
+    count = len(stored.branches)
+    end: Json = {"id": stored.id, "branch": path.branch + 1, "branches": count}
+    end["stop"] = stored.branch_stops[path.branch]
+    if end["branch"] < count:
+        return end
+
+    end |= {"reward": line["reward"], "advantage": line["advantage"]}
+    end["rewards"] = [[texts.add(term), value] for term, value in line["rewards"].items()]
     end["views"] = {}
     for name, viewer in viewers().items():
         view = viewer.episode_data(line.get("state", {}), texts)
@@ -103,7 +106,7 @@ def _tree_node(paths: Sequence[_EpisodePath], start: int, texts: PageTexts) -> J
     branches: dict[Hashable, list[_EpisodePath]] = {}
     for path in paths:
         if end == len(path.spans):
-            episode_ends.append(_episode_end(path.stored, texts))
+            episode_ends.append(_path_end(path, texts))
         else:
             branches.setdefault(path.spans[end].key, []).append(path)
 
@@ -116,14 +119,12 @@ def _tree_node(paths: Sequence[_EpisodePath], start: int, texts: PageTexts) -> J
 
 
 def group_tree(group: Sequence[StoredEpisode], decode: Decode, texts: PageTexts) -> Json:
-    """A group's task, and its episodes as a tree of shared prefixes."""
-    task = group[0].line["task"]
-    gold = [f"{call['name']} {strict_json.dumps(call['arguments'])}" for call in task.get("calls") or ()]
-    gold += task.get("answers", ())
+    """The root of the tree of a group's episodes."""
     paths = []
     for stored in group:
-        paths += [_EpisodePath(stored, _spans(branch, decode, texts)) for branch in stored.episode.branches]
-    return {"task": task["id"], "gold": gold, "root": _tree_node(paths, 0, texts)}
+        for number, branch in enumerate(stored.episode.branches):
+            paths.append(_EpisodePath(stored, number, _spans(branch, decode, texts)))
+    return _tree_node(paths, 0, texts)
 
 
 class _Forest:
@@ -132,7 +133,7 @@ class _Forest:
     def __init__(self, selection: Selection, decode: Decode, texts: PageTexts) -> None:
         self.trees: dict[str, Json] = {}
         self._selection = selection
-        self._decode = decode
+        self._decode = functools.lru_cache(CACHED_TOKEN_PAIRS)(decode)
         self._texts = texts
         self._episodes = 0
         self._tokens = 0
@@ -144,8 +145,7 @@ class _Forest:
         """Adds a file's selected groups, up to that share of the budget. Those with unequal rewards come first."""
         if self.is_full(share):
             return
-        groups = [list(members) for _, members in itertools.groupby(read_stored(path), lambda stored: stored.group_id)]
-        for group in sorted(groups, key=_has_equal_rewards):
+        for group in sorted(in_groups(read_stored(path)), key=_has_equal_rewards):
             if self.is_full(share):
                 return
             if any(map(self._selection.matches, group)):
@@ -159,11 +159,13 @@ def _has_equal_rewards(group: Sequence[StoredEpisode]) -> bool:
 
 
 def trees_within_budget(run: Path, selection: Selection, decode: Decode, texts: PageTexts) -> dict[str, Json]:
-    """By group id: all groups of the last steps, and a sample that is spread over the earlier ones."""
+    """By group id: the groups of the last training steps, and a sample that is spread over the rest of the run."""
     forest = _Forest(selection, decode, texts)
     files = selection.files(run)
-    while files and not forest.is_full(LATEST_SHARE):
-        forest.add(files.pop(), share=1)
+    steps = [path for path in files if path.name.startswith("train")]
+    while steps and not forest.is_full(LATEST_SHARE):
+        files.remove(steps[-1])
+        forest.add(steps.pop(), LATEST_SHARE)
     for number, path in enumerate(files, 1):
         forest.add(path, LATEST_SHARE + (1 - LATEST_SHARE) * number / len(files))
     return forest.trees

@@ -1,6 +1,5 @@
 """What the report on one run asks of `agentrl watch`."""
 
-import itertools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +13,7 @@ from agentrl.report.run_data import run_data
 from agentrl.report.task_scores import FileStamp, file_stamp
 from agentrl.report.texts import PageTexts
 from agentrl.report.trees import group_tree
-from agentrl.runs.episodes import StoredEpisode, read_stored
+from agentrl.runs.episodes import StoredEpisode, in_groups, read_stored
 from agentrl.runs.monitor.safe_text import printable
 from agentrl.runs.records import episode_file, episode_files, read_decoder
 
@@ -64,8 +63,7 @@ class WatchedRun:
         path = match and episode_file(self.path, match["phase"], int(match["step"]))
         if not path or not path.is_file():
             return []
-        groups = itertools.groupby(read_stored(path), lambda stored: stored.group_id)
-        return next((list(group) for own_id, group in groups if own_id == group_id), [])
+        return next((group for group in in_groups(read_stored(path)) if group[0].group_id == group_id), [])
 
     def _update_index(self) -> None:
         stamps = [file_stamp(file.path) for file in episode_files(self.path)]

@@ -6,8 +6,9 @@ names an earlier one as its *base*, and leaves out what it shares with it. `Epis
 
 import dataclasses
 import functools
+import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, NotRequired, TypedDict
@@ -232,6 +233,15 @@ class StoredEpisode:
         return [*self.line.get("branches", ()), self.line]
 
     @property
+    def branch_stops(self) -> list[str]:
+        """Why each branch ended. The last has its episode's reason, which may hide that its own reply was cut off."""
+        stops = []
+        for branch in self.branches:
+            is_cut_off = branch["stop"] == StopReason.DONE and branch["turns"][-1]["finish"] == "length"
+            stops.append(StopReason.LENGTH.value if is_cut_off else branch["stop"])
+        return stops
+
+    @property
     def tools_called(self) -> list[str]:
         """The tool's name for each call, in order."""
         names = []
@@ -310,6 +320,12 @@ def read_stored(path: Path) -> Iterator[StoredEpisode]:
             except (ValueError, LookupError, TypeError) as error:
                 raise InputError(f"{path}:{number}: this episode is damaged ({type(error).__name__})") from None
             yield StoredEpisode(line)
+
+
+def in_groups(episodes: Iterable[StoredEpisode]) -> Iterator[list[StoredEpisode]]:
+    """The groups of a file's episodes, in order."""
+    for _, members in itertools.groupby(episodes, lambda stored: stored.group_id):
+        yield list(members)
 
 
 def _restore_from_base(line: Json, earlier_lines: Sequence[Json]) -> None:

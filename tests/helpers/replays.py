@@ -1,8 +1,11 @@
 """A small stored run, for the tests of replay and of the report."""
 
 import asyncio
+import base64
 import contextlib
 import dataclasses
+import gzip
+import json
 import re
 
 from agentrl import Call
@@ -69,6 +72,12 @@ def write_scripted_run(folder, model):
 def make_tally_add_squares(run):
     """Changes the run's tool, so that it answers differently from the record."""
     (run.parent / "mine.py").write_text(TOOLS.replace("+ n", "+ n * n"))
+
+
+def packed_text(report):
+    """The JSON of the conversations in a report's file."""
+    data = json.loads(re.search(r'type="application/json">(.*)</script>', report.read_text("utf-8"))[1])
+    return b"".join(gzip.decompress(base64.b64decode(pack)) for pack in data["packs"]).decode()
 
 
 def shown_ids(output):

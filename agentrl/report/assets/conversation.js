@@ -7,6 +7,7 @@ const MIN_TURNS_FOR_MAP = 6;
 const KEPT_PACKS = 4;
 const ROUNDING = 1e-6;
 
+const OUTCOME_CLASSES = { succeeded: "good", failed: "bad" };
 const STOP_TEXTS = {
   done: "done",
   turns: "turns (they ran out)",
@@ -141,6 +142,13 @@ function branchHeading(branch, index, count) {
   return make("h3", { className: "branch" }, make("span", {}, `Branch ${index + 1} of ${count}`), stop);
 }
 
+function bringIntoSight(element) {
+  element.closest("details")?.setAttribute("open", "");
+  element.tabIndex = -1;
+  element.focus({ preventScroll: true });
+  element.scrollIntoView({ block: "start" });
+}
+
 // A button that brings a turn of `view` into sight.
 function turnButton(view, number, className = "") {
   const button = make("button", { className: `turn ${className}` }, String(number));
@@ -148,10 +156,7 @@ function turnButton(view, number, className = "") {
     // Side by side, a turn that both episodes share stands outside either's column.
     const selector = `[data-turn="${number}"]`;
     const message = view.querySelector(selector) ?? view.closest(".side-by-side").querySelector(`.shared ${selector}`);
-    message.closest("details")?.setAttribute("open", "");
-    message.tabIndex = -1;
-    message.focus({ preventScroll: true });
-    message.scrollIntoView({ block: "start" });
+    bringIntoSight(message);
   };
   return button;
 }
@@ -173,7 +178,8 @@ function turnMap(view, episode) {
     }
   }
   if (buttons.length < MIN_TURNS_FOR_MAP) return [];
-  return make("nav", { ariaLabel: "Turns" }, buttons, remark("Filled: an error or a cut. Coloured: a reward."));
+  const toScore = make("button", { className: "turn", onclick: () => bringIntoSight(view.querySelector(".score")) }, "reward");
+  return make("nav", { ariaLabel: "Turns" }, buttons, toScore, remark("A filled turn met an error or was cut off. A coloured one earned a reward."));
 }
 
 // What a reader wants to know before reading: the task, how it went, and how long it is.
@@ -199,8 +205,6 @@ function episodeFacts(episode) {
   if (episode.outcome === "searched") view.push(remark("A search tried less likely tokens here, and no score counts it."));
   return view;
 }
-
-const OUTCOME_CLASSES = { succeeded: "good", failed: "bad" };
 
 function conversationView(episode) {
   const view = make("div", { className: "conversation" });

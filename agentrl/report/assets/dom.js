@@ -2,14 +2,17 @@
 
 const byId = (id) => document.getElementById(id);
 const unique = (values) => [...new Set(values)];
+const meanOf = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
 const formatCount = (count) => count.toLocaleString("en");
 const counted = (count, noun) => `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
 
-// Three significant digits, but all those before the point.
-function formatShort(value) {
-  if (value !== 0 && Math.abs(value) < 0.001) return value.toExponential(2).replace(/\.?0+e/, "e");
-  return String(Number(Math.abs(value) < 1000 ? value.toPrecision(3) : value.toFixed(0)));
+// So many significant digits, but all those before the point.
+function formatDigits(value, digits) {
+  if (value !== 0 && Math.abs(value) < 0.001) return value.toExponential(digits - 1).replace(/\.?0+e/, "e");
+  return String(Number(Math.abs(value) < 10 ** digits ? value.toPrecision(digits) : value.toFixed(0)));
 }
+
+const formatShort = (value) => formatDigits(value, 3);
 
 // With two decimals, and more where a small value needs them.
 function formatSigned(value) {
@@ -38,15 +41,6 @@ function draw(parent, tag, attributes, label = "") {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
   element.textContent = label;
   return parent.appendChild(element);
-}
-
-// Redraws a part of the page. If that replaces the focused element, the new one with its `data-key` takes the focus.
-function keepingFocus(redraw) {
-  const focused = document.activeElement;
-  redraw();
-  if (focused.isConnected || !focused.dataset.key) return;
-  const successor = [...document.querySelectorAll("[data-key]")].find((e) => e.dataset.key === focused.dataset.key);
-  successor?.focus({ preventScroll: true });
 }
 
 // Gives a <select> these values, and leaves it alone if it has them, since the user may have it open.

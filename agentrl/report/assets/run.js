@@ -1,84 +1,62 @@
 // The report on one run: its heading, and how its parts follow the data and the address.
 
-const MAX_WARNINGS = 6;
 const STATUS_TEXTS = {
   starting: "starting",
-  running: "unfinished: it is still running",
+  running: "still running",
   unfinished: "unfinished: it was stopped or has failed",
   "stopped early": "stopped early, for want of a gain",
   finished: "finished",
 };
 
-let defaultEpisode = null; // shown while the address names none
-
-const countSteps = () => data.metrics.filter((line) => line.phase === "train").length;
+const drawnFor = new Map(); // by a function that draws a part: the data and the choices that it last did so for
 
 function showHeader() {
+  const steps = data.metrics.filter((line) => line.phase === "train").length;
+  const filtered = data.filtered ? " chosen by a filter" : "";
   document.title = `${data.name} · agentrl`;
   byId("name").textContent = data.name;
-  const filtered = data.filtered ? " chosen by a filter" : "";
-  byId("summary").textContent = `${counted(countSteps(), "step")} · ${counted(data.total, "episode")}${filtered}`;
+  byId("summary").textContent = `${counted(steps, "step")} · ${counted(data.total, "episode")}${filtered}`;
   byId("status").textContent = STATUS_TEXTS[data.status];
   byId("status").className = data.status === "unfinished" ? "bad" : "";
-
-  const warnings = data.warnings.slice(-MAX_WARNINGS);
-  const earlier = data.warnings.length - warnings.length;
-  if (earlier) warnings.unshift(`Left out: ${counted(earlier, "earlier warning")}.`);
-  byId("warnings").replaceChildren(...warnings.map((warning) => make("li", {}, warning)));
+  byId("back").hidden = !data.back;
+  if (data.back) byId("back").href = data.back;
 }
 
-function sayWhatIsLeftOut() {
-  const sentences = [
-    `The table lists ${formatCount(rows.length)} of ${counted(data.total, "episode")},`,
-    `and searches the first ${formatCount(data.messageChars)} characters of each message.`,
-  ];
-  const abridged = rows.filter((row) => !row.messages).length;
-  if (abridged) {
-    sentences.push(`In ${formatCount(abridged)} of them it searches only what its columns show, and the errors.`);
-  }
-  if (isLive && (abridged || rows.length < data.total)) sentences.push("Enter a step to get all of it.");
-
-  const detailed = rows.filter(hasTree).length;
-  if (!isLive) sentences.push(`Tokens are included for ${formatCount(detailed)}, with their ids in blue.`);
-  if (!isLive && detailed < data.total) {
-    sentences.push("Those are the last steps, and a sample of the earlier ones. agentrl watch has them all.");
-  }
-  if (countSteps() > MAX_POINTS) {
-    sentences.push(`A point of a curve is the mean of ${Math.ceil(countSteps() / MAX_POINTS)} steps.`);
-  }
-  byId("left-out").textContent = sentences.join(" ");
+// Draws a part, unless the data and those names of the address that it follows are as they were.
+function refresh(show, names = []) {
+  const choices = JSON.stringify(names.map((name) => address.get(name)));
+  if (drawnFor.get(show)?.data !== data || drawnFor.get(show).choices !== choices) show();
+  drawnFor.set(show, { data, choices });
 }
 
-function followAddress() {
-  const episodeId = address.get("episode") || defaultEpisode;
-  if (episodeId && episodeId !== chosenEpisode) {
-    const shown = showEpisode(episodeId, rows.find((row) => row.id === episodeId));
-    if (address.get("episode")) shown.then(revealEpisode);
-  }
-  showFailures();
+async function followAddress() {
+  const isReading = Boolean(address.get("episode"));
+  byId("overview").hidden = isReading;
+  byId("reader").hidden = byId("reader-controls").hidden = !isReading;
+  if (isReading) return showReader();
+
+  for (const show of [showProgress, showCurves, sayWhatIsLeftOut]) refresh(show);
+  refresh(showFailures, FAILURE_SCOPE);
+  showHeldOut();
   showTable();
 }
 
 function showRun() {
   readRows();
   showHeader();
-  showCurves();
-  sayWhatIsLeftOut();
-  // The latest episode that the model could learn from.
-  defaultEpisode ??= (rows.findLast((row) => row.advantage && hasTree(row)) ?? rows.findLast(hasTree))?.id;
-  followAddress();
+  return followAddress();
 }
 
 function main() {
-  addColourScale();
   addTableControls();
+  addReaderControls();
   let askedStep = address.get("step");
   const askForNews = follow(showRun, () => ({ step: address.get("step") }));
 
-  address.onchange = () => {
-    if (data) keepingFocus(followAddress);
+  address.onchange = async () => {
     if (address.get("step") !== askedStep) askForNews();
     askedStep = address.get("step");
+    if (data) await keepingPlace(followAddress);
   };
 }
 

@@ -41,7 +41,11 @@ function turnsThatEarned(view, episode, term) {
 function scoreView(view, episode) {
   const reasons = new Map(episode.reasons);
   const shownEvidence = new Set();
-  const evidence = (show) => (!show || shownEvidence.has(show) ? [] : (shownEvidence.add(show), show(episode)));
+  const evidence = (show) => {
+    if (!show || shownEvidence.has(show)) return []; // several terms may go by the same
+    shownEvidence.add(show);
+    return show(episode);
+  };
   const row = (name, value, content, className = "") =>
     make(
       "div",

@@ -6,38 +6,42 @@ const COLUMNS = {
   id: "Episode",
   reward: "Reward",
   advantage: "Advantage",
-  task: "Task",
+  outcome: "Outcome",
+  stop: "Stop",
+  taskName: "Task",
   question: "Question",
   reply: "Last reply",
   calls: "Tools called",
-  stop: "Stop",
-  outcome: "Outcome",
 };
 
 // The filters that must match exactly. Each gives a row's values, and has a control and a name in the address.
 const EXACT_FILTERS = {
   phase: (row) => [row.phase],
   step: (row) => [row.step],
+  env: (row) => [row.env],
   task: (row) => [row.task],
   tool: (row) => (row.tools.length ? row.tools : [NO_CALL]),
   error: (row) => row.errors,
-  stop: (row) => [row.stop],
+  stop: (row) => row.stops,
   outcome: (row) => [row.outcome],
 };
 const TYPED_FILTERS = ["search", "step", "task"];
-const MENU_FILTERS = ["phase", "tool", "error", "stop", "outcome"];
-const ALL_FILTERS = [...TYPED_FILTERS, ...MENU_FILTERS, "detailed", "page"];
+const MENU_FILTERS = ["phase", "env", "tool", "error", "stop", "outcome"];
+const ALL_FILTERS = [...TYPED_FILTERS, ...MENU_FILTERS, "whole", "page"];
 const NO_FILTERS = Object.fromEntries(ALL_FILTERS.map((name) => [name, ""]));
 
 let rows = [];
 let menus = {}; // by filter: the values that occur
 let lowerCaseStrings = null; // made at the first search
-let lastPage = 0;
 
-function readRow([id, reward, advantage, task, question, reply, tools, stop, outcome, errors, terms, messageNumbers]) {
+const groupOf = (episodeId) => episodeId.slice(0, episodeId.lastIndexOf("-"));
+const taskName = (task, env) => (env ? `${env}: ${task}` : task); // two environments may use the same ids
+
+function readRow([id, reward, advantage, task, env, question, reply, tools, stops, outcome, errors, messages]) {
   const string = (number) => data.strings[number];
   const [phase, step] = id.split("-");
-  const contents = messageNumbers?.filter((_, index) => index % 2) ?? [];
+  const [stop, ...branchStops] = stops.map(string);
+  const cutBranches = branchStops.filter((each) => each !== "done");
   return {
     id,
     phase,
@@ -45,16 +49,18 @@ function readRow([id, reward, advantage, task, question, reply, tools, stop, out
     reward,
     advantage,
     task: string(task),
+    env: string(env),
+    taskName: taskName(string(task), string(env)),
     question: string(question),
     reply: string(reply),
-    tools: unique(tools.map(string)),
+    tools: tools.map(string),
     calls: tools.map(string).join(" "),
-    stop: string(stop),
+    stops: [stop, ...cutBranches],
+    stop: cutBranches.length ? `${stop} (a branch: ${cutBranches.join(", ")})` : stop,
     outcome: string(outcome),
     errors: errors.map(string),
-    terms: string(terms),
-    messages: messageNumbers && contents.map((number, index) => [string(messageNumbers[2 * index]), string(number)]),
-    searched: [task, question, reply, outcome, ...tools, ...errors, ...contents],
+    hasMessages: messages !== null,
+    searched: [task, env, question, reply, outcome, ...tools, ...errors, ...(messages ?? [])],
   };
 }
 
@@ -64,7 +70,7 @@ function readRows() {
   for (const name of MENU_FILTERS) menus[name] = unique(rows.flatMap(EXACT_FILTERS[name])).sort();
 }
 
-const hasTree = (row) => isLive || groupOf(row.id) in data.trees;
+const isWhole = (row) => isLive || Object.hasOwn(data.packOfGroup, groupOf(row.id));
 
 // A function that tells whether a row contains the word.
 function wordFilter(word) {
@@ -83,15 +89,6 @@ function rowsMatching(names) {
   return matching;
 }
 
-function filteredRows() {
-  let matching = rowsMatching(Object.keys(EXACT_FILTERS));
-  if (address.get("detailed")) matching = matching.filter(hasTree);
-  for (const word of address.get("search").toLowerCase().split(/\s+/)) {
-    if (word) matching = matching.filter(wordFilter(word));
-  }
-  return matching;
-}
-
 // In the address, "-reward" is by reward, the highest first.
 function sortOrder() {
   const column = address.get("sort").replace(/^-/, "");
@@ -106,34 +103,24 @@ function sorted(matching) {
   return matching.toSorted((left, right) => direction * ((key(left) > key(right)) - (key(left) < key(right))));
 }
 
-function openRow(row) {
-  const wasOpen = address.get("episode") === row.id;
-  address.go({ episode: row.id });
-  if (wasOpen) revealEpisode();
+// The table's rows on all its pages.
+function listedRows() {
+  let matching = rowsMatching(Object.keys(EXACT_FILTERS));
+  if (address.get("whole")) matching = matching.filter(isWhole);
+  for (const word of address.get("search").toLowerCase().split(/\s+/)) {
+    if (word) matching = matching.filter(wordFilter(word));
+  }
+  return sorted(matching);
 }
 
 function tableRow(row) {
   const shown = { ...row, reward: formatSigned(row.reward), advantage: formatSigned(row.advantage) };
-  const cells = Object.keys(COLUMNS).map((column) => {
-    const className = column === "advantage" ? signClass(row.advantage) : "";
-    return make("td", { title: shown[column], className }, shown[column]);
-  });
-
-  const element = make("tr", { tabIndex: 0, onclick: () => openRow(row) }, cells);
-  element.dataset.key = row.id;
-  element.classList.toggle("detailed", hasTree(row));
-  element.classList.toggle("chosen", row.id === chosenEpisode);
-  element.onkeydown = (event) => {
-    const neighbour = { ArrowDown: element.nextElementSibling, ArrowUp: element.previousElementSibling }[event.key];
-    if (event.key === "Enter" || event.key === " ") openRow(row);
-    else if (neighbour) neighbour.focus();
-    else return;
-    event.preventDefault();
-  };
+  const classes = { advantage: signClass(row.advantage), outcome: OUTCOME_CLASSES[row.outcome] };
+  const cell = (column) => make("td", { title: row[column] ?? "", className: classes[column] ?? "" }, shown[column]);
+  const element = openingRow(row.id, { episode: row.id }, row.id, Object.keys(COLUMNS).slice(1).map(cell));
+  element.classList.toggle("left-out", !isWhole(row));
   return element;
 }
-
-const currentPage = () => Math.max(0, Math.min(lastPage, (parseInt(address.get("page")) || 1) - 1));
 
 function showControls() {
   for (const name of TYPED_FILTERS) {
@@ -143,7 +130,9 @@ function showControls() {
     const chosen = address.get(name);
     offer(byId(name), unique(["", ...menus[name], chosen]), chosen, (value) => value || "any");
   }
-  byId("detailed").checked = Boolean(address.get("detailed"));
+  byId("env-label").hidden = byId("env").options.length === 1;
+  byId("whole").checked = Boolean(address.get("whole"));
+  byId("whole-label").hidden = rows.every(isWhole);
 
   const { column, descending } = sortOrder();
   for (const button of byId("columns").querySelectorAll("button")) {
@@ -154,17 +143,24 @@ function showControls() {
 
 function showTable() {
   showControls();
-  const matching = sorted(filteredRows());
-  lastPage = Math.max(0, Math.ceil(matching.length / ROWS_PER_PAGE) - 1);
-  const start = currentPage() * ROWS_PER_PAGE;
-  const shown = matching.slice(start, start + ROWS_PER_PAGE);
-  byId("rows").replaceChildren(...shown.map(tableRow));
+  byId("rows").replaceChildren(...pageOf(listedRows(), ROWS_PER_PAGE, "page", byId("row-pages")).map(tableRow));
+}
 
-  const range = `${formatCount(start + 1)} to ${formatCount(start + shown.length)} of ${formatCount(matching.length)}`;
-  byId("count").textContent = matching.length ? range : "no episode matches";
-  // Not `disabled`, which would drop the focus.
-  byId("previous").ariaDisabled = currentPage() === 0;
-  byId("next").ariaDisabled = currentPage() === lastPage;
+function sayWhatIsLeftOut() {
+  const sentences = [
+    `The table lists ${formatCount(rows.length)} of ${counted(data.total, "episode")}. Its search reads the first`,
+    `${formatCount(data.messageChars)} characters of each message, without reasoning and system prompts.`,
+  ];
+  const abridged = rows.filter((row) => !row.hasMessages).length;
+  if (abridged) sentences.push(`In ${counted(abridged, "episode")}, it reads only the columns and the errors.`);
+  if (isLive && (abridged || rows.length < data.total)) sentences.push("Enter a step to get all of it.");
+
+  const whole = rows.filter(isWhole).length;
+  if (whole < rows.length) {
+    sentences.push(`This file holds the whole conversations of ${formatCount(whole)}, whose ids are blue.`);
+    sentences.push("agentrl watch has them all.");
+  }
+  byId("left-out").textContent = sentences.join(" ");
 }
 
 // A second click on a column reverses its order.
@@ -173,9 +169,13 @@ function sortBy(column) {
   address.go({ sort: column === now.column && !now.descending ? `-${column}` : column, page: "" });
 }
 
-function turnPage(by) {
-  const page = currentPage() + by;
-  if (page >= 0 && page <= lastPage) address.go({ page: page ? page + 1 : "" });
+// A link that brings the table into sight, with just these filters.
+function tableLink(filters, content) {
+  const changes = { ...NO_FILTERS, ...filters };
+  return pageLink(changes, content, () => {
+    address.go(changes);
+    byId("episodes").scrollIntoView({ block: "nearest" });
+  });
 }
 
 function addTableControls() {
@@ -186,9 +186,6 @@ function addTableControls() {
     byId(name).oninput = () => address.go({ [name]: byId(name).value, page: "" }, Boolean(address.get(name)));
   }
   for (const name of MENU_FILTERS) byId(name).oninput = () => address.go({ [name]: byId(name).value, page: "" });
-  byId("detailed").oninput = () => address.go({ detailed: byId("detailed").checked ? "yes" : "", page: "" });
-  byId("detailed-label").hidden = isLive;
+  byId("whole").oninput = () => address.go({ whole: byId("whole").checked ? "yes" : "", page: "" });
   byId("clear").onclick = () => address.go(NO_FILTERS);
-  byId("previous").onclick = () => turnPage(-1);
-  byId("next").onclick = () => turnPage(1);
 }

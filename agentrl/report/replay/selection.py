@@ -22,7 +22,7 @@ class Selection:
     phase: str | None = None
     episode: str | None = None  # the id of an episode (train-3-0-1), a group (train-3-0) or a task
     tool: str | None = None  # the name of one that was called
-    stop: str | None = None
+    stop: str | None = None  # of the episode, or of one of its branches
     min_reward: float = -math.inf
     max_reward: float = math.inf
 
@@ -48,7 +48,7 @@ class Selection:
             return False
         if self.tool is not None and self.tool not in stored.tools_called:
             return False
-        if self.stop is not None and self.stop != line["stop"]:
+        if self.stop is not None and self.stop not in (line["stop"], *stored.branch_stops):
             return False
         return self.min_reward <= line["reward"] <= self.max_reward
 

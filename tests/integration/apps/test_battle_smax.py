@@ -245,7 +245,7 @@ def test_a_run_stores_its_battles_and_the_report_plays_them(cli, smax, tiny, tmp
     assert survivors < 6
     with sync_playwright() as driver, driver.chromium.launch(executable_path=chromium) as browser:
         page = browser.new_page()
-        page.goto((tmp_path / "report.html").as_uri())
+        page.goto((tmp_path / "report.html").as_uri() + "#episode=train-1-0-1&view=tree")
         assert page.locator(".end .bad").inner_text() == "Exception: <b>bold</b> (line 1)"
         assert page.locator("#battle").is_hidden()
 
@@ -255,5 +255,5 @@ def test_a_run_stores_its_battles_and_the_report_plays_them(cli, smax, tiny, tmp
         page.locator("#tick").fill("0")
         assert page.locator("#field .unit").count() == 6
 
-        page.locator("#rows tr").first.click()
+        page.locator("#rollouts button").first.click()
         assert page.locator("#battle").is_hidden()

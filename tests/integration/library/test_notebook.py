@@ -80,9 +80,11 @@ def test_a_displayed_run_shows_curves_and_episodes_and_leaves_the_page_alone(run
         report = page.frame_locator("iframe")
         expect(report.locator("svg").first).to_be_visible()
         last_row = report.locator("#rows tr").last
-        group = last_row.locator("td").first.inner_text().rpartition("-")[0]
+        episode_id = last_row.locator("td").first.inner_text()
         last_row.click()
-        expect(report.locator("#group-name")).to_have_text(f"Group {group}")
-        report.locator('a[href^="#"]').first.click()
+        expect(report.locator("#episode-name")).to_have_text(episode_id)
+        expect(report.locator(".score")).to_be_visible()
+        report.locator("#leave").click()
+        report.locator("#failures a").first.click()
         expect(report.locator("#rows")).to_be_visible()
         assert page.url == notebook.as_uri()

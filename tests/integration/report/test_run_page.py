@@ -1,96 +1,151 @@
-"""The report on a run, in a real Chromium: as a file, and from agentrl watch."""
+"""The overview of a run, in a real Chromium: as a file, and from agentrl watch."""
 
-import contextlib
 import json
 import re
 import shutil
+from collections import defaultdict
+from statistics import fmean, stdev
 
 import filelock
 import pytest
 import requests
 from playwright.sync_api import expect
 
-from agentrl.report.trees import MAX_DETAILED_EPISODES
+from agentrl import StopReason
+from agentrl.rollout.rewards.terms import solves
+from agentrl.runs.episodes import read_stored
+from agentrl.runs.records import episode_files
 from tests.helpers.browser import open_page, watching
 from tests.helpers.files import read_lines, write_rows
-from tests.helpers.replays import HOSTILE_AS_SHOWN, write_scripted_run
+from tests.helpers.generated_runs import ERRORS, write_generated_run
+from tests.helpers.replays import shown_ids
+from tests.helpers.run_page import (
+    cells,
+    edit_episodes,
+    edit_lines,
+    expect_episode,
+    expect_rows,
+    from_file,
+    is_rounded,
+    open_episode,
+    open_tree,
+)
+
+NUMBER = r"[-+]?\d[\d.]*(?:e-\d+)?(?<!\.)"
 
 
-@pytest.fixture(scope="module")
-def scripted_run(tiny, tmp_path_factory):
-    return write_scripted_run(tmp_path_factory.mktemp("scripted"), tiny())
+def chart(page, title):
+    return page.locator("figure", has=page.get_by_text(title, exact=True))
 
 
-@pytest.fixture
-def run(scripted_run, tmp_path):
-    return shutil.copytree(scripted_run, tmp_path / "run")
+def test_the_report_opens_with_the_gain_its_interval_and_what_went_wrong(report, tmp_path):
+    run = tmp_path / "run"
+    episodes = write_generated_run(run, steps=6, held_out=40, envs=["shop", "sums"])
 
+    def with_troubles(lines):
+        for line in lines[1:6]:
+            line["skipped_updates"] = line["step"]
+        lines[4]["rolled_back_to"] = 2
 
-@pytest.fixture(params=["file", "watch"])
-def report(request, cli, browser, tmp_path):
-    """Opens the report on a run."""
+    edit_lines(run / "metrics.jsonl", with_troubles)
+    before, after = ([solves(episodes[f"eval-{step}-{task}-0"]) for task in range(40)] for step in (0, 6))
+    gains = [last - first for first, last in zip(before, after, strict=True)]
+    half_width = 1.959964 * stdev(gains) / 40**0.5
 
-    @contextlib.contextmanager
-    def open_report(run, **options):
-        with contextlib.ExitStack() as stack:
-            if request.param == "file":
-                assert cli("replay", run, "--html", tmp_path / "report.html")[:2] == (0, "")
-                url = (tmp_path / "report.html").as_uri()
-            else:
-                url = stack.enter_context(watching(run))
-            page = stack.enter_context(open_page(browser, url, **options))
-            page.locator(".end.chosen").wait_for()
-            yield page
-
-    return open_report
-
-
-def open_episode(page, episode_id):
-    page.locator("#rows tr", has_text=episode_id).click()
-    expect_episode(page, episode_id)
-
-
-def expect_episode(page, episode_id):
-    group, _, member = episode_id.rpartition("-")
-    expect(page.locator("#group-name")).to_have_text(f"Group {group}")
-    expect(page.locator(".end.chosen")).to_contain_text(re.compile(rf"rollout ([\d, ]*, )?{member}"))
-
-
-def expect_rows(page, *episode_ids):
-    expect(page.locator("#rows td:first-child")).to_have_text(list(episode_ids))
-
-
-def edit_episodes(run, step, change):
-    path = run / f"episodes/train-{step:06d}.jsonl"
-    lines = read_lines(path)
-    change(lines)
-    write_rows(path, lines)
-
-
-def test_the_report_shows_curves_a_groups_tree_and_a_table_to_search_sort_and_filter(run, report):
     with report(run) as page:
-        assert page.locator("figcaption").all_inner_texts()[:2] == ["Reward", "Reward terms"]
-        assert page.locator("#rows tr").count() == 8
+        assert page.inner_text("#learning h2") == "It learned"
+        shown = re.findall(NUMBER, page.inner_text("#headline") + " " + page.inner_text("#gain"))
+        gain = fmean(gains)
+        values = [fmean(before), fmean(after), gain, 40, 95, gain - half_width, gain + half_width]
+        assert all(is_rounded(text, value) for text, value in zip(shown, values, strict=True))
+        assert f"{gains.count(1)} got better and {gains.count(-1)} worse" in page.inner_text("#learning")
+        assert "--resume --out RUN --steps 12" in page.inner_text("#advice")
 
-        open_episode(page, "train-2-0-1")
-        assert page.locator(".end.chosen").inner_text().endswith("rollout 1")
-        left_edges = {round(end.bounding_box()["x"]) for end in page.locator(".end").all()}
-        assert len(left_edges) == 4  # side by side
+        expect(page.locator(".warning", has_text="not finite")).to_have_text(
+            "Steps 1, 2, 3, 4, 5. At the last: skipped 5 updates whose gradient was not finite."
+        )
+        expect(page.locator(".warning", has_text="collapsed")).to_contain_text("Step 4: ")
+        hinted = {each.split("-")[1] for each, episode in episodes.items() if episode.hint}
+        assert f"a hint in {len(hinted)} steps" in page.inner_text("#warnings")
 
-        tokens = page.locator(".sampled")
-        sampled = "".join(tokens.all_text_contents())
-        assert sampled.count('{"n": 2}') == 1
-        assert sampled.count("🦊") == 2
-        assert "tool_response" not in sampled
-        assert tokens.first.get_attribute("title").startswith("log-prob -1,")
-        assert tokens.first.evaluate("e => getComputedStyle(e).backgroundColor") != "rgba(0, 0, 0, 0)"
+        line = read_lines(run / "metrics.jsonl")[4]
+        titles = {"lr": "Learning rate", "update_kl": "How far each step moved (KL)"}
+        for metric, title in (titles | {"hinted": "Groups with a hint or a search"}).items():
+            figure = chart(page, title)
+            assert figure.locator(".roll-back").count() == 1
+            for _ in range(2):
+                figure.locator("> svg").press("ArrowLeft")
+            value, *rest = figure.locator(".key > span").all_inner_texts()
+            assert is_rounded(value.removeprefix(f"{metric} "), line[metric])
+            assert rest == ["rolled back to step 2", "at 4"]
 
-        assert HOSTILE_AS_SHOWN in sampled
-        assert page.locator("img").count() == 0
+        page.locator("#warnings a", has_text=f"{after.count(False)} of 40 failed").click()
+        expect_rows(page, *[f"eval-6-{task}-0" for task in range(40) if not after[task]])
+
+
+@pytest.mark.parametrize(("report", "seed"), [("file", 2), ("watch", 3)], indirect=["report"])
+def test_every_row_and_every_count_of_failures_is_that_of_the_stored_episodes(report, seed, tmp_path, cli):
+    run = tmp_path / "run"
+    episodes = write_generated_run(run, seed, groups=6, size=5)
+    advantages = {each.id: each.line["advantage"] for file in episode_files(run) for each in read_stored(file.path)}
+    outcomes = {True: "succeeded", False: "failed", None: ""}
+    kinds = dict(zip(ERRORS, ["no shelf … in …", "Error: card declined"], strict=True))
+
+    lines = defaultdict(list)
+    for episode_id, episode in episodes.items():
+        results = {message["content"] for branch in episode.branches for message in branch.messages}
+        stops = {episode.stop} | {branch.stop for branch in episode.branches} - {StopReason.DONE}
+        tools = {call.name or "write_file" for call in episode.calls} or {"(no call)"}
+        errors = {kinds[error] for error in results & set(kinds)} | {call.error for call in episode.calls if call.error}
+        labels = {"stop": stops, "error": errors, "env": [episode.task.env]}
+        labels["tool"] = tools | ({"(malformed)"} if "write_file" in tools else set())
+        labels["task"] = [f"{episode.task.env}: {episode.task.id} ({episode_id.partition('-')[0]})"]
+        for kind, own in labels.items():
+            for label in () if episode.hint else own:
+                lines[kind, label].append(episode)
+
+    with report(run) as page:
+        rows = []
+        while len(rows) < len(episodes):
+            rows += cells(page, "#rows tr")
+            page.locator("#row-pages button").last.click(force=True)
+        assert [row[0] for row in rows] == list(episodes)
+        for episode_id, reward, advantage, outcome, *_ in rows:
+            episode = episodes[episode_id]
+            assert is_rounded(reward, episode.reward)
+            assert is_rounded(advantage, advantages[episode_id]) if advantage else advantages[episode_id] is None
+            assert outcome == ("hinted" if episode.hint else outcomes[solves(episode)])
+
+        page.locator("#by-task").get_by_role("button", name="6 more").click()
+        for kind in ("tool", "error", "stop", "task", "env"):
+            for label, count, failed, reward in cells(page, f"#by-{kind} tbody tr"):
+                own = lines.pop((kind, label))
+                judged = [solves(episode) for episode in own if solves(episode) is not None]
+                assert (count, failed) == (str(len(own)), f"{judged.count(False)} of {len(judged)}" if judged else "")
+                assert is_rounded(reward, fmean(episode.reward for episode in own))
+        assert not lines
+
+        page.select_option("#env", "coder")
+        page.select_option("#stop", "length")
+        own = {each: episode for each, episode in episodes.items() if episode.task.env == "coder"}
+        cut = [each for each, episode in own.items() if StopReason.LENGTH in [part.stop for part in episode.branches]]
+        assert any(own[each].stop is StopReason.DONE for each in cut)
+        expect_rows(page, *cut)
+        assert set(cut) < set(shown_ids(cli("replay", run, "--stop=length", "--limit=0")[1]))
+
+        # An agent that returns only a number
+        assert page.inner_text("#failure-count").startswith(f"In env coder: Nothing says whether {len(own)} episodes")
+        assert "failed" not in page.inner_text("#failures")
+        assert "Error: card declined" in page.inner_text("#by-error")
+
+
+@from_file
+def test_the_table_searches_sorts_and_filters(run, report):
+    with report(run) as page:
         assert page.title() == "run · agentrl"
-
+        assert page.locator("#rows tr").count() == 8
         page.fill("#search", "TALLY is 5")
-        assert page.locator("#rows td:first-child").all_inner_texts() == ["train-1-0-0", "train-2-0-0"]
+        expect_rows(page, "train-1-0-0", "train-2-0-0")
 
         page.fill("#search", "")
         page.get_by_role("button", name="Reward").click()
@@ -98,34 +153,43 @@ def test_the_report_shows_curves_a_groups_tree_and_a_table_to_search_sort_and_fi
 
         page.select_option("#stop", "length")
         page.fill("#step", "2")
-        assert page.locator("#count").inner_text() == "1 to 1 of 1"
+        expect_rows(page, "train-2-0-3")
 
 
-def test_the_address_holds_the_episode_and_the_filters(run, report):
-    with report(run) as page:
+def test_the_address_and_the_place_in_the_list_outlast_back_and_a_reload(run, report):
+    listed = ("train-1-0-0", "train-1-0-1", "train-2-0-0", "train-2-0-1")
+    with report(run, viewport={"width": 1000, "height": 400}) as page:
         page.select_option("#tool", "tally")
         page.locator("#search").press_sequentially("is 2")
+        row = page.locator('#rows tr[data-key="train-1-0-1"]')
+        row.scroll_into_view_if_needed()
+        place = page.evaluate("scrollY")
+        assert place > 400
+
         open_episode(page, "train-1-0-1")
-        link = page.url
-
-        page.click("#clear")
-        open_episode(page, "train-2-0-2")
-        page.go_back()
-        expect_episode(page, "train-1-0-1")
-        page.go_back()
-        assert page.url == link
-
+        expect(page.locator("#episode-name")).to_be_focused()
+        expect(page.locator("#episode .head")).to_be_in_viewport()
         other_tab = page.context.new_page()
-        other_tab.goto(link)
-        page.reload()
-        for tab in (page, other_tab):
-            expect_episode(tab, "train-1-0-1")
-            expect(tab.locator("#search")).to_have_value("is 2")
-            expect_rows(tab, "train-1-0-0", "train-1-0-1", "train-2-0-0", "train-2-0-1")
+        other_tab.goto(page.url)
+        expect_episode(other_tab, "train-1-0-1")
+        other_tab.click("#leave")
+        expect_rows(other_tab, *listed)
+        other_tab.close()
 
-        page.goto("about:blank")
         page.go_back()
-        expect(page.locator("#count")).to_have_text("1 to 4 of 4")
+        expect(page.locator("#rows .chosen td:first-child")).to_have_text("train-1-0-1")
+        for move in (lambda: None, page.reload):
+            move()
+            expect(row).to_be_focused()
+            assert page.evaluate("scrollY") == place
+            expect(page.locator("#search")).to_have_value("is 2")
+            expect_rows(page, *listed)
+
+        page.go_forward()
+        expect_episode(page, "train-1-0-1")
+        page.click("#later")
+        expect_episode(page, "train-2-0-0")
+        expect(page.locator("#position")).to_have_text("3 of 4")
 
 
 def with_an_error(lines):
@@ -135,6 +199,7 @@ def with_an_error(lines):
     lines[1]["messages"].insert(-1, result)
 
 
+@from_file
 def test_filters_are_exact_and_failures_lead_to_their_episodes(run, report):
     edit_episodes(run, 1, with_an_error)
     evaluation = (run / "episodes/train-000002.jsonl").read_text().replace('"train-2-', '"eval-2-')
@@ -151,27 +216,19 @@ def test_filters_are_exact_and_failures_lead_to_their_episodes(run, report):
         assert page.locator("#failure-count").inner_text() == "9 of 12 episodes failed."
         page.locator("#by-error a", has_text="no shelf … in …").click()
         expect_rows(page, "train-1-0-1")
-        assert page.locator("#by-tool a", has_text="2 of 5").get_attribute("title") == "tally"
+        assert page.locator("#by-tool tr", has_text="2 of 5").locator("a").first.inner_text() == "tally"
         page.locator("#by-tool a", has_text="2 of 5").click()
         expect_rows(page, "train-2-0-1", "eval-2-0-1")
         page.locator("#by-stop a", has_text="length").click()
         expect_rows(page, "train-1-0-3", "train-2-0-3", "eval-2-0-3")
-        page.locator("#by-task a", has_text="sum (train)").click()
+        page.locator("#by-task tr", has_text="sum (train)").get_by_text("3 of 4").click()
         expect_rows(page, "train-1-0-1", "train-1-0-2", "train-1-0-3")
         assert page.locator("img").count() == 0
         page.click("#clear")
         assert page.locator("#by-task a", has_text="3 of 4").count() == 3  # one id is in both phases
 
 
-def test_all_terms_are_shown_and_so_is_clipping(run, report):
-    edit_episodes(run, 1, lambda lines: lines[1].update(reward=-3.0, rewards={"calls": -3.5, "answer": 0.0}))
-    with report(run) as page:
-        open_episode(page, "train-1-0-1")
-        terms = page.locator(".end.chosen .terms").inner_text()
-        assert terms == "calls -3.50, answer 0.00; their sum, -3.50, is clipped to -3.00"
-        assert page.locator(".terms", has_text="clipped").count() == 1
-
-
+@from_file
 def test_a_killed_run_of_one_step_that_never_succeeds(run, report):
     evaluations = [{"phase": "eval", "step": step, "accuracy": 0.0, "reward": 0.0, "rows": 4} for step in (0, 1)]
     write_rows(run / "metrics.jsonl", [evaluations[0], read_lines(run / "metrics.jsonl")[0], evaluations[1]])
@@ -179,37 +236,47 @@ def test_a_killed_run_of_one_step_that_never_succeeds(run, report):
     with report(run) as page:
         assert page.locator("#summary").inner_text().startswith("1 step ·")
         assert page.locator("#status").inner_text().startswith("unfinished")
-        figure = page.locator("figure", has_text="Held-out accuracy")
+        assert page.inner_text("#headline") == "0 → 0"
+        assert "there is no interval" in page.inner_text("#learning")
+        assert "--resume" in page.inner_text("#advice")
+        figure = chart(page, "Held-out accuracy")
         assert "accuracy 0" in figure.locator(".key").inner_text()
         corners = figure.locator("> svg polyline").get_attribute("points").split()
         assert len(corners) == 2
         assert len({corner.split(",")[1] for corner in corners}) == 1
 
 
-def with_eight_rollouts(lines):
-    """Four more, each of which parts from the others at its last token but one."""
-    for number in range(4):
-        line = lines[3] | {"id": f"train-1-0-{4 + number}", "base": lines[3]["base"] + 1 + number}
-        lines.append(line | {"ids": [*line["ids"][:-2], 20 + number, line["ids"][-1]]})
+@from_file
+def test_a_long_curve_says_that_it_is_averaged_and_a_finger_reads_each_steps_own_value(run, report):
+    first = read_lines(run / "metrics.jsonl")[0]
+    rewards = [-0.007 - (step * 7 % 10) * 1.23456e-5 for step in range(1, 1601)]
+    lines = [first | {"step": step, "reward": reward, "lr": 0.090354} for step, reward in enumerate(rewards, 1)]
+    write_rows(run / "metrics.jsonl", lines)
+
+    with report(run, viewport={"width": 390, "height": 700}, has_touch=True) as page:
+        figure = chart(page, "Reward")
+        assert "means of up to 4 steps" in figure.locator(".chart-note").inner_text()
+        for x in (100, 151, 202):
+            figure.locator("> svg").tap(position={"x": x, "y": 50})
+            value, step = re.findall(NUMBER, figure.locator(".key").inner_text())
+            assert int(step) < 1600
+            assert is_rounded(value, rewards[int(step) - 1])
+            assert abs(float(value) - rewards[int(step) - 1]) < 1e-6
+
+        ticks = figure.locator(".tick")
+        labels = [float(label) for label in ticks.all_text_contents()]
+        assert labels == sorted(set(labels))
+        assert labels[0] <= min(rewards) < max(rewards) <= labels[-1] < 0
+        assert ticks.evaluate_all("ticks => ticks.every((tick) => tick.getBBox().x >= 0)")  # with their minus signs
+        assert "lr 0.0904" in chart(page, "Learning rate").locator(".key").inner_text()
 
 
-@pytest.mark.parametrize("width", [390, 640, 1280])
-def test_an_episode_opens_in_view_and_nothing_overflows(run, report, width):
-    edit_episodes(run, 1, with_eight_rollouts)
-    with report(run, viewport={"width": width, "height": 700}) as page:
-        open_episode(page, "train-1-0-7")
-
-        expect(page.locator(".end.chosen")).to_be_in_viewport(ratio=0.95)
-        assert page.locator(".end").count() == 8
-        for selector in ("html", "#tree"):
-            assert page.locator(selector).evaluate("e => e.scrollWidth <= e.clientWidth")
-
-
-def test_the_keyboard_reads_charts_and_keeps_the_focus(run, report):
+@from_file
+def test_the_keyboard_reads_charts_and_opens_episodes(run, report):
     with report(run) as page:
+        chart(page, "Reward").locator("> svg").focus()
         page.keyboard.press("Tab")
-        page.keyboard.press("Tab")
-        terms = page.locator("figure", has_text="Reward terms")
+        terms = chart(page, "Reward terms")
         expect(terms.locator("> svg")).to_be_focused()
         assert "🦊 2" in terms.locator(".key").inner_text()
         page.keyboard.press("ArrowLeft")
@@ -220,7 +287,6 @@ def test_the_keyboard_reads_charts_and_keeps_the_focus(run, report):
         page.keyboard.press("ArrowDown")
         page.keyboard.press("Enter")
         expect_episode(page, "train-1-0-1")
-        expect(page.locator("#rows tr").nth(1)).to_be_focused()
 
 
 # The lowest contrast of any text, by WCAG's formula. A canvas blends each one's backgrounds.
@@ -243,10 +309,14 @@ LOWEST_CONTRAST = """() => {
 }"""
 
 
+@from_file
 @pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_all_text_has_enough_contrast(run, report, scheme):
-    with report(run, color_scheme=scheme) as page:
-        assert page.evaluate(LOWEST_CONTRAST) >= 4.5
+def test_all_text_has_enough_contrast(report, scheme, tmp_path):
+    write_generated_run(tmp_path / "run", turns=12)
+    with report(tmp_path / "run", color_scheme=scheme) as page:
+        for place in ({}, {"episode": "train-1-0-0", "beside": "train-1-0-1"}, {"beside": "", "view": "tree"}):
+            page.evaluate("place => address.go(place)", place)
+            assert page.evaluate(LOWEST_CONTRAST) >= 4.5
 
 
 def enlarge(run, steps, groups):
@@ -269,10 +339,12 @@ def enlarge(run, steps, groups):
 def test_the_last_steps_of_a_long_run_open(run, report):
     enlarge(run, steps=1300, groups=2)
     with report(run) as page:
-        for step in (1300, 1299, 1298, 1250):
+        for step in (1300, 1299, 1250):
             page.fill("#step", str(step))
             open_episode(page, f"train-{step}-1-1")
+            open_tree(page)
             assert page.locator(".sampled").count() > 0
+            page.go_back()
 
 
 def test_the_report_on_100_000_episodes_stays_small_and_says_what_it_leaves_out(cli, run, browser, tmp_path):
@@ -283,32 +355,34 @@ def test_the_report_on_100_000_episodes_stays_small_and_says_what_it_leaves_out(
     assert file.stat().st_size < 15e6
 
     with open_page(browser, file.as_uri()) as page:
-        assert page.locator("#count").inner_text() == "1 to 25 of 100,000"
+        expect(page.locator("#row-pages span")).to_have_text("1 to 25 of 100,000")
         assert page.locator("*").count() < 3000
 
-        note = page.locator("#left-out").inner_text()
-        included = int(re.search(r"included for ([\d,]+)", note)[1].replace(",", ""))
-        assert 500 < included <= MAX_DETAILED_EPISODES + 4
-
-        page.fill("#search", "train-250-49-")
-        open_episode(page, "train-250-49-0")
-        assert "agentrl replay RUN --episode train-250-49" in page.locator("#tree").inner_text()
-        assert "It is 5." in page.locator("#tree").inner_text()
+        whole = re.search(r"whole conversations of ([\d,]+)", page.inner_text("#left-out"))[1]
+        assert 10_000 < int(whole.replace(",", "")) < 100_000
+        page.fill("#search", "train-500-49-")
+        open_episode(page, "train-500-49-0")
+        assert "It is 5." in page.inner_text("#episode")
 
     shutil.rmtree(run)
 
 
 def test_watch_follows_a_run_and_lists_all_of_a_step_of_a_large_one(run, browser, monkeypatch):
     monkeypatch.setattr("agentrl.report.index.MAX_ROWS", 10)
-    with filelock.FileLock(run / ".lock"), watching(run) as url, open_page(browser, url) as page:
+    narrow = {"width": 700, "height": 700}
+    with filelock.FileLock(run / ".lock"), watching(run) as url, open_page(browser, url, viewport=narrow) as page:
         expect(page.locator("#status")).to_contain_text("still running")
-        open_episode(page, "train-1-0-1")
+        row = page.locator('#rows tr[data-key="train-1-0-1"]')
+        row.focus()
+        row.locator("td").nth(6).evaluate("cell => getSelection().selectAllChildren(cell)")
+        page.locator(".scroll").evaluate("table => table.scrollTo(120, 0)")
 
         enlarge(run, steps=6, groups=2)
         expect(page.locator("#summary")).to_have_text("6 steps · 48 episodes")
-        expect(page.locator("#count")).to_have_text("1 to 10 of 10")
-        expect_episode(page, "train-1-0-1")
-        expect(page.locator("#rows tr", has_text="train-1-0-1")).to_be_focused()
+        expect(page.locator("#row-pages span")).to_have_text("1 to 10 of 10")
+        expect(row).to_be_focused()
+        assert page.evaluate("String(getSelection())").strip() == "Add 2 and 3."
+        assert page.locator(".scroll").evaluate("table => table.scrollLeft") == 120
         page.fill("#step", "4")
         open_episode(page, "train-4-1-3")
 

@@ -14,6 +14,7 @@ from agentrl.training.setup.environments import open_env_specs
 from agentrl.training.setup.llms import load_judge
 from tests.helpers.chat_api import KEY, chat_api, completion, judging, refusal
 from tests.helpers.files import contents, read_lines
+from tests.helpers.replays import packed_text
 from tests.helpers.runs import toy_flags
 
 BY_NUMBER = judging(lambda quote: int(quote["final_answer"]) / 10)
@@ -134,7 +135,7 @@ def test_a_run_stores_and_shows_reasons_and_never_the_key(cli, terse, tmp_path, 
 
     assert "It said <b>" in cli("replay", run, "--step=1")[1]
     assert cli("replay", run, "--html", run / "report.html")[0] == 0
-    assert "It said \\u003cb>" in (run / "report.html").read_text()
+    assert "It said <b>" in packed_text(run / "report.html")
     assert "bad request with [key]" in " ".join(err.split())
     assert not any(KEY.encode() in content for content in [(out + err).encode(), *contents(run).values()])
 
