@@ -3,12 +3,13 @@ BIN := .venv/bin
 COMMA := ,
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: install install-gpu check-installs sglang vllm clients others bench bench-learning gpu gpu-pytest demo test test-all test-fast lint
+.PHONY: install install-gpu check-installs sglang vllm llama.cpp clients others bench bench-learning gpu gpu-pytest demo test test-all test-fast lint
 
 install: .venv/.installed $(addprefix .venv/.extra-,$(subst $(COMMA), ,$(EXTRAS)))
 install-gpu: .venv-gpu/.installed .venv-gpu-sglang/.installed
 sglang: .venv-sglang/.installed
 vllm: .venv-vllm/.installed
+llama.cpp: .venv-llama.cpp/.installed
 clients: .venv-tinker/.installed .venv-mint/.installed .venv-agents/.installed .venv-logs/.installed .venv-coding-agents/.installed
 others: .venv/.extra-reasoning .venv/.extra-textarena .venv-openenv/.installed .venv-verifiers/.installed .venv-harbor/.installed
 
@@ -38,7 +39,7 @@ test: install
 	$(PYTEST) tests/unit
 
 # Also those with real models, servers and clients, the sandbox and the browser. CONTRIBUTING.md lists what they need.
-test-all: test sglang vllm clients others .venv-transformers4/.installed .venv/.extra-battle .venv/.extra-ray
+test-all: test sglang vllm llama.cpp clients others .venv-transformers4/.installed .venv/.extra-battle .venv/.extra-ray
 	$(PYTEST) tests/integration
 
 test-fast: test
@@ -82,6 +83,21 @@ lint: install
 .venv-sglang/.installed .venv-vllm/.installed: .venv-%/.installed: agentrl/engines/%/install_cpu.sh
 	PYTHON=$(PYTHON) bash $< .venv-$*
 	touch $@
+
+# From conda-forge, whose later builds of llama.cpp lack the converter. Without micromamba, their tests skip.
+# Ollama has an environment of its own, since it would load llama.cpp's libraries and crash.
+.venv-llama.cpp/.installed: | .venv/.installed
+ifneq ($(shell command -v micromamba),)
+	rm -rf .venv-llama.cpp
+	micromamba create -q -y -p ./.venv-llama.cpp --override-channels -c conda-forge 'llama.cpp=9222=cpu*'
+	micromamba create -q -y -p ./.venv-llama.cpp/ollama --override-channels -c conda-forge 'ollama=0.24.0=cpu*'
+	micromamba create -q -y -p ./.venv-llama.cpp/earlier --override-channels -c conda-forge --no-deps 'llama.cpp=8646=cpu*'
+	mv .venv-llama.cpp/earlier/bin/convert_hf_to_gguf.py .venv-llama.cpp/bin/
+	rm -r .venv-llama.cpp/earlier
+	touch $@
+else
+	@echo "llama.cpp is not installed, since that needs micromamba."
+endif
 
 # The real clients, which can't share an environment.
 CLIENT_tinker := tinker==0.43.0

@@ -14,7 +14,7 @@ from agentrl.api.tinker_server.store import WeightsStore
 from agentrl.config.parsing import parse_settings
 from agentrl.config.settings import ComputeSettings
 from agentrl.errors import InputError
-from agentrl.report.replay.export_model import is_adapter, write_model
+from agentrl.report.replay.export_model import is_adapter, write_merged
 from agentrl.system import http_server
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def _as_plain_model(name: str) -> Iterator[str]:
         yield name
         return
     with tempfile.TemporaryDirectory(prefix="agentrl-") as scratch:
-        write_model(Path(name), Path(scratch, "model"), "fp32")
+        write_merged(Path(name), Path(scratch, "model"))
         yield str(Path(scratch, "model"))
 
 

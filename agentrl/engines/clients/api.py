@@ -33,8 +33,8 @@ class ApiLlm:
         self._section = section
         self._settings = settings
         self._model = model
-        self._key = _read_key(section, settings.key_env)
-        self._url = _completions_url(settings.url or "")
+        self._key = read_key(section, settings.key_env)
+        self._url = completions_url(settings.url or "")
         self._description = f"the API at {settings.url} ({section}.url)"
         self._retry = RetryRule(settings.retries, settings.timeout, settings.concurrency)
         self._refused: set[str] = set()  # the fields and schema keywords that this API does not take
@@ -100,7 +100,7 @@ class ApiLlm:
         return LlmError(f"{refusal}.")
 
 
-def _completions_url(base_url: str) -> str:
+def completions_url(base_url: str) -> str:
     """A bare host gets the usual /v1, and a URL that already names the route stays as it is."""
     url = base_url.rstrip("/").removesuffix("/chat/completions")
     if not urlsplit(base_url).path.strip("/"):
@@ -108,7 +108,7 @@ def _completions_url(base_url: str) -> str:
     return f"{url}/chat/completions"
 
 
-def _read_key(section: str, variable: str | None) -> str:
+def read_key(section: str, variable: str | None) -> str:
     if not variable:
         return ""
     key = os.environ.get(variable, "").strip()

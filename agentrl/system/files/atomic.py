@@ -21,6 +21,8 @@ def atomic(path: Path) -> Iterator[Path]:
         remove(partial)  # left by a process that was killed
         yield partial
 
+        for weights in partial.rglob("*.safetensors"):  # their library lets only the owner read them
+            weights.chmod(partial.stat().st_mode & 0o666)
         for written in [*partial.rglob("*"), partial]:
             _fsync(written)
 
