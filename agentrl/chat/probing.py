@@ -20,7 +20,7 @@ GREETING: Message = {"role": "user", "content": "Hello"}
 
 _PROPERTIES = {"count": {"type": "integer", "description": "N."}, "text": {"type": "string", "description": "Text."}}
 _FUNCTION = {"name": "probe_tool", "description": "Probe.", "parameters": {"type": "object", "properties": _PROPERTIES}}
-TOOLS = [{"type": "function", "function": _FUNCTION}]
+TOOLS: list[Json] = [{"type": "function", "function": _FUNCTION}]
 _CALL = Call("probe_tool", {"count": 7, "text": MARK})
 
 _ANSWER_MESSAGE = Reply(MARK).message()

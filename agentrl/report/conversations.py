@@ -54,7 +54,7 @@ def _branch(branch: Json, stop: str, earlier: Sequence[Json]) -> Json:
     replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
     numbered = enumerate(branch["turns"], 1 + sum(len(other["turns"]) for other in earlier))
     turns = dict(zip(replies[-len(branch["turns"]) :], numbered, strict=False))  # the prompt may hold replies too
-    shown = {
+    shown: Json = {
         "stop": stop,
         "tools": [printable(tool["function"]["name"]) for tool in branch["tools"]],
         "messages": [

@@ -86,7 +86,7 @@ class Server:
 
     async def _tokenized_prompt(self, body: Json) -> Prompt:
         """SGLang's and vLLM's."""
-        chat = {key: body[key] for key in ("model", "messages", "tools") if key in body}
+        chat: Json = {key: body[key] for key in ("model", "messages", "tools") if key in body}
         return _ids(await self._call(self._root, "/tokenize", chat))
 
     async def _ollama_prompt(self, body: Json) -> Prompt:
