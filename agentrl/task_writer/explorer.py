@@ -9,7 +9,7 @@ from agentrl.rollout.sources import ReplySource, Said
 from agentrl.task_writer.access import Access
 from agentrl.task_writer.examples import Examples
 from agentrl.task_writer.facts import Fact
-from agentrl.task_writer.knowledge import Knowledge, Step
+from agentrl.task_writer.knowledge import Knowledge, MadeCall
 from agentrl.task_writer.words import Scalar, Words, split_name, subject_of
 from agentrl.task_writer.writer import MAX_SHOWN_TOOLS, Writer
 from agentrl.tools.schemas import call_error
@@ -34,7 +34,7 @@ class Explorer(ReplySource):
         examples: Examples,
         rng: random.Random,
     ) -> None:
-        self.chain: list[Step] = []
+        self.chain: list[MadeCall] = []
         self._first = first
         self._accesses = accesses
         self._max_calls = max_calls
@@ -47,7 +47,7 @@ class Explorer(ReplySource):
 
     async def next_reply(self, messages: Sequence[Message], tools: Sequence[Json]) -> Said | StopReason:
         if self._call:
-            step = Step.of(self._call, messages[-1]["content"], self._accesses[self._call.name].changes)
+            step = MadeCall.of(self._call, messages[-1]["content"], self._accesses[self._call.name].changes)
             self._settle(step.worked)
             self.chain.append(step)
             if not step.worked or len(self.chain) == self._max_calls:
@@ -101,7 +101,7 @@ class Explorer(ReplySource):
         name, parameter, _ = link
         return await self._fill(self._accesses[name].tool, {parameter: self._rng.choice(links[link]).value})
 
-    def _new_facts(self, step: Step) -> list[Fact]:
+    def _new_facts(self, step: MadeCall) -> list[Fact]:
         """Those that a request can point to, and that are no echo of an argument."""
         passed = [value for earlier in self.chain for value in earlier.call.arguments.values()]
         return [fact for fact in step.facts if fact.is_unique and fact.value not in passed]

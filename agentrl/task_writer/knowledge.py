@@ -17,7 +17,7 @@ TOLD_CHARS = 400  # of a result
 
 
 @dataclass(frozen=True)
-class Step:
+class MadeCall:
     """A call that really ran."""
 
     call: Call
@@ -26,7 +26,7 @@ class Step:
     facts: tuple[Fact, ...]
 
     @classmethod
-    def of(cls, call: Call, result: str, changes: bool) -> "Step":
+    def of(cls, call: Call, result: str, changes: bool) -> "MadeCall":
         return cls(call, result, changes, () if has_failed(result) else tuple(read_facts(call.name, result)))
 
     @property
@@ -48,9 +48,9 @@ class Knowledge:
         self._taken: defaultdict[tuple[str, str], set[Words]] = defaultdict(set)  # by tool and parameter
         self._tries: Counter[Hashable] = Counter()
         self._successes: Counter[Hashable] = Counter()
-        self.look_ups: dict[str, Step] = {}  # those that worked before anything was changed
+        self.look_ups: dict[str, MadeCall] = {}  # those that worked before anything was changed
 
-    def learn(self, chain: Sequence[Step]) -> None:
+    def learn(self, chain: Sequence[MadeCall]) -> None:
         """What follows a change exists only in that episode."""
         for step in chain:
             if step.worked:

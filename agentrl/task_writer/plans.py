@@ -8,7 +8,7 @@ from typing import Any
 from agentrl.episode import Call
 from agentrl.system.files import strict_json
 from agentrl.task_writer.facts import Fact, scalars_in
-from agentrl.task_writer.knowledge import Knowledge, Step
+from agentrl.task_writer.knowledge import Knowledge, MadeCall
 from agentrl.task_writer.words import HANDLES, Scalar, Words, kind_of, mentions, spelled, split_name, subject_of
 
 MAX_ANSWER_WORDS = 5
@@ -32,7 +32,7 @@ class Link:
 class Plan:
     """A task without its wording. With no `answer`, the last call is what is checked."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[MadeCall, ...]
     links: tuple[Mapping[str, Link], ...]  # for each step, by parameter
     answer: Fact | None
 
@@ -153,7 +153,7 @@ def _quoted(value: Any) -> str:
     return f"'{value}'" if isinstance(value, str) else strict_json.dumps(value)
 
 
-def plans_of(chain: Sequence[Step], knowledge: Knowledge) -> Iterator[Plan]:
+def plans_of(chain: Sequence[MadeCall], knowledge: Knowledge) -> Iterator[Plan]:
     """For each beginning of the chain that has no needless call: one for each answer, and one without any."""
     links: list[dict[str, Link]] = []
     for index, step in enumerate(chain):
@@ -179,7 +179,7 @@ def plans_of(chain: Sequence[Step], knowledge: Knowledge) -> Iterator[Plan]:
 
 
 def _find_links(
-    earlier: Sequence[Step], earlier_links: Sequence[Mapping[str, Link]], call: Call, knowledge: Knowledge
+    earlier: Sequence[MadeCall], earlier_links: Sequence[Mapping[str, Link]], call: Call, knowledge: Knowledge
 ) -> dict[str, Link]:
     """Links are read off the values, whoever chose them."""
     passed = [

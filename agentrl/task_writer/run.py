@@ -19,7 +19,7 @@ from agentrl.task_writer.choice import PlanPool
 from agentrl.task_writer.examples import Examples
 from agentrl.task_writer.explorer import Explorer
 from agentrl.task_writer.files import MARK_KEY, TaskFiles
-from agentrl.task_writer.knowledge import Knowledge, Step
+from agentrl.task_writer.knowledge import Knowledge, MadeCall
 from agentrl.task_writer.plans import Plan, plans_of
 from agentrl.task_writer.settings import TasksConfig
 from agentrl.task_writer.trials import UNREPEATABLE, Trials
@@ -127,7 +127,7 @@ class TaskWriting:
             self._trials.blank = dataclasses.replace(self._trials.blank, tools=tuple(self._accesses))
             self._pool.clear()
 
-    async def _unchanged(self, steps: Sequence[Step]) -> list[Step]:
+    async def _unchanged(self, steps: Sequence[MadeCall]) -> list[MadeCall]:
         results = await self._trials.results_of([step.call for step in steps]) if steps else []
         return [step for step, result in zip(steps, results, strict=True) if result == step.result]
 

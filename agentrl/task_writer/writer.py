@@ -9,7 +9,7 @@ from agentrl.environment import Tool
 from agentrl.episode import Call, Json
 from agentrl.system.files import strict_json
 from agentrl.system.secrets import redacted
-from agentrl.task_writer.knowledge import Step
+from agentrl.task_writer.knowledge import MadeCall
 from agentrl.task_writer.plans import Plan
 from agentrl.task_writer.settings import WriterSettings
 from agentrl.tools.schemas import call_error
@@ -100,7 +100,7 @@ class Writer:
             return []
         return [example for example in examples if isinstance(example, dict) and example.keys() == set(parameters)]
 
-    async def next_call(self, chain: Sequence[Step], tools: Sequence[Tool], seed: int) -> Call | None:
+    async def next_call(self, chain: Sequence[MadeCall], tools: Sequence[Tool], seed: int) -> Call | None:
         """A call that builds on the chain's last result."""
         lines = ["Make the call that a user would most likely want next. It must use a value from the last result."]
         lines += [step.told() for step in chain]

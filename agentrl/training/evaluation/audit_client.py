@@ -32,7 +32,7 @@ class ServerFault(RunError):
     """The server is there, but fails on a request that training answered."""
 
 
-class Server:
+class AuditedServer:
     """An OpenAI-compatible server. Nothing is retried, since a failure is a finding."""
 
     def __init__(self, session: aiohttp.ClientSession, settings: ApiSettings) -> None:

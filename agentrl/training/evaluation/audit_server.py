@@ -15,7 +15,7 @@ from agentrl.config.llms import ApiSettings
 from agentrl.engines.remote.transport import open_session
 from agentrl.episode import Episode, Message, Reply, Turn, reply_places
 from agentrl.errors import InputError
-from agentrl.training.evaluation.audit_client import Answered, Prompt, Server, ServerFault
+from agentrl.training.evaluation.audit_client import Answered, AuditedServer, Prompt, ServerFault
 
 _SHOWN_BEFORE = 40  # characters, around the first that differs
 _SHOWN_AFTER = 80
@@ -56,7 +56,7 @@ class _Request(NamedTuple):
 async def find_model(settings: ApiSettings, likely_names: Sequence[str]) -> str:
     """The name of the only model that the server has, or else of the one with a likely name."""
     async with open_session(settings.url or "") as session:
-        served = await Server(session, settings).list_models()
+        served = await AuditedServer(session, settings).list_models()
     fitting = [name for name in served if len(served) == 1 or name.removesuffix(":latest") in likely_names]
     if not fitting:
         raise InputError(f"pass --name with one of the server's models: {', '.join(served) or 'it has none'}")
@@ -67,7 +67,7 @@ async def audit_server(chat: Chat, episodes: Sequence[Episode], settings: ApiSet
     """`episodes` were played greedily by the model that the server should hold under the name `model`."""
     findings = ServerFindings(model)
     async with open_session(settings.url or "") as session:
-        server = Server(session, settings)
+        server = AuditedServer(session, settings)
         for request in _requests(episodes):
             findings.turns += 1
             room = len(request.turn.output_ids) + _SPARE_TOKENS

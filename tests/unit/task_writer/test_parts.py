@@ -9,7 +9,7 @@ from agentrl.episode import Call, Episode, Reply, StopReason, Task
 from agentrl.rollout.rewards.terms import progress, solves
 from agentrl.task_writer.access import decide_access
 from agentrl.task_writer.facts import has_failed, read_facts
-from agentrl.task_writer.knowledge import Knowledge, Step
+from agentrl.task_writer.knowledge import Knowledge, MadeCall
 from agentrl.task_writer.plans import plans_of
 from agentrl.task_writer.settings import TasksConfig
 from agentrl.task_writer.wording import is_plainly_faithful, loses_or_leaks
@@ -69,7 +69,9 @@ def test_a_declaration_or_else_the_verb_says_whether_a_tool_changes_things(name,
 
 
 def drafts(*steps):
-    chain = [Step.of(Call(name, arguments), json.dumps(result), "move" in name) for name, arguments, result in steps]
+    chain = [
+        MadeCall.of(Call(name, arguments), json.dumps(result), "move" in name) for name, arguments, result in steps
+    ]
     return {plan.draft(): plan for plan in plans_of(chain, Knowledge()) if len(plan.steps) == len(chain)}
 
 
