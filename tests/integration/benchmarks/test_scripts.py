@@ -78,7 +78,7 @@ def test_the_learning_benchmark_gives_rejection_sampling_as_many_rollouts_as_rl(
 def measure(*call):
     """One measurement of run.py."""
     function, *arguments = call
-    command = [sys.executable, "run.py", function, json.dumps(arguments)]
+    command = [sys.executable, "run.py", "--call", function, json.dumps(arguments)]
     process = subprocess.run(command, cwd=BENCHMARKS, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
     return json.loads(process.stdout.splitlines()[-1])
