@@ -4,6 +4,7 @@ Each instance holds a file and a child process, and writes to `log` when it is o
 """
 
 import asyncio
+import ctypes
 import itertools
 import json
 import subprocess
@@ -49,6 +50,8 @@ class Faulty(Environment):
     def note(self, event):
         line = {"event": event, "number": self.number, "fault": self.fault}
         if self.number % 16 == 0 and event == "open":
+            # The command keeps freed memory, which grows in steps as the heap fragments. A leak is what is not freed.
+            ctypes.CDLL("libc.so.6").malloc_trim(0)
             process = psutil.Process()
             line["megabytes"] = process.memory_info().rss / 2**20
             line["threads"] = threading.active_count()

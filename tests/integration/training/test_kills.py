@@ -34,7 +34,9 @@ def test_a_run_killed_again_and_again_equals_an_unbroken_one(flags, tmp_path, mo
 
 def test_memory_stays_flat_over_500_steps(tiny, tmp_path):
     flags, log = toy_flags(tmp_path, tiny(), 500), tmp_path / "memory"
-    measure = f"import psutil; print(psutil.Process().memory_info().rss, file=open({str(log)!r}, 'a'))\n    return [sum"
+    trim = "import ctypes; ctypes.CDLL('libc.so.6').malloc_trim(0)"  # the command keeps freed memory, which is no leak
+    note = f"import psutil; print(psutil.Process().memory_info().rss, file=open({str(log)!r}, 'a'))"
+    measure = f"{trim}; {note}\n    return [sum"
     (tmp_path / "toy.py").write_text(TOY_ENV.replace("return [sum", measure))
     more = ["--optim.lr=0.0003", "--group=8", "--rollout.max_new_tokens=10", "--eval.every=50", "--checkpoint.every=25"]
     subprocess.run([sys.executable, "-m", "agentrl", *flags, *more], check=True, capture_output=True)
