@@ -3,10 +3,11 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from agentrl.episode import Json
 from agentrl.errors import InputError
@@ -253,17 +254,22 @@ def _difference(first: RunGroup, second: RunGroup, measure: Measure) -> Json:
     }
 
 
+def differs_on_tasks(test: Mapping[str, Any], tests: int = 1) -> bool:
+    """Whether a `paired_test`, as one of so many `tests`, shows a difference."""
+    agrees_in_sign = (test["better"] - test["worse"]) * test["difference"] > 0
+    return test["p_value"] < SIGNIFICANCE / tests and agrees_in_sign  # Bonferroni's correction
+
+
 def _conclusion(test: Json, tests: int) -> Json:
     """Two things can be chance: which tasks were held out, and the seed. A difference must stand against both."""
-    agrees_in_sign = (test["better"] - test["worse"]) * test["difference"] > 0
-    differs_on_tasks = test["p_value"] < SIGNIFICANCE / tests and agrees_in_sign  # Bonferroni's correction
+    differs = differs_on_tasks(test, tests)
     over_seeds = test["seed_interval"]
-    told_apart = differs_on_tasks and all(bound * test["difference"] > 0 for bound in over_seeds or ())
+    told_apart = differs and all(bound * test["difference"] > 0 for bound in over_seeds or ())
 
     winner = "the first is better" if test["difference"] > 0 else "the second is better"
     if told_apart:
         verdict = winner if over_seeds else f"{winner}, but each has only one seed"
-    elif differs_on_tasks:
+    elif differs:
         verdict = "can't be told apart: the seeds vary too much"
     else:
         verdict = "can't be told apart"

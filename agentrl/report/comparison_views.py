@@ -10,6 +10,7 @@ from agentrl.episode import Json
 from agentrl.model.tree.trie import common_prefix
 from agentrl.report.compared_run import ComparedRun
 from agentrl.report.comparison import SIGNIFICANCE, Comparison, Measure, RunGroup
+from agentrl.report.index import shortened
 from agentrl.runs.best import AGAIN
 from agentrl.runs.monitor.durations import format_duration
 from agentrl.runs.monitor.safe_text import printable
@@ -190,7 +191,7 @@ def _notes_on_run(run: ComparedRun, row: RunGroup, measure: Measure) -> Iterator
 
     for change in run.changes:
         name = Path(change["name"]).name  # a setting's, or a file's
-        how = change["change"][:MAX_CHANGE_CHARS] + "…" * (len(change["change"]) > MAX_CHANGE_CHARS)
+        how = shortened(change["change"], MAX_CHANGE_CHARS)
         yield f"{run.name} was resumed after step {change['step']} with another {name}: {how}."
     if any(line["phase"] == AGAIN for line in run.history):
         yield f"{run.name} was resumed with other held-out tasks. Only its evaluations on those count."

@@ -68,9 +68,9 @@ class EpisodeIndex:
             line["advantage"],
             add(line["task"]["id"]),
             add(line.get("env", "")),
-            add(_shortened(last_question(line["task"]["messages"]), SNIPPET_CHARS)),
-            add(_shortened(last_reply["content"] or last_reply["text"], SNIPPET_CHARS)),
-            [add(_shortened(name, SNIPPET_CHARS)) for name in _tools_tried(branches)],
+            add(shortened(last_question(line["task"]["messages"]), SNIPPET_CHARS)),
+            add(shortened(last_reply["content"] or last_reply["text"], SNIPPET_CHARS)),
+            [add(shortened(name, SNIPPET_CHARS)) for name in _tools_tried(branches)],
             [add(stop) for stop in dict.fromkeys([line["stop"], *stored.branch_stops])],
             add(outcome(stored, paying)),
             [add(error) for error in _error_kinds(stored, messages)],
@@ -95,7 +95,7 @@ def _message_text(message: Message) -> str:
     return "\n".join(lines)[:MESSAGE_CHARS]
 
 
-def _shortened(text: str, chars: int) -> str:
+def shortened(text: str, chars: int) -> str:
     return text if len(text) <= chars else f"{text[:chars]}…"
 
 
@@ -124,5 +124,5 @@ def _error_kinds(stored: StoredEpisode, messages: Sequence[Message]) -> list[str
     errors = [error for message in messages if (error := reported_error(message)) and message not in given]
     for branch in stored.branches:
         errors += [call["error"] for turn in branch["turns"] for call in turn["reply"]["calls"] if call["error"]]
-    kinds = (_shortened(_PARTICULARS.sub("…", error[:MESSAGE_CHARS]), ERROR_CHARS) for error in dict.fromkeys(errors))
+    kinds = (shortened(_PARTICULARS.sub("…", error[:MESSAGE_CHARS]), ERROR_CHARS) for error in dict.fromkeys(errors))
     return list(dict.fromkeys(kinds))

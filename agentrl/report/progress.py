@@ -6,6 +6,7 @@ from pathlib import Path
 
 from agentrl.episode import Json
 from agentrl.report.compared_run import DAMAGE, METRICS, gain
+from agentrl.report.comparison import differs_on_tasks
 from agentrl.report.task_scores import TaskScore, task_scores
 from agentrl.runs.best import comparable_evals, eval_rank, on_latest_tasks
 from agentrl.runs.monitor import health
@@ -14,7 +15,6 @@ from agentrl.runs.records import episode_file
 from agentrl.training.evaluation.report import RATES
 from agentrl.training.evaluation.statistics import paired_test
 
-SIGNIFICANCE = 0.05
 SOLVED_ACCURACY = 0.95
 RESUME = "agentrl train --resume --out RUN"  # without the path, since reports are passed on
 
@@ -53,8 +53,7 @@ def learning(run: Path, history: Sequence[Json]) -> Json | None:
     test = paired_test([last.value for _, last in pairs], [first.value for first, _ in pairs], metric in RATES)
 
     verdict = "unclear"
-    agrees_in_sign = (test["better"] - test["worse"]) * test["difference"] > 0
-    if test["p_value"] < SIGNIFICANCE and agrees_in_sign:
+    if differs_on_tasks(test):
         verdict = "better" if test["difference"] > 0 else "worse"
     return result | {
         "verdict": verdict,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from agentrl.episode import with_known_reward
 from agentrl.errors import InputError
-from agentrl.report.index import last_question
+from agentrl.report.index import last_question, shortened
 from agentrl.runs.episodes import read_stored
 from agentrl.runs.monitor.safe_text import printable
 from agentrl.training.evaluation.report import sample_value
@@ -71,8 +71,7 @@ def _read_scores(stamp: FileStamp, metric: str) -> dict[str, TaskScore]:
         if value is not None:
             if not is_number(value):
                 raise InputError(f"{stamp.path}: the reward of {stored.id} is damaged")
-            question = last_question(task.messages)
-            question = question if len(question) <= QUESTION_CHARS else f"{question[:QUESTION_CHARS]}…"
+            question = shortened(last_question(task.messages), QUESTION_CHARS)
             scores[key] = TaskScore(
                 printable(task.id), printable(task.env), printable(question), printable(stored.id), float(value)
             )
