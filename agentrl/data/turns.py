@@ -7,8 +7,8 @@ from typing import NamedTuple
 from agentrl.data.conversations import is_trained, match_tool_results, merge_replies, reply_of
 from agentrl.episode import Call, Json, Message, Task
 from agentrl.tools.calls import REPLAY_KEY
+from agentrl.tools.results import reported_error
 
-_ERROR_OPENERS = ('{"error":', "error:")
 _PROSE_WORDS = 12
 
 
@@ -124,8 +124,7 @@ def _with_mistakes_untrained(messages: Sequence[Message]) -> list[Message]:
             called_later = set()
         names = {call["function"]["name"] for call in messages[index].get("tool_calls", ())}
         results = _results_after(messages, index) if names else []
-        only_errors = results and all(result.lstrip().lower().startswith(_ERROR_OPENERS) for result in results)
-        if only_errors and names <= called_later:
+        if results and all(map(reported_error, results)) and names <= called_later:
             marked[index] = messages[index] | {"weight": 0}
         called_later |= names
     return marked

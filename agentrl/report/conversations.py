@@ -9,7 +9,7 @@ from typing import Any
 
 from agentrl.episode import Json, Message
 from agentrl.model.tree.trie import common_prefix
-from agentrl.report.outcomes import outcome, reported_error
+from agentrl.report.outcomes import outcome, tool_error
 from agentrl.runs.episodes import StoredEpisode
 from agentrl.runs.monitor import safe_text
 from agentrl.system.files import strict_json
@@ -78,7 +78,7 @@ def _message(message: Message) -> Json:
         shown["reasoning"] = printable(message["reasoning_content"])
     if message.get("tool_calls"):
         shown["calls"] = [_call(call["function"]) for call in message["tool_calls"]]
-    if reported_error(message):
+    if tool_error(message):
         shown["isError"] = True
     return shown
 

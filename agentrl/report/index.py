@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from agentrl.episode import Json, Message
-from agentrl.report.outcomes import outcome, paying_terms, reported_error
+from agentrl.report.outcomes import outcome, paying_terms, tool_error
 from agentrl.report.replay.selection import Selection
 from agentrl.report.texts import PageTexts
 from agentrl.runs.episodes import StoredEpisode, read_stored
@@ -121,7 +121,7 @@ def _tool_named_in(reply: Json, tools: Sequence[Json]) -> list[str]:
 def _error_kinds(stored: StoredEpisode, messages: Sequence[Message]) -> list[str]:
     """The errors of tools and of malformed calls, without the numbers and quotations in them."""
     given = stored.line["task"]["messages"]  # an error in an example is not the episode's
-    errors = [error for message in messages if (error := reported_error(message)) and message not in given]
+    errors = [error for message in messages if (error := tool_error(message)) and message not in given]
     for branch in stored.branches:
         errors += [call["error"] for turn in branch["turns"] for call in turn["reply"]["calls"] if call["error"]]
     kinds = (shortened(_PARTICULARS.sub("…", error[:MESSAGE_CHARS]), ERROR_CHARS) for error in dict.fromkeys(errors))

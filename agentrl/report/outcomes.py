@@ -1,18 +1,11 @@
 """How a stored episode went: whether it succeeded, and which errors it met."""
 
-import re
 from collections.abc import Collection, Iterable
 
 from agentrl.episode import SUCCESS_TERM, Message
 from agentrl.rollout.rewards.terms import CORRECT_REWARD, solves
-from agentrl.rollout.tool_errors import error_in
 from agentrl.runs.episodes import StoredEpisode
-
-# An agent runs its own tools, and each SDK words their errors in its own way.
-_WORDED_ERROR = re.compile(
-    r"(?:<tool_use_error>|(?i:error)\b(?::| executing)|[\w.]*(?:Error|Exception):|An error occurred).*"
-)
-_TRACEBACK = "Traceback (most recent call last):"
+from agentrl.tools.results import reported_error
 
 
 def paying_terms(episodes: Iterable[StoredEpisode]) -> set[str]:
@@ -43,12 +36,5 @@ def _solves(stored: StoredEpisode, paying: Collection[str]) -> bool | None:
     return solves(stored.episode)
 
 
-def reported_error(message: Message) -> str | None:
-    """The error with which a tool's result begins, if it does."""
-    if message["role"] != "tool":
-        return None
-    content = message["content"]
-    if content.startswith(_TRACEBACK):
-        return content.rstrip().rpartition("\n")[2]
-    worded = _WORDED_ERROR.match(content)
-    return worded[0] if worded else error_in(content)
+def tool_error(message: Message) -> str | None:
+    return reported_error(message["content"]) if message["role"] == "tool" else None

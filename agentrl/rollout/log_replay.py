@@ -1,11 +1,9 @@
 """Plays a logged conversation with a model in the assistant's place."""
 
-import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
-from typing import Any
 
 from agentrl.config.settings import RolloutSettings
 from agentrl.data.gold import expected_calls
@@ -135,7 +133,7 @@ class LogReplay:
         results = [result for each, result in self._answered if result == each.result and each.is_required]
         known = f"{self._asked} {[each.call.arguments for each in self._turn.calls]}"
         numbers = (numbers_in(recorded) & numbers_in(" ".join(results))) - numbers_in(known)
-        phrases = {text.casefold() for result in results for text in _values_in(result) if _PHRASE.fullmatch(text)}
+        phrases = {text.casefold() for result in results for text in _texts_in(result) if _PHRASE.fullmatch(text)}
         phrases = {phrase for phrase in phrases if _has(recorded, phrase) and not _has(known, phrase)}
         if not numbers and not phrases:
             return True
@@ -167,14 +165,10 @@ def _has(text: str, phrase: str) -> bool:
     return phrase in text and re.search(rf"(?<![a-z]){re.escape(phrase)}(?![a-z])", text) is not None
 
 
-def _values_in(result: str) -> Iterator[str]:
+def _texts_in(result: str) -> list[str]:
     """The texts in a result that is JSON, or else the result itself."""
-    waiting: list[Any] = [result]
-    with contextlib.suppress(ValueError):
-        waiting = [strict_json.loads(result)]
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, str):
-            yield value.strip()
-        elif isinstance(value, dict | list):
-            waiting += value.values() if isinstance(value, dict) else value
+    try:
+        values = strict_json.scalars_in(strict_json.loads(result))
+    except ValueError:
+        values = [result]
+    return [value.strip() for value in values if isinstance(value, str)]

@@ -1,18 +1,16 @@
 """How often tools answer with an error. The model learns from those like from any result, so the user must know."""
 
-import json
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from agentrl.episode import Episode, reply_places
-from agentrl.errors import MAX_ERROR_CHARS
+from agentrl.tools.results import error_in
 from agentrl.tools.schemas import call_error
 
 log = logging.getLogger(__name__)
 
-ERROR_PREFIX = '{"error":'
 MIN_CALLS = 4  # on which a tool is judged
 MIN_TASKS = 3  # if it has worked before, since the episodes of one task often all give it the same bad argument
 MAX_ERROR_SHARE = 0.9
@@ -40,17 +38,6 @@ def tool_error_rate(episodes: Iterable[Episode]) -> float:
     """The share of those calls that were answered with an error, or 0 if there were none."""
     errors = [result.error is not None for result in tool_results(episodes)]
     return sum(errors) / max(len(errors), 1)
-
-
-def error_in(content: str) -> str | None:
-    """The error that a tool's message reports, if any."""
-    if not content.startswith(ERROR_PREFIX):
-        return None
-    try:
-        error = json.loads(content)["error"]
-    except ValueError:  # it was cut short
-        error = content.removeprefix(ERROR_PREFIX)
-    return str(error)[:MAX_ERROR_CHARS] if error else None
 
 
 class ToolWatch:

@@ -10,6 +10,7 @@ from typing import Any
 from agentrl.episode import Json
 from agentrl.system.files import strict_json
 from agentrl.task_writer.words import HANDLES, Scalar, Words, kind_of, spelled, split_name, subject_of
+from agentrl.tools.results import reported_error
 
 MAX_VALUE_CHARS = 80
 MAX_BARE_WORDS = 4  # of a line without a key. More are prose.
@@ -46,7 +47,7 @@ class Fact:
 
 def has_failed(result: str) -> bool:
     """Whether a result is an error, or holds nothing. Many tools report an error in words."""
-    if not result.lstrip().startswith(("{", "[")) and _FAILURE.match(result):
+    if reported_error(result) or (not result.lstrip().startswith(("{", "[")) and _FAILURE.match(result)):
         return True
     value = _parse(result)
     if not isinstance(value, dict):
@@ -67,12 +68,6 @@ def read_facts(tool: str, result: str) -> list[Fact]:
     return [
         fact if places[fact.owner, fact.key, fact.selector] == 1 else replace(fact, is_unique=False) for fact in facts
     ]
-
-
-def scalars_in(value: Any) -> list[Scalar]:
-    if isinstance(value, dict | list):
-        return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in scalars_in(item)]
-    return [] if value is None else [value]
 
 
 def _parse(text: str) -> Any:

@@ -7,7 +7,8 @@ from typing import Any
 
 from agentrl.episode import Call
 from agentrl.system.files import strict_json
-from agentrl.task_writer.facts import Fact, scalars_in
+from agentrl.system.files.strict_json import scalars_in
+from agentrl.task_writer.facts import Fact
 from agentrl.task_writer.knowledge import Knowledge, MadeCall
 from agentrl.task_writer.words import HANDLES, Scalar, Words, kind_of, mentions, spelled, split_name, subject_of
 

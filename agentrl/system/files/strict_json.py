@@ -55,6 +55,13 @@ def frozen(value: Any) -> Hashable:
     return isinstance(value, bool), value
 
 
+def scalars_in(value: Any) -> list[str | int | float | bool]:
+    """The values at any depth, in their order. Nulls are left out."""
+    if isinstance(value, dict | list):
+        return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in scalars_in(item)]
+    return [] if value is None else [value]
+
+
 def _check_strings_and_depth(value: Any, depth: int = 0) -> None:
     """Raises UnicodeEncodeError for a lone surrogate, and RecursionError for deep nesting."""
     if depth > MAX_DEPTH:

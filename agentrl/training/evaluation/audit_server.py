@@ -4,7 +4,6 @@ Each turn of some held-out episodes is sent to the server with the history that 
 and one difference does not lead to others.
 """
 
-import os.path
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from agentrl.config.llms import ApiSettings
 from agentrl.engines.remote.transport import open_session
 from agentrl.episode import Episode, Message, Reply, Turn, reply_places
 from agentrl.errors import InputError
+from agentrl.model.tree.trie import common_prefix
 from agentrl.training.evaluation.audit_client import Answered, AuditedServer, Prompt, ServerFault
 
 _SHOWN_BEFORE = 40  # characters, around the first that differs
@@ -144,13 +144,13 @@ def _prompt_difference(chat: Chat, place: str, ours: tuple[int, ...], theirs: Pr
     our_text = chat.codec.decode(ours)
     their_text = theirs if isinstance(theirs, str) else chat.codec.decode(theirs)
     if our_text != their_text:
-        at = len(os.path.commonprefix([our_text, their_text]))  # noqa: RUF071 (these are no paths)
+        at = common_prefix(our_text, their_text)
         shown = [repr(text[max(at - _SHOWN_BEFORE, 0) : at + _SHOWN_AFTER]) for text in (our_text, their_text)]
         return Difference(place, f"the prompt differs after {at} characters", *shown)
     if isinstance(theirs, str) or theirs == ours:
         return None
 
-    at = next((index for index, (one, other) in enumerate(zip(ours, theirs, strict=False)) if one != other), 0)
+    at = common_prefix(ours, theirs)
     shown = [repr([chat.codec.decode([token]) for token in ids[at : at + 6]]) for ids in (ours, theirs)]
     return Difference(place, f"the prompt has the same text, but other tokens after {at} of them", *shown)
 

@@ -78,11 +78,28 @@ def test_a_reply_that_was_cut_off_and_continued_is_only_context():
     assert outlines(lines) == [["Talk.", "[Once up]", "Go on.", "on a time."]]
 
 
-def test_a_call_that_failed_and_was_made_again_is_only_context():
-    messages = [user("Figs?"), *calls(("stock", "fgs", "Error: no such item")), *calls(("stock", "figs", "3"))]
+@pytest.mark.parametrize(
+    "error",
+    [
+        "Error: no such item",
+        '{"error": "no such item"}',
+        "KeyError: 'fgs'",
+        "An error occurred while running the tool. Please try again.",
+        "Error executing tool stock: no such item",
+        "Traceback (most recent call last):\n  File \"shop.py\", line 3\nKeyError: 'fgs'",
+    ],
+)
+def test_a_call_that_failed_and_was_made_again_is_only_context(error):
+    messages = [user("Figs?"), *calls(("stock", "fgs", error)), *calls(("stock", "figs", "3"))]
     [task] = read_log(records([*messages, says("3.")]))
-    assert outline(task) == ["Figs?", "[stock:fgs]", "Error: no such item", "stock:figs", "3", "3."]
+    assert outline(task) == ["Figs?", "[stock:fgs]", error, "stock:figs", "3", "3."]
     assert ([call.arguments for call in task.calls], len(task.messages)) == ([{"item": "figs"}], 2)
+
+
+def test_a_result_whose_error_is_null_is_no_mistake():
+    pears = calls(("stock", "pears", '{"error": null, "count": 2}'))
+    [task] = read_log(records([user("Pears and figs?"), *pears, *calls(("stock", "figs", "3")), says("2 and 3.")]))
+    assert [call.arguments for call in task.calls] == [{"item": "pears"}, {"item": "figs"}]
 
 
 def test_a_clock_in_the_system_prompt_does_not_part_a_conversation():
