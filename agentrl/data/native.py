@@ -124,7 +124,10 @@ def read_call(value: Any) -> Call:
 
     arguments = function.get("arguments", {})
     if isinstance(arguments, str):
-        arguments = strict_json.loads(arguments or "{}")
+        try:
+            arguments = strict_json.loads(arguments or "{}")
+        except ValueError as error:
+            raise ValueError(f'a call\'s "arguments" are not valid JSON: {error}') from None
     if not isinstance(arguments, dict):
         raise ValueError('"arguments" must be an object')
     return Call(function["name"], arguments)

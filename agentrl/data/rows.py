@@ -21,12 +21,14 @@ from agentrl.tools.workspace.task import holds_tasks, task_rows
 
 HUB = "hf:"  # the prefix of a data set on the Hugging Face hub
 
-_DATA_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".parquet", ".gz")
+# Rotation adds a number or a date to the name of a log's older files.
+_DATA_NAME = re.compile(r".+\.(?:json|jsonl|ndjson|csv|parquet|gz)(?:[.-]\d[\d_-]*)?", re.IGNORECASE)
 _PARQUET_MAGIC = b"PAR1"
 _WORKBOOK_MAGICS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx and .ods are zip files; the other is .xls
 _GZIP_MAGIC = b"\x1f\x8b"
 _ARRAY_OR_INDENTED_OBJECT = re.compile(r'\[\s*(?:[{\["\]]|\Z)|\{[ \t]*\n')  # and no title such as [Draft]
 _COMMENT_BEFORE_JSON = re.compile(r"(?:(?:```|//|#).*\n\s*+)++[\[{]")
+_TEXT_BEFORE_JSON = re.compile(r'[^"\n{]++\{"[^"\n]++":')  # as the logging module writes a line
 
 
 def read_rows(source: str | Path, columns: ColumnSettings | None = None) -> Iterator[SourceRow]:
@@ -66,7 +68,7 @@ def read_rows(source: str | Path, columns: ColumnSettings | None = None) -> Iter
 def data_files(folder: Path) -> list[Path]:
     """The files at any depth whose names say that they hold rows, but for hidden ones."""
     visible = (path for path in folder.rglob("*") if not any(part[0] == "." for part in path.relative_to(folder).parts))
-    return sorted(path for path in visible if path.suffix.lower() in _DATA_SUFFIXES and path.is_file())
+    return sorted(path for path in visible if _DATA_NAME.fullmatch(path.name) and path.is_file())
 
 
 @contextlib.contextmanager
@@ -100,6 +102,8 @@ def _file_rows(file: IO[bytes], name: str, columns: ColumnSettings) -> Iterator[
         return jsonl_rows(file, name)
     if _COMMENT_BEFORE_JSON.match(start) or start.startswith("```"):
         raise InputError(f"{name}: it starts with a comment or a code fence, which is no data. Delete that line.")
+    if _TEXT_BEFORE_JSON.match(start):
+        raise InputError(f"{name}: text stands before the JSON of its first line. Keep only the JSON of each line.")
     return csv_rows(file, name, columns)
 
 

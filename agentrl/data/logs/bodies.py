@@ -3,6 +3,7 @@
 Gateways mix the three, so each part is told by its own form. The readers raise ValueError.
 """
 
+import re
 from typing import Any
 
 from agentrl.data.conversations import match_tool_results, merge_replies, with_one_system_message
@@ -13,6 +14,16 @@ from agentrl.episode import Json, Message
 from agentrl.tools.schemas import listed_tools, read_schema
 
 _CUT_OFF = ("length", "max_tokens", "model_context_window_exceeded", "incomplete", "content_filter", "refusal", "error")
+# What json.dumps(..., default=str) makes of an SDK's response, message or block.
+_PRINTED_OBJECT = re.compile(
+    r"(\w{0,30}(?:Completion|Response|Message|Block|ToolCall|Item))(?:\[\w+\])?"
+    r"\((?:id|content|citations|text|signature|data|arguments)=.*\)",
+    re.DOTALL,
+)
+_BODY_START = re.compile(
+    r"""\s*\{.*?["'](?:choices|role|object)["']\s*:\s*(?:\[|["'](?:assistant|chat\.|response))""", re.DOTALL
+)
+_STREAM_STARTS = ("message_start", "response.created")
 
 
 def is_request(body: Json) -> bool:
@@ -39,7 +50,7 @@ def finish_reason(response: Any) -> Any:
 def sent_items(request: Json) -> list[Any]:
     """The request's messages as it has them, after its system prompt."""
     items = decoded(request["messages"]) if "messages" in request else request.get("input")
-    if isinstance(items, str):
+    if isinstance(items, str) and items:
         items = [{"role": "user", "content": items}]
     if not isinstance(items, list) or not items:
         raise ValueError("the request has no messages")
@@ -66,6 +77,10 @@ def readable_start(items: list[Any]) -> list[Message]:
 
 def read_reply(response: Any) -> Message | None:
     """From a whole response, its message, its output items or its text. None if the model said nothing."""
+    if _is_stream(response):
+        raise ValueError("the response is a stream of events. Log the final message that the SDK builds from them")
+    if isinstance(response, str) and _BODY_START.match(response) and not object_in(response):
+        raise ValueError("the response is a body that is not valid JSON. Log it whole, and as JSON")
     if isinstance(response, dict) and response.get("choices"):
         response = object_in(as_list(response["choices"])[0]).get("message")
     elif isinstance(response, dict) and isinstance(response.get("output"), list):
@@ -101,12 +116,33 @@ def read_tools(request: Json) -> list[Json]:
     return tools
 
 
+def _is_stream(response: Any) -> bool:
+    if isinstance(response, str):
+        return response.lstrip().startswith(("data: {", "event: "))
+    events = [event for event in as_list(response) if isinstance(event, dict)]
+    has_delta = any("delta" in choice and "message" not in choice for choice in _choices(events))
+    return has_delta or any(event.get("type") in _STREAM_STARTS for event in events)
+
+
+def _choices(responses: list[Json]) -> list[Json]:
+    return [choice for response in responses for choice in objects_in(response.get("choices"))]
+
+
+def _refuse_printed_objects(item: Any) -> None:
+    """As text they would be taught as what the model said."""
+    is_reply = isinstance(item, dict) and item.get("role") == "assistant"
+    for part in as_list(item.get("content")) if is_reply else [item]:
+        if isinstance(part, str) and (printed := _PRINTED_OBJECT.fullmatch(part)):
+            raise ValueError(f"the SDK's {printed[1]} was logged as its printed text. Log its model_dump()")
+
+
 def _lacks_role(item: Any) -> bool:
     return isinstance(item, dict) and "role" not in item and item.get("type") in (None, "message")
 
 
 def _prepared(item: Any) -> list[Any]:
     """Each block of a system prompt is a paragraph, as in a request to `agentrl serve`."""
+    _refuse_printed_objects(item)
     if not isinstance(item, dict):
         return [item]
     if item.get("role") == "system" and isinstance(item.get("content"), list):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
+from agentrl.data.values import fold_key
 from agentrl.episode import Json
 from agentrl.system.files import strict_json
 
@@ -82,6 +83,11 @@ def objects_in(value: Any) -> list[Json]:
     """The objects in a list, which may stand in a JSON text."""
     value = decoded(value)
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def folded(record: Json) -> Json:
+    """With its keys in one spelling, since one logger has trace_id where another has traceId."""
+    return {fold_key(key): value for key, value in record.items()}
 
 
 def first_of(record: Json, *keys: str) -> Any:

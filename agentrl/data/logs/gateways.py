@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from agentrl.data.logs.entries import (
     ScoreRecord,
     decoded,
     first_of,
+    folded,
     marks,
     object_in,
     seconds,
@@ -22,43 +24,49 @@ from agentrl.data.logs.scores import scores_in
 from agentrl.data.values import as_list
 from agentrl.episode import Json
 from agentrl.errors import InputError
+from agentrl.tools.results import reported_error
 
 _REQUEST_KEYS = ("request", "request_body", "kwargs")
 _RESPONSE_KEYS = ("response", "response_body", "response_obj", "completion")
+_ERROR_KEYS = ("error", "error_message", "exception")
 _TRAJECTORY_KEYS = ("traj", "trajectory")
 _TRACE_KEYS = ("trace_id", "run_id", "episode_id")
 _SESSION_KEYS = ("session_id", "conversation_id", "thread_id")
-_TIME_KEYS = ("timestamp", "time", "startTime", "start_time", "created_at")
-_FIRST_ERROR_STATUS = 400
+_TIME_KEYS = ("timestamp", "time", "start_time", "created_at")
+_ERROR_STATUS = re.compile(r"[45]\d\d\b.*|error|failure|failed|cancelled", re.IGNORECASE)
+_SDK_ERRORS = ("Error code: ", "Connection error.", "Request timed out")  # as OpenAI's and Anthropic's exceptions print
 
 
 # A request beside its response
 
 
 def is_pair(record: Json) -> bool:
-    has_nested_request = is_request(_body(first_of(record, *_REQUEST_KEYS)))
-    if has_nested_request and any(key in record for key in (*_RESPONSE_KEYS, "error")):
+    fields = folded(record)
+    has_nested_request = is_request(_body(first_of(fields, *_REQUEST_KEYS)))
+    if has_nested_request and any(key in fields for key in (*_RESPONSE_KEYS, *_ERROR_KEYS)):
         return True
-    return is_request(record) and is_response(_body(first_of(record, *_RESPONSE_KEYS)))
+    return is_request(record) and is_response(_body(first_of(fields, *_RESPONSE_KEYS)))
 
 
 def read_pair(record: Json, score_name: str | None) -> Iterator[Entry]:
     """Also a record that holds only a request and its error."""
-    request = _body(first_of(record, *_REQUEST_KEYS)) or record
-    envelope = first_of(record, *_RESPONSE_KEYS)
-    response = _body(envelope) or envelope
+    fields = folded(record)
+    request = _body(first_of(fields, *_REQUEST_KEYS)) or record
+    envelope = first_of(fields, *_RESPONSE_KEYS)
+    response = _unwrapped(envelope)
     body = object_in(response)
-    statuses = [first_of(part, "status_code", "status") for part in (record, object_in(envelope))]
-    failed = bool(record.get("error") or body.get("error")) or any(map(_is_error_status, statuses))
-    if isinstance(response, str) and response.lstrip().startswith(("data:", "event:")):
-        raise ValueError("the response is a stream of events. Log the final message that the SDK builds from them")
+    statuses = [first_of(part, "status_code", "status") for part in (fields, folded(object_in(envelope)))]
+    failed = any(fields.get(key) for key in _ERROR_KEYS) or bool(body.get("error"))
+    failed |= any(_ERROR_STATUS.fullmatch(str(status)) for status in statuses)
+    if isinstance(response, str):
+        failed |= response.startswith(_SDK_ERRORS) or bool(reported_error(response))
 
     places = [record, object_in(record.get("metadata")), object_in(request.get("metadata"))]
     yield LoggedExchange(
         request,
         response,
         failed,
-        time=seconds(first_of(record, *_TIME_KEYS) or first_of(body, "created", "created_at")),
+        time=seconds(first_of(fields, *_TIME_KEYS) or first_of(body, "created", "created_at")),
         marks=tuple(mark for place in places for mark in _marks_in(place)),
         scores=scores_in(places, score_name),
     )
@@ -73,21 +81,20 @@ def read_rating(record: Json, score_name: str | None) -> Iterator[Entry]:
     yield ScoreRecord(_marks_in(record), scores_in([record], score_name))
 
 
-def _body(value: Any) -> Json:
+def _unwrapped(value: Any) -> Any:
     """The body itself, or that of an HTTP message with its headers."""
-    message = object_in(value)
-    return object_in(first_of(message, "body", "json")) or message
+    value = decoded(value)
+    return decoded(first_of(object_in(value), "body", "json")) or value
 
 
-def _is_error_status(status: Any) -> bool:
-    if str(status).isdecimal():
-        return int(status) >= _FIRST_ERROR_STATUS
-    return status in ("error", "failure", "failed", "cancelled")
+def _body(value: Any) -> Json:
+    return object_in(_unwrapped(value))
 
 
 def _marks_in(record: Json) -> tuple[Mark, ...]:
-    request = first_of(record, "response_id", "request_id", "custom_id")
-    return marks(request, first_of(record, *_TRACE_KEYS), first_of(record, *_SESSION_KEYS))
+    fields = folded(record)
+    request = first_of(fields, "response_id", "request_id", "custom_id")
+    return marks(request, first_of(fields, *_TRACE_KEYS), first_of(fields, *_SESSION_KEYS))
 
 
 # Batch files

@@ -94,8 +94,10 @@ class History:
             messages = messages or bodies.readable_start(items)  # its score is still that of the conversation
 
         system = messages.pop(0)["content"] if messages and messages[0]["role"] == "system" else ""
-        if reply and messages and messages[-1]["role"] == "assistant":  # the request began the reply itself
-            reply["content"] = messages.pop()["content"] + reply["content"]
+        if reply and messages and messages[-1]["role"] == "assistant":
+            last = messages.pop()  # the reply's start, or all of it if the agent added it before it logged the request
+            if last["content"].strip() != reply["content"].strip():
+                reply["content"] = last["content"] + reply["content"]
         if not fault and not messages:
             fault = "the request has only a system prompt"
         if not fault and body.get("conversation"):

@@ -11,6 +11,7 @@ from agentrl.data.logs.entries import (
     ScoreRecord,
     decoded,
     first_of,
+    folded,
     marks,
     object_in,
     objects_in,
@@ -58,8 +59,7 @@ def read_langfuse(record: Json, score_name: str | None) -> Iterator[Entry]:
 
 
 def _fields(record: Json) -> Json:
-    """The blob storage export has trace_id where the others have traceId."""
-    return {fold_key(key): value for key, value in record.items() if value is not None or key in ("input", "output")}
+    return {key: value for key, value in folded(record).items() if value is not None or key in ("input", "output")}
 
 
 def _is_observation(fields: Json) -> bool:

@@ -24,6 +24,7 @@ from agentrl.data.values import fold_key
 from agentrl.episode import Json
 from agentrl.errors import InputError
 from agentrl.system.files import strict_json
+from agentrl.system.secrets import redacted
 from agentrl.tools.workspace.task import holds_tasks
 
 log = logging.getLogger(__name__)
@@ -53,12 +54,14 @@ def peek_for_log(rows: Iterator[SourceRow], settings: LogSettings) -> tuple[bool
         peeked.append(row)
         if _layout_of(row.value, settings.score):
             return True, itertools.chain(peeked, rows)
-        if not isinstance(row.value, dict) or _is_task(row.value):
+        if not isinstance(row.value, dict) or _is_task(row.value, settings.score):
             break
     return False, itertools.chain(peeked, rows)
 
 
-def _is_task(record: Json) -> bool:
+def _is_task(record: Json, score_name: str | None) -> bool:
+    if gateways.is_rating(record, score_name):  # which may repeat the question
+        return False
     is_failed_request = bodies.is_request(record) and bool(record.get("error") or record.get("response", 1) is None)
     return not is_failed_request and not _PROMPT_KEYS.isdisjoint(map(fold_key, record))
 
@@ -83,13 +86,13 @@ class Log:
         self._settings = settings
         self._history = History()
         self._runs: list[tuple[str, RecordedRun]] = []
-        self._ratings: list[ScoreRecord] = []
+        self._ratings: list[tuple[str, ScoreRecord]] = []
         self._crashed: set[Mark] = set()
         self._faults: dict[str, list[str]] = defaultdict(list)  # the places, by what can't be read there
         self._left_out: Counter[LeftOut] = Counter()
         self._read(records)
         every_score = [request.scores for request in self._history.requests]
-        every_score += [rating.scores for rating in self._ratings] + [run.scores for _, run in self._runs]
+        every_score += [rating.scores for _, rating in self._ratings] + [run.scores for _, run in self._runs]
         self._pass_marks = PassMarks(every_score, settings, source)
 
     def rows(self) -> list[SourceRow]:
@@ -169,7 +172,7 @@ class Log:
                 elif isinstance(entry, Crash):
                     self._crashed.add(Mark("trace", entry.trace))
                 else:
-                    self._ratings.append(entry)
+                    self._ratings.append((where, entry))
         except ValueError as error:
             self._note_fault(where, str(error))
 
@@ -179,9 +182,11 @@ class Log:
     def _joined(self) -> list[LoggedConversation]:
         known = {mark for request in self._history.requests for mark in request.marks}
         rated: dict[Mark, list[Json]] = defaultdict(list)
-        for rating in self._ratings:
-            for mark in [mark for mark in rating.marks if mark in known][:1]:
+        for where, rating in self._ratings:
+            if mark := next((mark for mark in rating.marks if mark in known), None):
                 rated[mark].append(rating.scores)
+            elif self._pass_marks.values([rating.scores]):
+                self._faults["it is a score, and no request has its response, trace or session"].append(where)
         worst = {mark: self._pass_marks.extremes(scores) for mark, scores in rated.items()}
 
         def judge(request: Request) -> RunScore:
@@ -242,4 +247,10 @@ class Log:
         ]
         if others := sum(len(places) for _, places in faults[_MAX_FAULTS:]):
             lines.append(f"Leaving out {others} more that can't be read.")
+        if unread := self._pass_marks.unread:
+            name, value = unread[0]
+            lines.append(
+                f"Scores that are no number and no known verdict, and so fail no run: {len(unread)}. "
+                f'The first: "{name[:40]}" is {redacted(strict_json.dumps(value))[:40]}.'
+            )
         return lines

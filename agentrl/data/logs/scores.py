@@ -17,6 +17,8 @@ _MERITS |= {"rating", "feedback", "quality", "helpful", "helpfulness", "thumbs",
 _QUALIFIERS = {"is", "user", "human", "task", "answer", "final", "overall", "total", "eval", "judge", "up"}
 _VERDICTS = {"pass": 1.0, "passed": 1.0, "correct": 1.0, "success": 1.0, "positive": 1.0, "up": 1.0}
 _VERDICTS |= {"fail": 0.0, "failed": 0.0, "incorrect": 0.0, "failure": 0.0, "negative": 0.0, "down": 0.0}
+_VERDICTS |= {"helpful": 1.0, "👍": 1.0, "unhelpful": 0.0, "not_helpful": 0.0, "👎": 0.0}
+_SCORE_GROUPS = ("scores", "ratings", "rewards")
 _SCALES = (1, 5, 10, 100)
 _PASS_SHARE = 0.7
 
@@ -24,13 +26,23 @@ _PASS_SHARE = 0.7
 def scores_in(places: Iterable[Json], wanted: str | None) -> Json:
     """By name, the values in these objects that are scores by their key, or else the one that the user has named."""
     scores: Json = {}
-    for place in places:
+    for place in (each for outer in places for each in (outer, *_groups_in(outer))):
         if wanted:
             found = {wanted: find_value(place, wanted)}
         else:
-            found = {key: value for key, value in place.items() if _is_merit(key)}
+            found = {key: value for key, value in place.items() if _is_merit(key) and not _is_group(value)}
         scores |= {name: value for name, value in found.items() if value not in (None, "")}
     return scores
+
+
+def _groups_in(place: Json) -> list[Json]:
+    """Such as {"feedback": {"rating": 2, "comment": "Slow."}}."""
+    groups = ((key, value) for key, value in place.items() if _is_group(value))
+    return [value for key, value in groups if _is_merit(key) or fold_key(key) in _SCORE_GROUPS]
+
+
+def _is_group(value: Any) -> bool:
+    return isinstance(value, dict) and not value.keys() & {"score", "value"}
 
 
 def read_score(value: Any) -> float | None:
@@ -56,12 +68,18 @@ class PassMarks:
 
     def __init__(self, every_score: Iterable[Json], settings: LogSettings, source: str) -> None:
         highest: dict[str, float] = {}
+        unread: list[tuple[str, Any]] = []
         for scores in every_score:
             for name, value in scores.items():
                 if (number := read_score(value)) is not None:
                     highest[name] = max(number, highest.get(name, number))
+                elif isinstance(value, str | list) and value:
+                    unread.append((name, value))
 
         names = _chosen_names(sorted(highest), settings.score, source)
+        self.unread = [
+            (name, value) for name, value in unread if name in names or (_is_merit(name) and not settings.score)
+        ]
         self.ignored = sorted(highest.keys() - names)
         self._ranges = {name: _passing_range(highest[name], settings) for name in names}
 

@@ -155,6 +155,10 @@ def test_the_examples_of_a_prompt_are_context_and_do_not_decide_the_split():
         ({"metadata": {"user_rating": "3"}}, {"metadata": {"user_rating": "4"}}),
         ({"feedback": "thumbs_down"}, {"feedback": "Nice shop."}),
         ({"feedback": {"score": 40}}, {"feedback": {"score": 95}}),
+        ({"feedback": {"rating": 2, "comment": "Slow."}}, {"feedback": {"rating": 5}}),
+        ({"scores": {"correctness": 0, "latency": 3}}, {"scores": {"correctness": 1, "latency": 0}}),
+        ({"feedback": "👎"}, {"feedback": "👍"}),
+        ({"feedback": "Not helpful"}, {"feedback": "helpful"}),
     ],
 )
 def test_a_failing_score_on_any_request_leaves_out_the_whole_conversation(bad, good):
@@ -175,6 +179,83 @@ def test_a_score_may_stand_on_a_line_of_its_own():
     bad, worse = records(shopping("nuts"), session_id="s"), records(shopping("eggs"))
     ratings = [{"session_id": "s", "score": 0}, {"response_id": worse[1]["response"]["id"], "score": 0}]
     assert outlines([*ratings, *bad, *worse, *records(shopping())]) == [FIGS]
+
+
+def test_a_score_may_come_first_repeat_the_question_and_spell_its_id_in_any_way():
+    rating = {"sessionId": "s", "question": "How many nuts do you have?", "score": 0}
+    assert outlines([rating, *records(shopping("nuts"), sessionId="s"), *records(shopping())]) == [FIGS]
+
+
+def test_a_score_that_has_no_effect_gets_a_warning(caplog):
+    lines = [*records(shopping(), {"score": "2/5"}), {"session_id": "other", "score": 0}]
+    assert list(map(outline, read_log(lines, score="none"))) == [FIGS]
+    assert "fail no run" not in caplog.text
+    assert list(map(outline, read_log(lines))) == [FIGS]
+    assert 'and so fail no run: 1. The first: "score" is "2/5".' in caplog.text
+    assert "such as log:5: it is a score, and no request has its response, trace or session" in caplog.text
+
+
+def test_a_reply_that_was_added_to_the_messages_before_they_were_logged_counts_once():
+    messages = shopping()
+    messages[1]["content"] = "Let me see."
+    lines = records(messages)
+    expected = read_log(lines)
+    for line in lines:
+        line["request"]["messages"].append(line["response"]["choices"][0]["message"])
+    assert read_log(lines) == expected
+
+
+def test_a_reply_that_the_request_began_is_joined():
+    assert outlines([record([user("Talk."), says("Once")], says(" upon a time."))]) == [["Talk.", "Once upon a time."]]
+
+
+@pytest.mark.parametrize(
+    "outcome",
+    [
+        {"response": "Error code: 429 - {'error': {'message': 'Slow down.'}}"},
+        {"response": "APITimeoutError: Request timed out."},
+        {"response": "Bad gateway", "status_code": 502.0},
+        {"response": "Bad gateway", "status": "502 Bad Gateway"},
+        {"response": {"statusCode": 502, "body": "Bad gateway"}},
+        {"exception": "Timeout"},
+    ],
+)
+def test_an_error_in_any_form_is_no_reply_and_ends_its_run(outcome, caplog):
+    nuts = shopping("nuts")
+    failure = {"request": record(nuts[:3], None)["request"], **outcome}
+    assert outlines([*records(nuts[:2]), failure, *records(shopping())]) == [FIGS]
+    assert "Leaving out" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("response", "fault"),
+    [
+        (
+            "ChatCompletion(id='c1', choices=[Choice(index=0)])",
+            "the SDK's ChatCompletion was logged as its printed text",
+        ),
+        ({"role": "assistant", "content": ["TextBlock(citations=None, text='Hi')"]}, "the SDK's TextBlock was logged"),
+        ("{'id': 'c1', 'choices': [{'message': {'content': 'Hi'}}]}", "a body that is not valid JSON"),
+        ({"status": 200, "body": '{"id": "m1", "role": "assistant", "cont'}, "a body that is not valid JSON"),
+        ({"status": 200, "body": 'data: {"choices": []}\n\ndata: [DONE]'}, "a stream of events"),
+        ([{"choices": [{"delta": {"content": "Hi"}}]}], "a stream of events"),
+        ([{"type": "message_start"}, {"type": "message_stop"}], "a stream of events"),
+    ],
+)
+def test_a_response_that_was_logged_in_another_form_is_named_and_not_taught(response, fault, caplog):
+    assert outlines([*records(shopping()), record([user("Hello")], None) | {"response": response}]) == [FIGS]
+    assert fault in caplog.text
+
+
+def test_a_history_that_cannot_be_read_is_named_and_not_taught(caplog):
+    printed = says(["ToolUseBlock(id='t1', input={}, name='stock', type='tool_use')"])
+    broken = says(None) | {"tool_calls": [{"function": {"name": "stock", "arguments": '{"item": figs}'}}]}
+    lines = [record([user("Hello"), reply, user("And?")], says("Yes.")) for reply in (printed, broken)]
+    lines.append(record([], says("Yes.")) | {"request": {"input": ""}})
+    assert outlines([*lines, *records(shopping())]) == [FIGS]
+    assert "the SDK's ToolUseBlock was logged as its printed text. Log its model_dump()" in caplog.text
+    assert 'a call\'s "arguments" are not valid JSON' in caplog.text
+    assert "the request has no messages" in caplog.text
 
 
 def test_the_settings_choose_the_score_and_its_limits():

@@ -41,6 +41,28 @@ def test_no_key_or_header_is_kept(cli, tmp_path, monkeypatch):
     assert json.loads(out)["messages"][1]["content"] == kept
 
 
+@pytest.mark.parametrize("prefix", ["gsk_", "sk_live_"])
+def test_other_providers_keys_are_not_kept(prefix):
+    [task] = read_log([record([user(f"Use {prefix}4f9a7c1e22b84d0f77.")], says("No."))])
+    assert outline(task) == ["Use $KEY.", "No."]
+
+
+def test_a_folders_rotated_files_are_read(tmp_path):
+    for name in ("log.jsonl", "log.jsonl.1", "log.jsonl.2026-01-01", "log.jsonl.bak"):
+        write_rows(tmp_path / name, [record([user(name)], says("Yes."))])
+    assert sorted(outline(task)[0] for task in read_tasks(tmp_path)) == [
+        "log.jsonl",
+        "log.jsonl.1",
+        "log.jsonl.2026-01-01",
+    ]
+
+
+def test_a_loggers_prefix_is_named(tmp_path):
+    (file := tmp_path / "agent.log").write_text(f"2026-01-01 10:00:00,123 INFO {json.dumps(records(shopping())[0])}\n")
+    with pytest.raises(InputError, match="text stands before the JSON of its first line"):
+        read_tasks(file)
+
+
 def test_a_request_may_have_its_response_among_its_own_fields():
     lines = [line["request"] | {"response": line["response"]} for line in records(shopping())]
     failure = lines[0] | {"response": None, "error": "Busy."}
