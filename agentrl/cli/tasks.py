@@ -80,7 +80,8 @@ def _report(writing: TaskWriting, called: Sequence[Access], files: TaskFiles, co
     used = {call.name for task in files.all() for call in task.calls or ()}
     for name in (access.tool.name for access in called if access.tool.name not in used):
         failure = " ".join(writing.failures.get(name, "").split())[:MAX_RESULT_CHARS]
-        log.warning("No task uses %s.%s", name, f" One of its calls gave: {failure}" if failure else "")
+        reason = f" Name values that it takes with --about. One of its calls gave: {failure}" if failure else ""
+        log.warning("No task uses %s.%s", name, reason)
 
     advice = "Name values that exist with --about, give functions their --state, or take a stronger --writer.model."
     if not len(files):
@@ -92,7 +93,7 @@ def _report(writing: TaskWriting, called: Sequence[Access], files: TaskFiles, co
 def _summary(config: TasksConfig, files: TaskFiles) -> str:
     lengths = Counter(len(task.calls or ()) for task in files.all())
     by_length = ", ".join(f"{number} with {length}" for length, number in sorted(lengths.items()))
-    lines = [f"{len(tasks)} tasks in {path}" for path, tasks in files.tasks.items() if tasks]
+    lines = [f"Tasks in {path}: {len(tasks)}" for path, tasks in files.tasks.items() if tasks]
 
     command = ["agentrl", "train", *(word for tools in config.tools for word in ("--tools", tools))]
     command += ["--tool.builtin", "false", *(["--tool.mcp_shared", "true"] if config.tool.mcp_shared else [])]

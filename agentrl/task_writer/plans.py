@@ -118,7 +118,9 @@ class Plan:
         call, links = self.steps[index].call, self.links[index]
         subject = subject_of(call.name)
         itself = ""
-        linked, given = [], []
+        linked: list[str] = []
+        given: list[str] = []
+        is_given_first = False
         for parameter, value in call.arguments.items():
             kind, words = kind_of(parameter), " ".join(split_name(parameter))
             is_own = not itself and tuple(word for word in kind if word not in HANDLES) in ((), subject)
@@ -130,10 +132,13 @@ class Plan:
             elif is_own and kind[-1:] and kind[-1] in HANDLES:
                 itself = f"the {' '.join(subject)} with {kind[-1]} {_quoted(value)}"
             else:
+                is_given_first |= not linked
                 given.append(f"{words} {_quoted(value)}")
+        if itself and preposition == "to" and is_given_first:  # the first argument is what the thing goes to
+            return itself, f" to {' and '.join(given)}" + (f", with {' and '.join(linked)}" if linked else "")
         others = f" {preposition} {' and '.join(linked)}" if linked else ""
         if given:
-            joint = ", with" if linked else " to" if itself and preposition == "to" else " with" if itself else " for"
+            joint = ", with" if linked else " with" if itself else " for"
             others += f"{joint} {' and '.join(given)}"
         return itself, others
 

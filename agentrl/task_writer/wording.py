@@ -10,6 +10,9 @@ from agentrl.task_writer.words import CHANGING_VERBS, HANDLES, kind_of, mentions
 STEM_CHARS = 4
 
 _ASSISTANTS_VOICE = re.compile(r"(I['’]ll|I will|Sure|Certainly|Here is|Here['’]s)\b")
+_SECOND_QUESTION = re.compile(
+    r"\b(?:and|then),? (?:then |also )?(?:the|what|which|who|its|tell|give|show|find)\b", re.IGNORECASE
+)
 _SMALL_WORDS = frozenset(
     kind_of(
         "a an the of for to in on at with and then all this which who whose what is are was be has have do "
@@ -37,6 +40,8 @@ def is_plainly_faithful(request: str, plan: Plan) -> bool:
     """Whether it keeps the draft's words, each as often, and adds only small ones."""
     if any(isinstance(value, bool) for value in plan.stated):
         return request == plan.draft()
+    if plan.answer and len(_SECOND_QUESTION.findall(request)) > len(_SECOND_QUESTION.findall(plan.draft())):
+        return False  # "the A of the B" has become "the A and the B", of which only one is checked
     asked = plan.answer.key if plan.answer else ()
     words, drafted = _words(request, plan), _words(plan.draft(), plan)
     if CHANGING_VERBS.intersection(words) - set(drafted):

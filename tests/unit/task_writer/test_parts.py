@@ -87,6 +87,12 @@ def test_a_chain_with_a_needless_or_idle_call_gives_no_task():
     assert list(moved) == ["Move the member with name 'Ana' to branch 'Market'."]
 
 
+def test_a_draft_puts_what_a_thing_is_moved_to_before_its_other_arguments():
+    note = ("get_note", {"id": "N1"}, {"reason": "Closer"})
+    moved = drafts(note, ("move_member", {"member_id": "M1", "branch": "Market", "reason": "Closer"}, "ok"))
+    assert list(moved) == ["Move the member with id 'M1' to branch 'Market', with the reason of the note with id 'N1'."]
+
+
 @pytest.mark.parametrize(
     ("wording", "outcome"),
     [
@@ -98,6 +104,7 @@ def test_a_chain_with_a_needless_or_idle_call_gives_no_task():
         ("What are the days of the Dune loan of member Ana in 2020?", "a number of its own"),
         ("I'll find the days of the Dune loan of member Ana.", "an assistant's reply"),
         ("What is the Dune loan of member Ana?", "doubtful"),
+        ("What are the days of the Dune loan and the member Ana?", "doubtful"),
         ("Cancel the days of the Dune loan of member Ana.", "doubtful"),
     ],
 )
