@@ -69,6 +69,8 @@ def run(flags: Sequence[str]) -> None:
 def _audit_server(args: argparse.Namespace, setting_flags: Sequence[str]) -> None:
     if not is_base_url(args.url):
         raise InputError("--url must look like http://HOST:PORT/v1. For a key, pass --api.key_env VARIABLE.")
+    if Path(args.model).is_file():
+        raise InputError(f"model: {args.model} is a file. Pass the folder of its export, or the run's own, RUN/model.")
     check_model_path(args.model)
     keywords = {"model": args.model, "template": args.template, "api": {"url": args.url}, "mix": []}
     config = parse_config(setting_flags, "agentrl audit", keywords=keywords)

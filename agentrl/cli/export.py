@@ -122,8 +122,8 @@ def run(flags: Sequence[str]) -> None:
     if options.sft:
         groups = training_groups(options.run, options.step)
         count = write_sft(groups, options.sft, options.min_reward)
-        log.info("Wrote %d conversations to %s.", count, options.sft)
+        log.info("Conversations written to %s: %d.", options.sft, count)
     if options.dpo:
         groups = training_groups(options.run, options.step)
         count = write_dpo(groups, options.dpo, options.min_reward, options.min_gap)
-        log.info("Wrote %d pairs to %s.", count, options.dpo)
+        log.info("Pairs written to %s: %d.", options.dpo, count)

@@ -82,7 +82,8 @@ def _results(trained: Trained) -> Iterator[str]:
         has_warm_start = any(line["phase"] == "warm_start" for line in history)
         rows = {"After the warm start" if has_warm_start else "Before the run": headline_metrics(evals[0])} | rows
     names = list(headline_metrics(own))
-    yield f"On {own['rows']} tasks, as the run measured it before the export.\n"
+    tasks = "1 task" if own["rows"] == 1 else f"{own['rows']} tasks"
+    yield f"On {tasks}, as the run measured it before the export.\n"
     yield _row(["", *names])
     yield _row(["---"] * (len(names) + 1))
     yield from (_row([label, *(row.get(name, "") for name in names)]) for label, row in rows.items())

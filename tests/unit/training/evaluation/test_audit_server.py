@@ -100,6 +100,12 @@ def test_bad_addresses_and_keys_are_explained_and_no_key_is_shown(cli, model, mo
     assert cli("audit", "--model", model, "--run", model.parent)[0] == 2
 
 
+def test_the_served_file_is_not_taken_for_the_model(cli, tmp_path):
+    (file := tmp_path / "trained.gguf").write_bytes(b"GGUF")
+    status, _, err = audit(cli, file, [])
+    assert (status, "is a file. Pass the folder of its export" in err) == (2, True)
+
+
 def test_our_own_server_passes_on_tasks_that_are_played_for_the_audit(cli, terse, tmp_path, monkeypatch):
     monkeypatch.setenv("SERVER_KEY", serving.KEY)
     data = write_rows(tmp_path / "tasks.jsonl", [{"question": f"What is {n} times 7?"} for n in (5, 6)])
