@@ -3,7 +3,7 @@
 import pytest
 
 from agentrl.report.conversations import conversation
-from agentrl.report.outcomes import outcome, paying_terms, reported_error
+from agentrl.report.outcomes import outcome, paying_terms, tool_error
 from agentrl.report.replay.selection import Selection
 from agentrl.rollout.rewards.terms import solves
 from tests.helpers.files import ROOT
@@ -52,5 +52,5 @@ def test_the_outcome_that_stored_terms_tell_is_that_of_checking_again(tmp_path, 
     ],
 )
 def test_a_result_is_an_error_if_it_begins_as_one(content, error):
-    assert reported_error({"role": "tool", "content": content}) == error
-    assert reported_error({"role": "user", "content": content}) is None
+    assert tool_error({"role": "tool", "content": content}) == error
+    assert tool_error({"role": "user", "content": content}) is None
