@@ -30,7 +30,7 @@ def page_data(comparison: Comparison) -> Json:
         "metric": measure.metric,
         "isRate": measure.is_rate,
         "headline": headline(comparison),
-        "results": results_table(comparison)._asdict(),
+        "results": results_table(comparison, settings_last=True)._asdict(),
         "differences": differences_table(comparison)._asdict() if comparison.differences else None,
         "rankedColumns": ["best"] if measure.at == "best" else [final_heading(measure), "so far"],
         "toldApart": [test["told_apart"] for test in comparison.differences],

@@ -1,6 +1,6 @@
 """A comparison of runs as tables and notes, which the terminal and the page both show."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -34,7 +34,8 @@ def format_comparison(comparison: Comparison) -> str:
     return "\n\n".join("\n".join([title, format_table(header, rows), *notes]) for title, header, rows, notes in tables)
 
 
-def results_table(comparison: Comparison) -> TextTable:
+def results_table(comparison: Comparison, settings_last: bool = False) -> TextTable:
+    """Where lines don't wrap, many settings would push the results out of sight unless they come last."""
     measure, figures = comparison.measure, comparison.figures
     spec = _number_format(measure)
     names = figures[0]["settings"] if figures else {}
@@ -45,9 +46,9 @@ def results_table(comparison: Comparison) -> TextTable:
     def ranked(row: Json) -> Json:
         return row["so_far"] if measure.moment == "final" and row["final"]["mean"] is None else row[measure.moment]
 
-    columns = [("runs", [", ".join(_label(run, row) for run in row.runs) for row in comparison.rows])]
-    columns += [(_one_line(name), _setting_cells(name, comparison.rows)) for name in names]
-    columns += [
+    runs = ("runs", [", ".join(_label(run, row) for run in row.runs) for row in comparison.rows])
+    settings = [(_one_line(name), _setting_cells(name, comparison.rows)) for name in names]
+    columns = [
         ("best", [format_number(row["best"]["mean"], spec) for row in figures]),
         ("at step", [", ".join(format_number(step, "d") for step in row["best"]["steps"]) for row in figures]),
         (final_heading(measure), [format_number(row["final"]["mean"], spec) for row in figures]),
@@ -61,6 +62,7 @@ def results_table(comparison: Comparison) -> TextTable:
         ("sampled", [f"{row['tokens_sampled']:,.0f}" for row in figures]),
         ("trained", [f"{row['tokens_computed']:,.0f}" for row in figures]),
     ]
+    columns = [runs, *columns, *settings] if settings_last else [runs, *settings, *columns]
 
     by = f"that at step {measure.at}" if isinstance(measure.at, int) else f"the {measure.at} one"
     title = f"Held-out {measure.metric}, ranked by {by}. Time and tokens are those of one run."
@@ -120,7 +122,7 @@ def headline(comparison: Comparison) -> str:
     value = f"{fmean(results):{_number_format(measure)}}"
     value += f", as the mean of {len(results)} seeds" if len(results) > 1 else ""
     lead = f"First: {_names(first)}. " if len(comparison.rows) > 1 else ""
-    return " ".join([f"{lead}{figure} is {value}.", *_test_summary(comparison.differences)])
+    return " ".join([f"{lead}{figure} is {value}.", *_test_summary(comparison)])
 
 
 def final_heading(measure: Measure) -> str:
@@ -133,7 +135,7 @@ def marks(run: ComparedRun, row: RunGroup) -> list[str]:
     return found + ["changed"] * bool(run.changes) + ["left out"] * bool(row.counted and run not in row.counted)
 
 
-def _test_summary(tests: Sequence[Json]) -> Iterator[str]:
+def _test_summary(comparison: Comparison) -> Iterator[str]:
     def outcome(test: Json) -> tuple[str, str]:
         if test["told_apart"] is None:
             return "Not tested against", ""
@@ -143,9 +145,12 @@ def _test_summary(tests: Sequence[Json]) -> Iterator[str]:
         caveat = "" if test["seed_interval"] else ", with only one seed each"
         return "Better than" if test["difference"] > 0 else "Worse than", when + caveat
 
-    for (words, caveats), count in sorted(Counter(map(outcome, tests)).items()):
-        others = "the other row" if len(tests) == 1 else f"{count} other row{'s' * (count > 1)}"
-        yield f"{words} {others}{caveats}."
+    rows_by_outcome = defaultdict(list)
+    for row, test in zip(comparison.rows[1:], comparison.differences, strict=False):  # the tests may be yet to come
+        rows_by_outcome[outcome(test)].append(row)
+    for (words, caveats), rows in sorted(rows_by_outcome.items()):
+        others = _names(rows[0]) if len(rows) == 1 else f"{len(rows)} other rows"
+        yield f"{words} {'the other row' if len(comparison.rows) == 2 else others}{caveats}."
 
 
 def _number_format(measure: Measure) -> str:

@@ -103,7 +103,7 @@ function legendEntry(curve, step, format) {
   const entry = make("span", {});
   const sample = draw(entry, "svg", { viewBox: "0 0 16 8", "aria-hidden": "true" });
   draw(sample, "polyline", { stroke: curve.colour, "stroke-dasharray": curve.dash ?? "none", points: "0,4 16,4" });
-  entry.append(`${curve.name} ${format(point.value)}${point.step === step ? "" : ` (at ${point.step})`}`);
+  entry.append(`${curve.name} `, make("b", {}, format(point.value)), point.step === step ? "" : ` (at ${point.step})`);
   return entry;
 }
 

@@ -72,7 +72,7 @@ function resultsSection(colours) {
   const { header, rows } = data.results;
   const results = data.rows.flatMap((row) => row.results);
   const scale = data.isRate || !results.length ? [0, 1] : [Math.min(...results), Math.max(...results)];
-  const stripColumn = header.lastIndexOf("95% over seeds");
+  const stripColumn = header.indexOf("95% over seeds");
 
   const lines = data.rows.map((row, number) => {
     const runs = make("div", { className: "runs" }, curveSwitch(row, colours), make("div", {}, row.runs.map(runLabel)));

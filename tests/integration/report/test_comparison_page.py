@@ -183,6 +183,21 @@ def test_all_that_is_shown_of_generated_runs_is_what_they_store(comparison, swee
             page.go_back()
 
 
+def test_the_results_are_in_sight_however_many_settings_differ_and_the_headline_names_rows(comparison, sweep):
+    write_run(sweep / "a", {0: [], 2: range(30)})
+    write_run(sweep / "b", {0: [], 2: range(29)}, group=4)
+    others = {"model": "m" * 40, "data": "d" * 40, "steps": 9, "batch": 3, "eval": {"data": "e" * 40, "every": 2}}
+    write_run(sweep / "c", {0: [], 2: range(29)}, finished=False, **others)
+
+    with comparison(viewport={"width": 1280, "height": 720}) as page:
+        expect(page.locator("#headline")).to_contain_text("Not told apart from b. Not told apart from c so far.")
+        assert page.locator("#results .scroll").evaluate("table => table.scrollWidth > table.clientWidth")
+        for heading in ("final", "so far"):
+            expect(page.locator(f'#results td[data-label="{heading}"]').last).to_be_in_viewport(ratio=1)
+        assert column(page, "results", "batch")[-1] == "3"
+        assert page.locator(".key").first.locator("b").all_inner_texts() == ["0.75", "0.725", "0.725"]
+
+
 def test_long_names_and_values_stay_apart_and_fit_a_phone(comparison, sweep):
     for word in ("first", "other"):
         write_run(
