@@ -10,6 +10,7 @@ from typing import Any
 from agentrl.episode import Json, Message
 from agentrl.model.tree.trie import common_prefix
 from agentrl.report.outcomes import outcome, tool_error
+from agentrl.rollout.rewards.terms import FREE_TOOLS_KEY
 from agentrl.runs.episodes import StoredEpisode
 from agentrl.runs.monitor import safe_text
 from agentrl.system.files import strict_json
@@ -24,6 +25,7 @@ def conversation(stored: StoredEpisode, paying: Collection[str] = ()) -> Json:
     """
     line = stored.line
     task = line["task"]
+    free_tools = task.get(FREE_TOOLS_KEY)
     branches = stored.branches
     state = {key: value for key, value in line.get("state", {}).items() if key != "replay"}  # that is a viewer's
     return {
@@ -31,6 +33,7 @@ def conversation(stored: StoredEpisode, paying: Collection[str] = ()) -> Json:
         "task": printable(task["id"]),
         "env": printable(line.get("env", "")),
         "expectedCalls": [_call(call) for call in task["calls"]] if "calls" in task else None,
+        "freeTools": [printable(str(name)) for name in free_tools] if isinstance(free_tools, list) else [],
         "expectedAnswers": [printable(answer) for answer in task.get("answers", ())],
         "branches": [
             _branch(branches[number], stop, branches[:number]) for number, stop in enumerate(stored.branch_stops)

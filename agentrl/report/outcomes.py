@@ -13,11 +13,18 @@ def paying_terms(episodes: Iterable[StoredEpisode]) -> set[str]:
     return {term for stored in episodes for term, value in stored.line["rewards"].items() if value}
 
 
+def aid(stored: StoredEpisode) -> str:
+    """The help that it had, or else empty."""
+    if "hint" in stored.line:
+        return "hinted"
+    return "searched" if "searched" in stored.line else ""
+
+
 def outcome(stored: StoredEpisode, paying: Collection[str] = ()) -> str:
     """Empty where there is no notion of success. An episode that had help counts in no score, so it has neither."""
     line = stored.line
-    if "hint" in line or "searched" in line:
-        return "hinted" if "hint" in line else "searched"
+    if aid(stored):
+        return aid(stored)
 
     solved = line.get("success")
     if solved is None and ("calls" in line["task"] or "answers" in line["task"]):

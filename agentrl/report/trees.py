@@ -8,6 +8,7 @@ from typing import NamedTuple
 from agentrl.config.applications import Viewer, applications
 from agentrl.episode import Episode, Json
 from agentrl.model.tree.trie import common_prefix
+from agentrl.report.outcomes import aid
 from agentrl.report.replay.selection import Selection
 from agentrl.report.texts import PageTexts
 from agentrl.runs.episodes import StoredEpisode, in_groups, read_stored
@@ -81,7 +82,7 @@ def _path_end(path: _EpisodePath, texts: PageTexts) -> Json:
     stored, line = path.stored, path.stored.line
     count = len(stored.branches)
     end: Json = {"id": stored.id, "branch": path.branch + 1, "branches": count}
-    end["stop"] = stored.branch_stops[path.branch]
+    end |= {"stop": stored.branch_stops[path.branch], "aid": aid(stored)}
     if end["branch"] < count:
         return end
 

@@ -76,6 +76,7 @@ function showRollouts(group, episodeId) {
   const members = group instanceof Map && group.size > 1 && !address.get("beside") ? [...group.values()] : [];
   const buttons = members.map(({ id, reward, outcome }) => {
     const label = [`${rolloutNumber(id)}: `, make("b", { className: OUTCOME_CLASSES[outcome] ?? "" }, formatSigned(reward))];
+    if (isAided({ outcome })) label.push(` ${outcome}`);
     const button = choice(id, label, id === episodeId, () => openReader({ episode: id, view: address.get("view") }));
     return Object.assign(button, { title: outcome });
   });

@@ -12,6 +12,7 @@ const TREND_STEPS = 5; // the most that are averaged at each end of a run
 const LISTED_STEPS = 8; // of one warning
 
 const linesWith = (phase, metric) => data.metrics.filter((line) => line.phase === phase && typeof line[metric] === "number");
+const hasWarmStart = () => linesWith("warm_start", "loss").length > 0;
 const metricName = (metric) => metric.replaceAll("_", " ");
 const headline = (before, after) => make("p", { id: "headline" }, after === undefined ? before : `${before} → ${after}`);
 
@@ -27,7 +28,7 @@ function heldOutResult({ metric, steps, values, verdict, test }) {
   const [title, className] = steps.length > 1 ? VERDICTS[verdict] : ["Evaluated only once so far", ""];
   const lastStep = data.metrics.findLast((line) => line.phase === "train")?.step;
   const notes = [`Held-out ${metricName(metric)} at step ${steps.join(" and at step ")}.`];
-  if (steps[0] === 0 && linesWith("warm_start", "loss").length) notes.push("Step 0 is after the warm start.");
+  if (steps[0] === 0 && hasWarmStart()) notes.push("Step 0 is after the warm start.");
   if (data.metrics.some((line) => line.phase === "eval_again")) notes.push("Earlier evaluations had other tasks.");
   if (lastStep > steps.at(-1)) notes.push(`The run has gone on to step ${lastStep}.`);
   if (steps.length > 1 && !test) notes.push("No scores by task are stored, so there is no interval.");
@@ -64,7 +65,8 @@ function latestTroubles() {
   const latest = rows.findLast((row) => row.phase === "eval" && row.step !== "0") ?? rows.at(-1);
   if (!latest || data.filtered || rows.length < data.total) return [];
   const { phase, step } = latest;
-  const scope = rows.filter((row) => row.phase === phase && row.step === step && !isAided(row));
+  const played = rows.filter((row) => row.phase === phase && row.step === step);
+  const scope = played.filter((row) => !isAided(row));
   const { judged, failed } = scope.reduce(addToCount, newCount());
 
   const failures = `${formatCount(failed)} of ${formatCount(judged)}${judged < scope.length ? " with an outcome" : ""} failed`;
@@ -77,8 +79,10 @@ function latestTroubles() {
   if (error) found.push(tableLink({ phase, step, ...error.filters }, `${share(error)} met “${error.label}”`));
   if (!found.length) return [];
 
-  const where = phase === "eval" ? `Of the held-out episodes at step ${step}:` : `Of the episodes of step ${step}:`;
-  return [make("li", {}, where, make("ul", {}, found.map((link) => make("li", {}, link))))];
+  let where = phase === "eval" ? `Of the held-out episodes at step ${step}` : `Of the episodes of step ${step}`;
+  if (step === "0" && !hasWarmStart()) where += ", before training";
+  if (scope.length < played.length) where += " that had no hint or search";
+  return [make("li", {}, `${where}:`, make("ul", {}, found.map((link) => make("li", {}, link))))];
 }
 
 function otherEvents() {

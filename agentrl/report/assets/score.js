@@ -20,8 +20,20 @@ function answerEvidence(episode) {
 
 function callEvidence(episode) {
   const list = (calls) => textBlock(calls.map((call) => call.error || callAsText(call)).join("\n") || "no call", "code");
-  const made = labelled("made", list(repliesOf(episode).flatMap((reply) => reply.calls ?? [])));
-  return episode.expectedCalls ? [labelled("expected", list(episode.expectedCalls)), made] : [made];
+  const calls = repliesOf(episode).flatMap((reply) => reply.calls ?? []);
+  const made = labelled("made", list(calls));
+  if (!episode.expectedCalls) return [made];
+
+  const named = unique([...episode.expectedCalls, ...calls].map((call) => call.name));
+  const free = calls.length ? named.filter((name) => episode.freeTools.includes(name)) : []; // with no call, all are owed
+  const note = free.length ? [labelled("free", `Success and progress ignore calls of ${free.join(", ")}.`)] : [];
+  return [labelled("expected", list(episode.expectedCalls)), made, ...note];
+}
+
+// The kinds of evidence that its task has.
+function taskEvidence(episode) {
+  const hasAnswer = episode.expectedAnswers.length || episode.answer !== null;
+  return [...(hasAnswer ? [answerEvidence] : []), ...(episode.expectedCalls ? [callEvidence] : [])];
 }
 
 // Beside a term of such a name stands what the built-in one goes by.
@@ -58,7 +70,8 @@ function scoreView(view, episode) {
   const rows = [];
   for (const [term, value] of episode.rewards) {
     const turns = turnsThatEarned(view, episode, term);
-    const content = turns.length ? turns : evidence(EVIDENCE_OF_TERM.get(term));
+    const kinds = term === "progress" ? taskEvidence(episode) : [EVIDENCE_OF_TERM.get(term)];
+    const content = turns.length ? turns : kinds.flatMap(evidence);
     if (reasons.has(term)) content.push(textBlock(reasons.get(term), "reason"));
     reasons.delete(term);
     rows.push(row(term, value, content));
@@ -71,9 +84,7 @@ function scoreView(view, episode) {
   if (!episode.graded) remarks.push("No term has graded this episode, so its reward does not say how it did.");
   rows.push(row("reward", episode.reward, remarks.join(" "), "total"));
 
-  const score = make("div", { className: "score" }, rows);
-  if (episode.expectedAnswers.length || episode.answer !== null) score.append(...evidence(answerEvidence));
-  if (episode.expectedCalls) score.append(...evidence(callEvidence));
+  const score = make("div", { className: "score" }, rows, taskEvidence(episode).flatMap(evidence));
   if (episode.state) score.append(folded("The tools' state at the end", textBlock(episode.state, "state code")));
   return score;
 }

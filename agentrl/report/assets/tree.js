@@ -75,7 +75,7 @@ function endBox(ends, chosenId) {
     return [pageLink(changes, `rollout ${rolloutNumber(id)}`, () => openReader(changes)), " · "];
   });
   const branch = end.branches > 1 ? `branch ${end.branch} of ${end.branches} · ` : "";
-  const box = make("div", { className: "end" }, make("div", {}, links, branch, end.stop));
+  const box = make("div", { className: "end" }, make("div", {}, links, branch, end.stop, end.aid && ` · ${end.aid}`));
   if (end.branch === end.branches) box.append(...scoreLines(end));
   for (const [name, view] of Object.entries(end.views ?? {})) box.append(viewers.get(name).summarize(view));
   box.classList.toggle("chosen", ends.some(({ id }) => id === chosenId));

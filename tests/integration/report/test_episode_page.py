@@ -135,6 +135,39 @@ def test_terms_stand_beside_what_earned_them_and_clipping_is_shown(run, report):
         ]
 
 
+@from_file
+def test_progress_stands_beside_the_answer_and_the_calls_and_free_tools_are_named(run, report):
+    def with_free_tools(lines):
+        lines[1].update(reward=0.0, rewards={"success": 0.0, "progress": 0.0})
+        lines[0]["task"]["free_tools"] = ["tally", "unused"]  # a group's task is stored once
+
+    edit_episodes(run, 1, with_free_tools)
+    with report(run) as page:
+        open_episode(page, "train-1-0-1")
+        assert " ".join(page.inner_text(".score").split()).startswith(
+            "success 0.00 progress 0.00 expected 5 answer It is 2. expected tally(n: 2) tally(n: 3) made tally(n: 2) "
+            "free Success and progress ignore calls of tally. reward 0.00"
+        )
+        assert page.locator(".score > .labelled").count() == 0
+
+
+@from_file
+def test_a_rollout_that_had_help_is_marked_wherever_its_group_is_shown(run, report):
+    def with_help(lines):
+        lines[0]["hint"] = "Tally twice."
+        lines[2]["searched"] = True
+
+    edit_episodes(run, 2, with_help)
+    aids = ["hinted", "", "searched", ""]
+    with report(run) as page:
+        assert "step 2 that had no hint or search:\n2 of 2 failed" in page.inner_text("#warnings")
+        open_episode(page, "train-2-0-1")
+        assert [" ".join(text.split()[2:]) for text in page.locator("#rollouts button").all_inner_texts()] == aids
+        open_tree(page)
+        ends = sorted(page.locator(".end > :first-child").all_inner_texts())
+        assert ["".join(end.split(" · ")[2:]) for end in ends] == aids
+
+
 def test_a_task_is_read_before_and_after_training(report, tmp_path):
     episodes = write_generated_run(tmp_path / "run", held_out=12, envs=["sums"])
     pairs = [(f"eval-0-{task}-0", f"eval-2-{task}-0") for task in range(12)]
