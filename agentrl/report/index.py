@@ -18,6 +18,7 @@ MAX_MESSAGE_BYTES = 8_000_000  # of all rows' messages, which are for the search
 MESSAGE_CHARS = 2000  # of one message
 SNIPPET_CHARS = 100  # of a question or a reply in the table
 ERROR_CHARS = 200
+MIN_ARGUMENT_CHARS = 3  # a shorter one is in an error by chance
 BYTES_PER_MESSAGE = 6  # for the number that stands for it in a row
 MALFORMED = "(malformed)"  # in the place of a tool's name
 
@@ -119,10 +120,24 @@ def _tool_named_in(reply: Json, tools: Sequence[Json]) -> list[str]:
 
 
 def _error_kinds(stored: StoredEpisode, messages: Sequence[Message]) -> list[str]:
-    """The errors of tools and of malformed calls, without the numbers and quotations in them."""
+    """The errors of tools and of malformed calls, without the numbers, quotations and arguments in them."""
     given = stored.line["task"]["messages"]  # an error in an example is not the episode's
-    errors = [error for message in messages if (error := tool_error(message)) and message not in given]
+    errors = []
+    calls: Sequence[Json] = ()
+    for message in messages:
+        calls = message.get("tool_calls", calls)
+        if (error := tool_error(message)) and message not in given:
+            errors.append(_without_arguments(error[:MESSAGE_CHARS], calls))
     for branch in stored.branches:
         errors += [call["error"] for turn in branch["turns"] for call in turn["reply"]["calls"] if call["error"]]
     kinds = (shortened(_PARTICULARS.sub("…", error[:MESSAGE_CHARS]), ERROR_CHARS) for error in dict.fromkeys(errors))
     return list(dict.fromkeys(kinds))
+
+
+def _without_arguments(error: str, calls: Sequence[Json]) -> str:
+    """Many tools repeat an argument without quotation marks, as in "no such member: Ada Lind"."""
+    values = [value for call in calls for value in call["function"]["arguments"].values() if isinstance(value, str)]
+    for value in sorted(values, key=len, reverse=True):
+        if len(value) >= MIN_ARGUMENT_CHARS and value in error:
+            error = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", "…", error)
+    return error

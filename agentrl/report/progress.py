@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from agentrl.episode import Json
-from agentrl.report.compared_run import DAMAGE, METRICS, gain
+from agentrl.report.compared_run import DAMAGE, METRICS, gain, read_run
 from agentrl.report.comparison import differs_on_tasks
 from agentrl.report.task_scores import TaskScore, task_scores
 from agentrl.runs.best import comparable_evals, eval_rank, on_latest_tasks
@@ -119,7 +119,8 @@ def next_steps(run: Path, status: str, history: Sequence[Json], learned: Json | 
     elif learned["isRate"] and latest >= SOLVED_ACCURACY:
         advice.append("These held-out tasks are all but solved. To see a further gain, take harder ones.")
     elif status == "running":
-        pass  # the next evaluations may yet tell
+        if len(learned["steps"]) == 1:  # or else the next evaluations may yet tell
+            advice += _when_evaluated(run, after=step)
     elif learned["verdict"] == "unclear":
         advice.append("A small gain needs more steps, or more held-out tasks, before it stands out from chance.")
     elif learned["verdict"] == "better" and status == "finished" and not is_past_best:
@@ -127,3 +128,12 @@ def next_steps(run: Path, status: str, history: Sequence[Json], learned: Json | 
     if learned["verdict"] == "better" and status != "running":
         advice.append("This is one seed. Before you rely on the gain's size, repeat it with another `--seed`.")
     return advice
+
+
+def _when_evaluated(run: Path, after: int) -> list[str]:
+    settings = read_run(run, run.name).settings
+    every, steps = settings.get("eval.every"), settings.get("steps")
+    if not (isinstance(every, int) and isinstance(steps, int) and every > 0 and steps > after):
+        return []
+    step = min(steps, after - after % every + every)
+    return [f"Wait for the next evaluation, at step {step} of {steps}. `--eval.every` sets how often they come."]

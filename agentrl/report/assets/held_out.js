@@ -6,7 +6,7 @@ const TASKS_PER_PAGE = 6;
 const CHANGES = {
   better: { holds: (before, after) => after > before, rate: "now solved", reward: "higher" },
   worse: { holds: (before, after) => after < before, rate: "no longer solved", reward: "lower" },
-  never: { holds: (before, after) => after === before && !after && data.learning.isRate, rate: "never solved" },
+  never: { holds: (before, after) => after === before && !after && data.learning.isRate, rate: "failed both times" },
   same: { holds: (before, after) => after === before && (after || !data.learning.isRate), rate: "solved both times", reward: "the same" },
 };
 

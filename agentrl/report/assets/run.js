@@ -2,7 +2,7 @@
 
 const STATUS_TEXTS = {
   starting: "starting",
-  running: "still running",
+  running: isLive ? "still running" : "running when this file was written",
   unfinished: "unfinished: it was stopped or has failed",
   "stopped early": "stopped early, for want of a gain",
   finished: "finished",

@@ -16,6 +16,7 @@ from agentrl.rollout.rewards.terms import solves
 from agentrl.runs.episodes import read_stored
 from agentrl.runs.records import episode_files
 from tests.helpers.browser import open_page, watching
+from tests.helpers.compared_runs import running, write_run
 from tests.helpers.files import read_lines, write_rows
 from tests.helpers.generated_runs import ERRORS, write_generated_run
 from tests.helpers.replays import shown_ids
@@ -226,6 +227,48 @@ def test_filters_are_exact_and_failures_lead_to_their_episodes(run, report):
         assert page.locator("img").count() == 0
         page.click("#clear")
         assert page.locator("#by-task a", has_text="3 of 4").count() == 3  # one id is in both phases
+
+
+@from_file
+def test_errors_that_repeat_an_argument_count_as_one(run, report):
+    def with_errors(lines):
+        for line, name in zip(lines, ["Ada Lind", "Bo (Moss", "no", "mem"], strict=True):
+            call = {"function": {"name": "find", "arguments": {"name": name, "limit": 2}}}
+            result = {"role": "tool", "content": f"Error: no such member: {name}"}
+            line["messages"][-1:-1] = [{"role": "assistant", "content": "", "tool_calls": [call]}, result]
+
+    edit_episodes(run, 2, with_errors)
+    with report(run) as page:
+        counts = {label: count for label, count, *_ in cells(page, "#by-error tbody tr") if "member" in label}
+        assert counts == {"Error: no such member: …": "3", "Error: no such member: no": "1"}
+        assert "3 of 4 met “Error: no such member: …”" in page.inner_text("#warnings")
+
+
+@pytest.mark.parametrize(("report", "every", "step"), [("file", 5, 5), ("watch", 24, 12)], indirect=["report"])
+def test_a_run_under_way_says_when_it_is_next_evaluated_and_what_its_failures_are_of(report, every, step, tmp_path):
+    run = write_run(tmp_path / "run", {0: range(10)}, finished=False, steps=12, eval={"every": every})
+    with running(run), report(run) as page:
+        assert f"next evaluation, at step {step} of 12" in page.inner_text("#advice")
+        assert "at step 0, before training:\n30 of 40 failed" in page.inner_text("#warnings")
+        is_file = page.url.startswith("file:")
+        assert page.inner_text("#status") == ("running when this file was written" if is_file else "still running")
+
+
+@from_file
+def test_a_task_that_was_solved_in_between_is_not_called_never_solved(report, tmp_path):
+    with report(write_run(tmp_path / "run", {0: [], 2: range(40), 4: range(10)})) as page:
+        changes = ["10 now solved", "0 no longer solved", "30 failed both times", "0 solved both times"]
+        expect(page.locator("#changes button")).to_have_text(changes)
+
+
+@from_file
+def test_a_phone_shows_each_episodes_outcome_without_scrolling_sideways(run, report):
+    with report(run, viewport={"width": 390, "height": 700}) as page:
+        page.locator("#columns").evaluate("row => row.scrollIntoView({ block: 'center', inline: 'start' })")
+        for cell in page.locator("#columns th, #rows tr:first-child td").all():
+            if cell.evaluate("cell => cell.cellIndex") < 4:
+                expect(cell).to_be_in_viewport(ratio=0.99)
+                assert cell.evaluate("cell => cell.scrollWidth <= cell.clientWidth")
 
 
 @from_file

@@ -45,6 +45,13 @@ def test_without_stored_episodes_there_are_figures_but_no_test(tmp_path):
     assert (learning["values"], learning["verdict"], "test" in learning) == ([0, 0.5], "untested", False)
 
 
+def test_a_folder_of_runs_is_refused_with_a_run_that_can_be_named(cli, tmp_path):
+    run = write_run(tmp_path / "runs/a", {0: []})
+    status, _, error = cli("replay", run.parent, "--html", tmp_path / "report.html")
+    assert status == 2
+    assert f"Name one of its runs, such as {run}," in error
+
+
 def test_a_filtered_report_holds_no_other_tasks(tmp_path):
     data = file_data(write_run(tmp_path / "run", {0: [], 4: range(20)}), Selection(episode="t3"))
     assert data["learning"]["verdict"] == "better"
