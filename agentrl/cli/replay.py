@@ -12,7 +12,7 @@ from pathlib import Path
 from agentrl.config.config import SERVER_ENGINES, Config
 from agentrl.config.parsing import parse_config
 from agentrl.episode import StopReason
-from agentrl.errors import InputError, RunError
+from agentrl.errors import RunError
 from agentrl.report.replay.selection import Selection, episode_to_resample, select_batches
 from agentrl.report.replay.terminal import show_episodes, show_resampled
 from agentrl.runs.episodes import StoredEpisode
@@ -84,7 +84,7 @@ def run(flags: Sequence[str]) -> None:
     if usage_error:
         parser.error(usage_error)
 
-    _require_one_run(options.run)
+    read_info(options.run)  # refuses what is not a run folder
     selection = Selection(
         step=options.step,
         phase=options.phase,
@@ -114,16 +114,6 @@ def run(flags: Sequence[str]) -> None:
     elif not options.html:
         episodes = itertools.chain.from_iterable(batches)
         show_episodes(episodes, read_decoder(options.run), _limit(options), pause=options.turns)
-
-
-def _require_one_run(folder: Path) -> None:
-    inner = None if (folder / "run.json").is_file() else min(folder.glob("*/run.json"), default=None)
-    if inner:
-        raise InputError(
-            f"{folder} is not a run folder: it has no run.json. Name one of its runs, such as {inner.parent}, "
-            "or see them all with agentrl compare or agentrl watch."
-        )
-    read_info(folder)  # refuses what is not a run folder
 
 
 def _limit(options: argparse.Namespace) -> int | None:

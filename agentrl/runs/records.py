@@ -48,7 +48,8 @@ def read_info(run: Path) -> Json:
     """The content of run.json. Raises InputError if `run` is not a run folder that this release can open."""
     path = run / "run.json"
     if not path.is_file():
-        hint = f". For the runs in it, write {run}/*" if any(run.glob("*/run.json")) else ""
+        inner = min(run.glob("*/run.json"), default=None)
+        hint = f". Name one of its runs, such as {inner.parent}, or see all with agentrl compare" if inner else ""
         if (run / RESULTS_FILE).is_file():
             hint = f". It holds an evaluation, whose replies and mistakes are in {RESULTS_FILE}"
         raise InputError(f"{run} is not a run folder: it has no run.json{hint}")

@@ -16,10 +16,11 @@ from agentrl.tools.calls import INFERRED_KEY, REPLAY_KEY
 _ID_DIGITS = 12
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 # The keys of OpenAI, Anthropic, LiteLLM, Langfuse, GitHub, Hugging Face, Slack, AWS, Google, Groq and Stripe,
-# and any bearer's token.
+# any bearer's token, and the credentials in a header of basic authentication.
 _KEY = re.compile(
     r"(?:(?<![\w-])|(?<=\\[nrt]))(?:(?:sk-|[sr]k_live_|gsk_|gh[pousr]_|github_pat_|hf_|xox[abps]-|AKIA|AIza)(?=[\w-]{0,99}[\dA-Z])[\w-]{16,}"
-    r"|(?<=Bearer )(?=[\w.~+/-]{0,99}\d)[\w.~+/-]{16,}(?<!\.)=*)",
+    r"|(?<=Bearer )(?=[\w.~+/-]{0,99}\d)[\w.~+/-]{16,}(?<!\.)=*"
+    r"""|(?:(?<=ization: Basic )|(?<=ization': 'Basic )|(?<=ization\\": \\"Basic ))[A-Za-z\d+/]{4,}=*)""",
     re.ASCII,
 )
 

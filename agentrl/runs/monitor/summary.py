@@ -58,7 +58,8 @@ def _evaluation_section(evals: Sequence[Json]) -> list[str]:
         for name in row:
             headings[name] = name.removesuffix("_accuracy")
 
-    lines = [f"On {evals[-1]['rows']} held-out tasks"]
+    tasks = evals[-1]["rows"]
+    lines = [f"On {tasks} held-out task{'' if tasks == 1 else 's'}"]
     for row in [headings, *rows]:
         cells = []
         for name, heading in headings.items():

@@ -41,6 +41,13 @@ def test_no_key_or_header_is_kept(cli, tmp_path, monkeypatch):
     assert json.loads(out)["messages"][1]["content"] == kept
 
 
+@pytest.mark.parametrize("header", ["Authorization: Basic %s", '{"authorization": "Basic %s"}'])
+def test_basic_credentials_in_a_result_are_not_kept(header):
+    result = f"Basic Plan2024. {header}"
+    [task] = read_log(records([user("Why 401?"), *calls(("stock", "figs", result % "YW5hOmZpZ3M=")), says("Expired.")]))
+    assert outline(task)[2] == result % "$KEY"
+
+
 @pytest.mark.parametrize("prefix", ["gsk_", "sk_live_"])
 def test_other_providers_keys_are_not_kept(prefix):
     [task] = read_log([record([user(f"Use {prefix}4f9a7c1e22b84d0f77.")], says("No."))])
