@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 COMMA := ,
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+# uv installs many packages in seconds. The Python to install them for follows.
+UV_INSTALL := $(BIN)/python -m uv pip install -q --system-certs --python
 
 .PHONY: install install-gpu check-installs sglang vllm llama.cpp clients others bench bench-learning gpu gpu-pytest demo test test-all test-fast lint
 
@@ -102,9 +104,9 @@ endif
 # The real clients, which can't share an environment.
 CLIENT_tinker := tinker==0.43.0
 CLIENT_mint := mindlab-toolkit==0.2.0
-.venv-tinker/.installed .venv-mint/.installed: .venv-%/.installed:
+.venv-tinker/.installed .venv-mint/.installed: .venv-%/.installed: | .venv/.installed
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/python -m pip install -q $(CLIENT_$*) transformers==5.27.1 jinja2
+	$(UV_INSTALL) .venv-$*/bin/python $(CLIENT_$*) transformers==5.27.1 jinja2
 	touch $@
 
 # InternLM2's own reward code, as its makers publish it in xtuner, and the transformers that it was written for.
@@ -113,26 +115,26 @@ CLIENT_mint := mindlab-toolkit==0.2.0
 		transformers==4.46.3 tokenizers==0.20.3 huggingface_hub==0.26.5 einops==0.8.2 xtuner==0.2.0rc0
 	touch $@
 
-.venv-agents/.installed: examples/agents/requirements.txt
+.venv-agents/.installed: examples/agents/requirements.txt | .venv/.installed
 	$(PYTHON) -m venv .venv-agents
-	.venv-agents/bin/python -m pip install -q -r $<
+	$(UV_INSTALL) .venv-agents/bin/python -r $<
 	touch $@
 
 .venv-logs/.installed: tests/integration/data/log_writers/requirements.txt | .venv/.installed
 	$(PYTHON) -m venv .venv-logs
-	$(BIN)/python -m uv pip install -q --system-certs --python .venv-logs/bin/python -r $<
+	$(UV_INSTALL) .venv-logs/bin/python -r $<
 	touch $@
 
 # An agent can't write its bytecode in a workspace, and would compile it again in each episode.
 .venv-coding-agents/.installed: examples/coding_agents/requirements.txt | .venv/.installed
 	$(PYTHON) -m venv .venv-coding-agents
-	$(BIN)/python -m uv pip install -q --system-certs --compile-bytecode --python .venv-coding-agents/bin/python -r $<
+	$(UV_INSTALL) .venv-coding-agents/bin/python --compile-bytecode -r $<
 	touch $@
 
-# Each needs another mcp than ours. uv installs their many packages in seconds.
+# Each needs another mcp than ours.
 .venv-openenv/.installed .venv-verifiers/.installed: .venv-%/.installed: examples/%/requirements.txt | .venv/.installed
 	$(PYTHON) -m venv .venv-$*
-	$(BIN)/python -m uv pip install -q --system-certs --python .venv-$*/bin/python -r $<
+	$(UV_INSTALL) .venv-$*/bin/python -r $<
 	touch $@
 
 # Harbor needs Python 3.12. Where there is none, its tests skip.
@@ -140,6 +142,6 @@ HARBOR_PYTHON ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.1[2-4].*/bin/p
 .venv-harbor/.installed: | .venv/.installed
 ifneq ($(HARBOR_PYTHON),)
 	$(HARBOR_PYTHON) -m venv .venv-harbor
-	$(BIN)/python -m uv pip install -q --system-certs --python .venv-harbor/bin/python harbor==0.26.0
+	$(UV_INSTALL) .venv-harbor/bin/python harbor==0.26.0
 	touch $@
 endif
