@@ -4,9 +4,9 @@ Each instance holds a file and a child process, and writes to `log` when it is o
 """
 
 import asyncio
-import ctypes
 import itertools
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from agentrl import Environment, Observation, Step
+from tests.helpers.leaks import allocated_megabytes
 
 FAULTS = list(itertools.product(("hang", "raise", "exit"), ("reset", "step", "succeeded", "reward")))
 numbers = itertools.count(1)
@@ -50,10 +51,8 @@ class Faulty(Environment):
     def note(self, event):
         line = {"event": event, "number": self.number, "fault": self.fault}
         if self.number % 16 == 0 and event == "open":
-            # The command keeps freed memory, which grows in steps as the heap fragments. A leak is what is not freed.
-            ctypes.CDLL("libc.so.6").malloc_trim(0)
             process = psutil.Process()
-            line["megabytes"] = process.memory_info().rss / 2**20
+            line["megabytes"] = allocated_megabytes() if "PYTHONMALLOC" in os.environ else None
             line["threads"] = threading.active_count()
             line["files"] = process.num_fds()
             line["processes"] = len(process.children())

@@ -9,13 +9,16 @@ import pytest
 
 from tests.helpers.faults import assert_each_was_closed_once, faulty_flags
 from tests.helpers.files import read_lines
+from tests.helpers.leaks import measured_environ
 from tests.helpers.processes import wait_until
 
 
 @pytest.mark.parametrize("env_class", ["Faulty", "AsyncFaulty"])
 def test_a_soak_with_a_fault_in_one_episode_of_twenty_finishes_and_leaks_nothing(terse, tmp_path, env_class):
     flags = faulty_flags(tmp_path, terse, env_class, steps=200)
-    done = subprocess.run([sys.executable, "-m", "agentrl", *flags], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "agentrl", *flags], capture_output=True, text=True, env=measured_environ()
+    )
 
     assert done.returncode == 0, done.stderr[-3000:]
     steps = [line for line in read_lines(tmp_path / "run/metrics.jsonl") if line["phase"] == "train"]

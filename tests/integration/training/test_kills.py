@@ -1,6 +1,7 @@
 """Long runs in real processes: killed again and again, and watched for leaks."""
 
 import json
+import os
 import subprocess
 import sys
 from statistics import median
@@ -8,6 +9,7 @@ from statistics import median
 import pytest
 
 from tests.helpers.files import ROOT
+from tests.helpers.leaks import measured_environ
 from tests.helpers.runs import TOY_ENV, record, resumable_flags, toy_flags
 
 
@@ -34,12 +36,35 @@ def test_a_run_killed_again_and_again_equals_an_unbroken_one(flags, tmp_path, mo
 
 def test_memory_stays_flat_over_500_steps(tiny, tmp_path):
     flags, log = toy_flags(tmp_path, tiny(), 500), tmp_path / "memory"
-    trim = "import ctypes; ctypes.CDLL('libc.so.6').malloc_trim(0)"  # the command keeps freed memory, which is no leak
-    note = f"import psutil; print(psutil.Process().memory_info().rss, file=open({str(log)!r}, 'a'))"
-    measure = f"{trim}; {note}\n    return [sum"
+    note = f"from tests.helpers import leaks; print(leaks.allocated_megabytes(), file=open({str(log)!r}, 'a'))"
+    measure = f"{note}\n    return [sum"
     (tmp_path / "toy.py").write_text(TOY_ENV.replace("return [sum", measure))
     more = ["--optim.lr=0.0003", "--group=8", "--rollout.max_new_tokens=10", "--eval.every=50", "--checkpoint.every=25"]
-    subprocess.run([sys.executable, "-m", "agentrl", *flags, *more], check=True, capture_output=True)
-    megabytes = [int(line) / 2**20 for line in log.read_text().split()]
+    command = [sys.executable, "-m", "agentrl", *flags, *more]
+    subprocess.run(command, check=True, capture_output=True, env=measured_environ())
+    megabytes = [float(line) for line in log.read_text().split()]
     print(f"megabytes: {median(megabytes[50:100]):.1f} then {median(megabytes[-50:]):.1f}")
     assert median(megabytes[-50:]) - median(megabytes[50:100]) < 10
+
+
+NEW_SHAPES = """
+from agentrl.cli.process import prepare_process
+prepare_process()
+import torch
+from agentrl.model.cpu import onednn
+from tests.helpers.leaks import allocated_megabytes
+
+weight = onednn.pack_weight(torch.ones(64, 32))
+for rows in range(1, 901):
+    onednn.linear_kernel(torch.ones(rows, 32), weight)
+    if rows % 300 == 0:
+        print(allocated_megabytes())
+"""
+
+
+def test_the_commands_cache_of_kernels_stops_growing():
+    environ = os.environ | {"PYTHONMALLOC": "malloc"}
+    environ = {name: value for name, value in environ.items() if not name.endswith("_CACHE_CAPACITY")}
+    printed = subprocess.check_output([sys.executable, "-c", NEW_SHAPES], env=environ, text=True)
+    early, _, late = map(float, printed.split())
+    assert late - early < 10
