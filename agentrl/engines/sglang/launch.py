@@ -22,7 +22,6 @@ STUBBED_PACKAGES = {
     "gguf",
     "IPython",
     "soundfile",
-    "jsonschema",
 }
 STDIN = 0
 THIS_PROCESS_GROUP = 0

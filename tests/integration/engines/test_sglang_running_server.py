@@ -164,9 +164,13 @@ def test_a_server_loads_an_exported_model(cli, sglang_python, tiny, tmp_path):
 
     with users_server(sglang_python, tmp_path / "merged", tmp_path / "log") as address:
         reply = requests.post(f"{address}/generate", json=body, headers=AUTHORIZATION, timeout=300).json()
+        tool = {"type": "function", "function": {"name": "now", "parameters": {"type": "object"}}}
+        chat = {"model": "merged", "messages": [{"role": "user", "content": "Hi"}], "tools": [tool], "max_tokens": 1}
+        answer = requests.post(f"{address}/v1/chat/completions", json=chat, headers=AUTHORIZATION, timeout=300)
 
     logprobs = [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
     assert logprobs == pytest.approx(turn.logprobs, abs=1e-3)
+    assert answer.ok, answer.text
 
 
 @pytest.mark.parametrize("staleness", [0, 1])
