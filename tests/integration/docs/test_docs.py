@@ -85,6 +85,14 @@ def test_the_python_example_trains_evaluates_and_resumes(tiny, tmp_path, monkeyp
     assert names["scores"]["rows"] == 1
 
 
+def test_the_example_log_reads_as_its_page_shows(cli, tmp_path):
+    log = tmp_path / "logs.jsonl"
+    log.write_bytes(subprocess.check_output([sys.executable, ROOT / "examples/logs/parcel_desk.py"]))
+    status, _, err = cli("data", log)
+    assert status == 0, err
+    assert err.endswith(blocks("docs/how-to/logs.md", "text")[0])
+
+
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md")]:
         for link, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
