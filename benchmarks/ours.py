@@ -76,7 +76,7 @@ def tool_tasks(workload: str, model: str, batch: int, steps: int) -> None:
 def token_tasks(model: str, prompt_count: int, prompt_tokens: int, reply_tokens: int) -> None:
     """Times one step on random prompts of one length, with one reply of one length to each."""
     policy = Policy(model, SETTINGS.lora, SETTINGS.compute)
-    policy.use_bf16_products()
+    policy.halve_frozen_weights()
     engine = LocalEngine(SETTINGS.local)
     prompts = random_prompts(prompt_count, prompt_tokens, policy.config.vocab_size)
     optim = dataclasses.replace(SETTINGS.optim, minibatch=0)

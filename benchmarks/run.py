@@ -8,6 +8,7 @@ import argparse
 import functools
 import importlib
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from agentrl.cli.process import prepare_process
+from agentrl.cli.process import NO_THREAD_CACHE, prepare_process
 
 Figures = dict[str, float]  # what one measurement printed
 
@@ -67,7 +68,7 @@ TRIAL_ERROR_CHARS = 200
 
 def run_process(function: str, *arguments: object) -> "subprocess.CompletedProcess[str]":
     command = [sys.executable, __file__, "--call", function, json.dumps(arguments)]
-    return subprocess.run(command, capture_output=True, text=True)
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | NO_THREAD_CACHE)
 
 
 def print_row(label: str, text: str) -> None:

@@ -17,7 +17,7 @@ from agentrl.training.setup.tasks import load_split
 
 GROUP = 8
 # Plain CISPO in groups of one size and at fixed rates, which TRL can do too.
-RECIPE = ["--config=smollm2", "--warm_start.lr=2e-4", "--optim.lr=1e-5"]
+RECIPE = ["--config=smollm2", "--warm_start.lr=2e-4", "--optim.lr=1e-5", "--loss.respell=false"]
 # That recipe's own settings, for the scripts that can't parse it: `make gpu` runs on hosts that lack the parser.
 SETTINGS = Config(
     model="HuggingFaceTB/SmolLM2-135M-Instruct",

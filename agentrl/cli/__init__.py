@@ -47,12 +47,17 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command that `argv` names, and returns the exit status."""
+    is_own_process = argv is None
     if argv is None:
         argv = sys.argv[1:]
     command = _parser().parse_args(argv[:1]).command
 
     # Imported late, so that --help and --version answer at once.
-    from agentrl.cli.process import prepare_process
+    from agentrl.cli.process import prepare_process, restart_without_thread_cache
+
+    if is_own_process and command in ("train", "serve"):  # those with backward passes
+        restart_without_thread_cache()
+
     from agentrl.model.distributed import interrupts
     from agentrl.runs.monitor.log_handler import StderrLog
     from agentrl.runs.monitor.safe_text import printable

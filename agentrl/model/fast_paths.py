@@ -110,14 +110,17 @@ def try_fusion(model: Any, score: Callable[[], Tensor]) -> None:
 
 
 @torch.no_grad()
-def try_bf16_products(model: Any, score_tree: Callable[[], Tensor]) -> bool:
-    """Multiply the frozen weights in bf16, if that holds them and the model's code allows. Returns whether."""
+def try_bf16_weights(model: Any, score_tree: Callable[[], Tensor], rounds: bool) -> bool:
+    """Store the frozen weights in bf16, if that holds them and the model's code allows. Returns whether.
+
+    If it `rounds`, they are multiplied in bf16 too.
+    """
     expected = score_tree()
     try:
-        with bf16.storing_in_bf16(model):
-            check_logprobs(score_tree(), expected, torch.bfloat16)
+        with bf16.storing_in_bf16(model, rounds):
+            check_logprobs(score_tree(), expected, torch.bfloat16 if rounds else torch.float32)
     except (NotImplementedError, RuntimeError) as error:  # the second, where its code reads a weight by itself
-        log.info("Multiplying in fp32, and not in bf16: %s.", error)
+        log.log(logging.INFO if rounds else logging.DEBUG, "Multiplying in fp32, and not in bf16: %s.", error)
         return False
     return True
 

@@ -19,14 +19,15 @@ from torch.utils.checkpoint import checkpoint
 
 from agentrl.chat.masks import Mask
 from agentrl.model import tensor_cores
-from agentrl.model.cpu import bf16
-from agentrl.model.cpu.onednn import linear
+from agentrl.model.cpu import bf16, packing
+from agentrl.model.cpu.onednn import WidenedLinear, linear
 from agentrl.model.device import upload
 from agentrl.model.lora import AFFINE_TYPES, FusedLoraLinear
 from agentrl.model.masks import distinct_rows, masked
 
 CHUNK = 256  # hidden states whose logits exist at once
 GPU_CHUNK = 1024  # each chunk reads the head's weight and adds to its gradient, which fewer rows would not pay for
+SOFTMAX_ROWS = 8  # at a time on a CPU, so that they stay in its cache and a chunk's logits need no copy
 MIN_LOGPROB = -1e4  # in the entropy, where a probability of 0 times a log-prob of -inf would be NaN
 
 _FP32_WEIGHTS: "weakref.WeakKeyDictionary[torch.nn.Linear, Tensor]" = weakref.WeakKeyDictionary()
@@ -94,6 +95,8 @@ def _project(head: Any, states: Tensor) -> Tensor:
     with torch.autocast(states.device.type, enabled=False):
         if getattr(head, "in_bf16", False):
             return bf16.with_exact_top(head(states), states, head.weight, head.bias)
+        if not torch.is_grad_enabled() and (packed := packing.for_updates([head])):
+            return packed(states, None)
         if isinstance(head, torch.nn.Linear):
             return linear(states, _fp32_weight(head), _fp32_bias(head))
         if isinstance(head, FusedLoraLinear):
@@ -102,7 +105,9 @@ def _project(head: Any, states: Tensor) -> Tensor:
 
 
 def _fp32_weight(head: torch.nn.Linear) -> Tensor:
-    """The head's weight, [vocab, hidden], in fp32. A frozen one in half precision is cast only once."""
+    """The head's weight, [vocab, hidden], for a product in fp32. A frozen one in half precision is cast only once."""
+    if type(head) is WidenedLinear:
+        return head.weight  # each product widens it part by part
     if head in _FP32_WEIGHTS:
         return _FP32_WEIGHTS[head]
     if head.weight.dtype == torch.float32 or head.weight.requires_grad:
@@ -205,29 +210,37 @@ def _score_with_frozen_head(
     """
     with torch.no_grad(), torch.autocast(states.device.type, enabled=False):
         chunk_logits = masked(logits(model, states, temperature), masks)  # [states, vocab]
-        probs = chunk_logits.softmax(-1)
-
-        # Every logit exceeds its log-prob by the row's logsumexp, which is read off the largest one.
-        logsumexp = chunk_logits.amax(-1, keepdim=True) - probs.amax(-1, keepdim=True).log()
-        logprobs = chunk_logits.sub_(logsumexp)
-        target_logprobs = logprobs[rows, targets]
-        entropy = -torch.einsum("nv,nv->n", probs, logprobs.clamp_(min=MIN_LOGPROB))[rows]
+        target_logits = chunk_logits[rows, targets]
+        parts = chunk_logits.split(SOFTMAX_ROWS if states.is_cpu else len(states))
+        logsumexp, entropy = torch.cat([_softmax_in_place(part) for part in parts], 1)[:, rows]
+        probs = chunk_logits
 
         head = model.get_output_embeddings()
-        weight = head.weight if getattr(head, "in_bf16", False) else _fp32_weight(head)
+        rounds = getattr(head, "in_bf16", False)
+        weight = head.weight if rounds else _fp32_weight(head)
         scale = _logit_scale(model.config.get_text_config())
-        mean_row = _mean_row(probs, weight)  # [states, hidden]
+        mean_row = _rounded_mean_row(probs, weight) if rounds else linear(probs, weight.T)  # [states, hidden]
         gradient = (weight[targets] - mean_row[rows]) * (scale / temperature)  # [targets, hidden]
 
     # Hand the gradient to autograd, by adding a term that is worth zero and has that gradient.
     surrogate = (states.float().index_select(0, rows) * gradient).sum(-1)
-    return HeadOutput(target_logprobs + (surrogate - surrogate.detach()), entropy)
+    return HeadOutput(target_logits - logsumexp + (surrogate - surrogate.detach()), entropy)
 
 
-def _mean_row(probs: Tensor, weight: Tensor) -> Tensor:
-    """`probs @ weight`. It may overwrite `probs`."""
-    if weight.dtype == probs.dtype:
-        return linear(probs, weight.T)
+def _softmax_in_place(logits: Tensor) -> Tensor:
+    """Turns `logits`, [rows, vocab], into probabilities. Returns their logsumexp and their entropy, [2, rows]."""
+    probs = logits.softmax(-1)
+    # Every logit exceeds its log-prob by the row's logsumexp, which is read off the largest one.
+    logsumexp = logits.amax(-1) - probs.amax(-1).log()
+    logprobs = logits.sub_(logsumexp[:, None]).clamp_(min=MIN_LOGPROB)
+    entropy = -logprobs.mul_(probs).sum(-1)
+    logits.copy_(probs)
+    return torch.stack([logsumexp, entropy])
+
+
+def _rounded_mean_row(probs: Tensor, weight: Tensor) -> Tensor:
+    """`probs @ weight`, multiplied in bf16. It overwrites `probs`."""
     # The likeliest token's row is added in fp32, since it is about to be subtracted from its near equal.
     largest, token = probs.max(-1, keepdim=True)
-    return linear(probs.scatter_(1, token, 0.0), weight.T).float().addcmul_(largest, weight[token[:, 0]].float())
+    others = probs.scatter_(1, token, 0.0).bfloat16()
+    return linear(others, weight.T).float().addcmul_(largest, weight[token[:, 0]].float())

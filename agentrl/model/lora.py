@@ -4,9 +4,10 @@ An adapted layer computes y = W x + b + (alpha / rank) B A x, and trains only A 
 [rank, in_features], and `up` is B, [out_features, rank].
 """
 
+import functools
 import re
 import warnings
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 
 from agentrl.config.settings import LoraSettings
 from agentrl.errors import InputError
-from agentrl.model.cpu import onednn
+from agentrl.model.cpu import onednn, packing
 from agentrl.model.cpu.fused_lora import fused_lora
 from agentrl.model.cpu.same_input import SameInput
 from agentrl.model.moe import is_router, stacked_expert_weights
@@ -37,7 +38,9 @@ class FusedLoraLinear(peft.tuners.lora.Linear):
     def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
         """From [..., in_features] to [..., out_features]. With a `gate` of x's shape, the input is `silu(gate) * x`."""
         if self.same_input and onednn.is_eager_cpu(x):
-            return self.same_input.output(self, x, self._multiply_group)
+            return self.same_input.output(self, x, functools.partial(_multiply, self.same_input.layers, None))
+        if onednn.is_eager_cpu(x):
+            return _multiply([self], gate, x)[0]
         return self.forward_with_base(x, self.base_layer.weight, self.base_layer.bias, gate)
 
     def scaled_down_weight(self) -> Tensor:
@@ -65,15 +68,21 @@ class FusedLoraLinear(peft.tuners.lora.Linear):
             output = F.linear(rows, weight, bias).addmm_(low_rank, up.T.to(low_rank.dtype))
         return output.view(*x.shape[:-1], len(weight))
 
-    def _multiply_group(self, x: Tensor) -> list[Tensor]:
-        assert self.same_input
-        layers = self.same_input.layers
-        weights = [layer.base_layer.weight for layer in layers]
-        biases = [layer.base_layer.bias for layer in layers]
-        downs = torch.cat([layer.scaled_down_weight() for layer in layers])
-        ups = [layer.up_weight() for layer in layers]
-        outputs = fused_lora(x.reshape(-1, x.shape[-1]), None, weights, biases, downs, ups)
-        return [output.view(*x.shape[:-1], -1) for output in outputs]
+
+def _multiply(layers: Sequence[FusedLoraLinear], gate: Tensor | None, x: Tensor) -> list[Tensor]:
+    """The outputs of layers that read the same input, on a CPU."""
+    bases = [layer.base_layer for layer in layers]
+    dtype = onednn.product_dtype(bases[0])
+    outputs = fused_lora(
+        x.reshape(-1, x.shape[-1]).to(dtype),
+        None if gate is None else gate.reshape(-1, x.shape[-1]),
+        [base.weight for base in bases],
+        [base.bias for base in bases],
+        torch.cat([layer.scaled_down_weight() for layer in layers]),
+        [layer.up_weight() for layer in layers],
+        packing.for_updates(bases),
+    )
+    return [output.view(*x.shape[:-1], -1) for output in outputs]
 
 
 # The layers that amount to one matrix and a bias, and nothing else.
@@ -161,6 +170,8 @@ def _short_name(path: str) -> str:
 def merged_weight(layer: Any) -> Tensor:
     """An adapted layer's weight with its adapter added in, W + (alpha / rank) B A. The layer is not changed."""
     weight = dequantized(getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight")))
+    if type(layer.get_base_layer()) is onednn.WidenedLinear:
+        weight = weight.float()
     if isinstance(layer, FusedLoraLinear) and weight.dtype == torch.float32:
         lora_a = layer.lora_A[ADAPTER].weight
         lora_b = layer.lora_B[ADAPTER].weight

@@ -134,12 +134,16 @@ class Policy(Weights):
             fast_paths.try_fusion(self.model, self._probe_tree if self.uses_tree else self._probe_rows)
         self._enable_compiled_kernels(compute)
 
-    def use_bf16_products(self) -> None:
-        """Multiply the frozen weights in bf16, if this CPU is faster at that. The model must then not be merged."""
+    def halve_frozen_weights(self, may_round: bool = True) -> None:
+        """On a CPU, store them in bf16 if that holds them. The model must then not be merged.
+
+        If it `may_round`, and the processor is faster at that, they are multiplied in bf16 too.
+        """
         is_base_frozen = self.lora.rank or not self.parameters
         is_possible = self.uses_tree and is_base_frozen and not self.lora.quantize and not self.experts_per_token
-        if is_possible and self.device.type == "cpu" and self.dtype == torch.float32 and bf16.is_fast():
-            self.has_bf16_products = fast_paths.try_bf16_products(self.model, self._probe_tree)
+        if is_possible and self.device.type == "cpu" and self.dtype == torch.float32:
+            rounds = may_round and bf16.is_fast()
+            self.has_bf16_products = fast_paths.try_bf16_weights(self.model, self._probe_tree, rounds) and rounds
             if self.has_bf16_products:
                 log.info("Multiplying in bf16, which this processor does faster. --compute.precision fp32 is exact.")
             return_freed_memory()  # the weights in fp32 were loaded by other threads, whose heaps nothing else uses
@@ -226,7 +230,7 @@ class Policy(Weights):
 
     @property
     def _room(self) -> int:
-        """For how many tokens' activations the budget allows memory. With products in bf16 they take under half."""
+        """For how many tokens' activations the budget allows memory. With products in bf16 they take about half."""
         return 2 * self.budget if self.has_bf16_products else self.budget
 
     def _plan(self, rows: Sequence[Row], bundle: int) -> Plan:

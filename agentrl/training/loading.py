@@ -118,8 +118,9 @@ async def load_run(run: RunInput, place: RunPlace) -> AsyncIterator[LoadedRun]:
         best_place = ranks.broadcast(place.folder and _find_earlier_best(run, tasks, place.folder))
         earlier_best = _load_earlier_best(inference.policy, *best_place) if best_place else None
         _restore(inference, run.start, folder)
-        if ranks.broadcast(place.folder and _may_round_products(config, place.folder)):
-            inference.policy.use_bf16_products()
+        if not _merges_weights(config):
+            may_round = ranks.broadcast(place.folder and _may_round_products(config, place.folder))
+            inference.policy.halve_frozen_weights(bool(may_round))
         policy = _trainable(inference.policy, config, ranks)
         with open_teacher(config, chat.tokenizer, ranks) as teacher:
             ranks.barrier()  # after it, no rank can refuse anything more
@@ -158,11 +159,15 @@ def _load_earlier_best(policy: "Policy", step: int, source: Path | None) -> Earl
     return EarlierBest(step, {name: weight.detach().to("cpu", copy=True) for name, weight in policy.parameters.items()})
 
 
+def _merges_weights(config: Config) -> bool:
+    """Servers, FSDP and a run on top of another adapter need the adapters added to weights in fp32."""
+    return config.engine != "local" or config.parallel.mode == "fsdp" or bool(adapter_base(config.model))
+
+
 def _may_round_products(config: Config, folder: RunFolder) -> bool:
-    """Servers, FSDP and a run on top of another adapter need the weights merged. A resumed run goes on as it began."""
-    merges_weights = config.engine != "local" or config.parallel.mode == "fsdp" or adapter_base(config.model)
+    """A resumed run goes on as it began."""
     began_in_fp32 = folder.resumed and not folder.info.get("half_precision")
-    return config.compute.precision == "auto" and not merges_weights and not began_in_fp32
+    return config.compute.precision == "auto" and not began_in_fp32
 
 
 def _restore(inference: Inference, start: ResumePoint, run: Path) -> None:

@@ -100,7 +100,7 @@ class _FrozenLinear(torch.nn.Module):
             is_adapted = isinstance(layer, FusedLoraLinear)
             downs.append(layer.scaled_down_weight() if is_adapted else torch.empty(0, layer.in_features))
             ups.append(layer.up_weight() if is_adapted else torch.empty(layer.out_features, 0))
-        dtype = layers[0].weight.dtype
+        dtype = onednn.product_dtype(layers[0])
         self._down = torch.cat(downs).to(dtype)  # [ranks, in_features]
         self._up = torch.block_diag(*ups).to(dtype)  # [out_features, ranks]
 
@@ -136,7 +136,7 @@ class _MergedLinear(torch.nn.Module):
 
 def _merged_weights(layers: Sequence[Any]) -> Tensor:
     weights = [merged_weight(layer) if isinstance(layer, FusedLoraLinear) else layer.weight for layer in layers]
-    return torch.cat(weights) if len(weights) > 1 else weights[0].detach()
+    return (torch.cat(weights) if len(weights) > 1 else weights[0].detach()).to(onednn.product_dtype(layers[0]))
 
 
 class _Part(torch.nn.Module):

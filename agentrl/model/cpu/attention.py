@@ -1,15 +1,17 @@
-"""Attention in bf16 on a CPU, as two batched products and a softmax.
+"""Attention on a CPU, as two batched products and a softmax.
 
-torch's own kernel multiplies in fp32 through MKL, whatever its inputs are, and takes nearly three times as long.
+In bf16, torch's own kernel multiplies in fp32 through MKL, and takes nearly three times as long. In fp32 it is as fast,
+but an update would keep each block's copy of its keys, which is five times the memory.
 
 Unless a function says otherwise, `query` is [..., rows, head_dim], and `key` and `value` are [..., keys, head_dim]. An
-additive `mask` is [..., queries, keys]. If a query has several rows, one for each head that shares the keys, they are
-neighbours.
+additive `mask` is [..., queries, keys], or has only the last keys. If a query has several rows, one for each head
+that shares the keys, they are neighbours.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +20,29 @@ from agentrl.model.cpu import bf16
 CHUNK_QUERIES = 64  # whose scores exist at once
 
 
+class Chunk(NamedTuple):
+    """Consecutive queries of a block."""
+
+    keys: int  # how many of the block's keys they need. The later ones are hidden from them all.
+    mask: Tensor  # [queries, the last of those keys]. They all see the earlier ones.
+
+
+ChunkedBlock = tuple[Tensor, Sequence[Chunk]]  # the indices of its keys, and its chunks
+
+
+def chunks_of(visible: np.ndarray, dtype: torch.dtype) -> list[Chunk]:
+    """From a block's [queries, keys]: whether the query attends to the key."""
+    chunks = []
+    for start in range(0, len(visible), CHUNK_QUERIES):
+        part = visible[start : start + CHUNK_QUERIES]
+        keys = int(np.flatnonzero(part.any(0))[-1]) + 1
+        masked = part[:, part[:, :keys].all(0).argmin() : keys]
+        chunks.append(Chunk(keys, torch.from_numpy(np.where(masked, np.float32(0), np.float32(-np.inf))).to(dtype)))
+    return chunks
+
+
 def applies_to(query: Tensor) -> bool:
+    """Whether it is faster than torch's kernel."""
     return query.is_cpu and query.dtype == torch.bfloat16 and bf16.is_fast()
 
 
@@ -38,16 +62,16 @@ def attend_with_logsumexp(
 
 
 def attend_blocks(
-    query: Tensor, key: Tensor, value: Tensor, indices: Sequence[Tensor], masks: Sequence[Tensor], scale: float | None
+    query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[ChunkedBlock], scale: float | None
 ) -> Tensor:
-    """Attention with gradients, in blocks of consecutive queries. Each has the `indices` of its keys, and a mask.
+    """Attention with gradients, in blocks of consecutive queries.
 
     `query` and the result are [queries, heads, head_dim]. `key` and `value` are [keys, kv_heads, head_dim].
     """
     queries, heads, _ = query.shape
     by_key_head = _scaled(query, scale).unflatten(1, (key.shape[1], -1)).transpose(0, 1)
     inputs = (tensor.contiguous() for tensor in (by_key_head, key.transpose(0, 1), value.transpose(0, 1)))
-    return _BlockAttention.apply(*inputs, indices, masks).transpose(0, 1).reshape(queries, heads, -1)
+    return _BlockAttention.apply(*inputs, blocks).transpose(0, 1).reshape(queries, heads, -1)
 
 
 def _scaled(query: Tensor, scale: float | None) -> Tensor:
@@ -57,7 +81,7 @@ def _scaled(query: Tensor, scale: float | None) -> Tensor:
 def _scores(query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor:
     scores = query @ key.mT
     if mask is not None:
-        scores.unflatten(-2, (mask.shape[-2], -1)).add_(mask.unsqueeze(-2))
+        scores[..., -mask.shape[-1] :].unflatten(-2, (mask.shape[-2], -1)).add_(mask.unsqueeze(-2))
     return scores
 
 
@@ -69,45 +93,43 @@ class _BlockAttention(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, indices: Sequence[Tensor], masks: Sequence[Tensor]
-    ) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[ChunkedBlock]) -> Tensor:
         ctx.save_for_backward(query, key, value)
-        ctx.blocks = (indices, masks)
+        ctx.blocks = blocks
         output = query.new_empty(*query.shape[:-1], value.shape[-1])
-        for place, _, keys, values, mask in _chunks(key, value, indices, masks):
+        for place, _, keys, values, mask in _chunks(key, value, blocks):
             _rows(output, place).copy_(_scores(_rows(query, place), keys, mask).softmax(-1) @ values)
         return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         query, key, value = ctx.saved_tensors
         grad_output = grad_output.contiguous()
         grad_query = torch.empty_like(query)
         # Many blocks add to a key's gradient, so the sums are in fp32.
         grad_key, grad_value = (torch.zeros(tensor.transpose(0, 1).shape) for tensor in (key, value))
 
-        for place, index, keys, values, mask in _chunks(key, value, *ctx.blocks):
+        for place, index, keys, values, mask in _chunks(key, value, ctx.blocks):
             rows, grad_rows = _rows(query, place), _rows(grad_output, place)
             weights = _scores(rows, keys, mask).softmax(-1)
             grad_scores = torch._softmax_backward_data(grad_rows @ values.mT, weights, -1, weights.dtype)
             _rows(grad_query, place).copy_(grad_scores @ keys)
             _add_rows(grad_key, index, (grad_scores.mT @ rows).transpose(0, 1))
             _add_rows(grad_value, index, (weights.mT @ grad_rows).transpose(0, 1))
-        return grad_query, grad_key.transpose(0, 1), grad_value.transpose(0, 1), None, None
+        return grad_query, grad_key.transpose(0, 1), grad_value.transpose(0, 1), None
 
 
 def _chunks(
-    key: Tensor, value: Tensor, indices: Sequence[Tensor], masks: Sequence[Tensor]
+    key: Tensor, value: Tensor, blocks: Sequence[ChunkedBlock]
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor, Tensor]]:
     """For each chunk of each block: its queries' places, its keys' indices, those keys and values, and its mask."""
     start = 0
-    for index, mask in zip(indices, masks, strict=True):
+    for index, chunks in blocks:
         keys, values = key.index_select(1, index), value.index_select(1, index)
-        for part in mask.split(CHUNK_QUERIES):
-            yield slice(start, start + len(part)), index, keys, values, part
-            start += len(part)
+        for count, mask in chunks:
+            yield slice(start, start + len(mask)), index[:count], keys[:, :count], values[:, :count], mask
+            start += len(mask)
 
 
 def _rows(tensor: Tensor, queries: slice) -> Tensor:

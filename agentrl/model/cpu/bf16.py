@@ -1,7 +1,7 @@
-"""Frozen linear layers that are stored and multiplied in bf16, in a model that otherwise computes in fp32.
+"""Frozen linear layers that are stored in bf16, in a model that otherwise computes in fp32.
 
-Most models are published in bf16, so storing them so loses nothing. A processor with bf16 instructions multiplies twice
-as fast in it. Products, attention and the MLPs' gates are then in bf16. The residual stream, the norms and the
+Most models are published in bf16, so storing them so loses nothing. A processor with bf16 instructions also multiplies
+twice as fast in it. Products, attention and the MLPs' gates are then in bf16. The residual stream, the norms and the
 adapters' own weights stay in fp32.
 """
 
@@ -28,8 +28,8 @@ def is_fast() -> bool:
 
 
 @contextlib.contextmanager
-def storing_in_bf16(model: Any) -> Iterator[None]:
-    """Changes the model in place and for good, unless the block raises.
+def storing_in_bf16(model: Any, rounds: bool) -> Iterator[None]:
+    """Changes the model in place and for good, unless the block raises. If it `rounds`, products are in bf16 too.
 
     Raises NotImplementedError if a linear layer is trained, or has a weight that bf16 would round.
     """
@@ -48,10 +48,10 @@ def storing_in_bf16(model: Any) -> Iterator[None]:
             weight.data = weight.data.bfloat16()
             undo.callback(_to_fp32, weight)
         for layer in layers:
-            layer.__class__ = onednn.Bf16Linear
+            layer.__class__ = onednn.Bf16Linear if rounds else onednn.WidenedLinear
             undo.callback(setattr, layer, "__class__", onednn.TunedLinear)
         for norm in model.modules():
-            if hasattr(norm, "kept_dtype"):
+            if rounds and hasattr(norm, "kept_dtype"):
                 norm.kept_dtype = torch.bfloat16
                 undo.callback(delattr, norm, "kept_dtype")
         hook = model.get_input_embeddings().register_forward_hook(_output_in_fp32)  # it may share the head's weight

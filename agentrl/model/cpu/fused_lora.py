@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from agentrl.model.cpu.onednn import product
+from agentrl.model.cpu.packing import PackedProduct
 
 
 def fused_lora(
@@ -17,6 +18,7 @@ def fused_lora(
     biases: Sequence[Tensor | None],
     downs: Tensor,
     ups: Sequence[Tensor],
+    packed: PackedProduct | None = None,
 ) -> tuple[Tensor, ...]:
     """The outputs of several layers that read the same input: `input @ (weight + up @ down).T + bias` for each.
 
@@ -28,15 +30,15 @@ def fused_lora(
         biases: each layer's [out_features] or None, frozen.
         downs: [layers * rank, in_features]: the layers' `down`s, stacked so that they take one product.
         ups: each layer's [out_features, rank].
+        packed: the product with all of the weights and biases, if it is faster than theirs.
 
     Returns:
-        Each layer's [tokens, out_features], in the weights' precision.
+        Each layer's [tokens, out_features], in the precision of `x`.
     """
-    dtype = weights[0].dtype
-    x, downs, *ups = (tensor.to(dtype) for tensor in (x, downs, *ups))
-    gate = None if gate is None else gate.to(dtype)
+    downs, *ups = (tensor.to(x.dtype) for tensor in (downs, *ups))
+    gate = None if gate is None else gate.to(x.dtype)
     # Autograd follows only those tensors that are arguments by themselves, so the lists are spread out.
-    return _FusedLoraFunction.apply(x, gate, biases, downs, *weights, *ups)
+    return _FusedLoraFunction.apply(x, gate, packed, biases, downs, *weights, *ups)
 
 
 class _FusedLoraFunction(torch.autograd.Function):
@@ -45,6 +47,7 @@ class _FusedLoraFunction(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         gate: Tensor | None,
+        packed: PackedProduct | None,
         biases: Sequence[Tensor | None],
         downs: Tensor,
         *weights_and_ups: Tensor,
@@ -58,8 +61,12 @@ class _FusedLoraFunction(torch.autograd.Function):
         ctx.save_for_backward(x, gate, low_ranks, downs, *weights_and_ups)
 
         outputs = []
-        for weight, bias, up, low_rank in zip(weights, biases, ups, low_ranks.chunk(layers, 1), strict=True):
-            outputs.append(product(inputs, weight, bias, plus=product(low_rank, up)))
+        bases = packed(inputs, None).split([len(weight) for weight in weights], 1) if packed else ()
+        for layer, low_rank in enumerate(low_ranks.chunk(layers, 1)):
+            adapted = product(low_rank, ups[layer])
+            outputs.append(
+                adapted.add_(bases[layer]) if bases else product(inputs, weights[layer], biases[layer], adapted)
+            )
         return tuple(outputs)
 
     @staticmethod
@@ -95,6 +102,5 @@ class _FusedLoraFunction(torch.autograd.Function):
             inputs = activation.mul_(x)
         grad_downs = product(grad_low_ranks.T, inputs.T)
 
-        grad_biases = None
         grad_weights = [None] * layers
-        return grad_x, grad_gate, grad_biases, grad_downs, *grad_weights, *grad_ups
+        return grad_x, grad_gate, None, None, grad_downs, *grad_weights, *grad_ups

@@ -4,7 +4,7 @@ torch sends them to MKL, which leaves AVX-512 unused on AMD's processors and can
 Without AVX-512, MKL is the faster.
 
 Throughout, `x` is [..., in_features] and `weight` is [out_features, in_features], as for `F.linear`. A weight may be
-in bf16, as `bf16.py` explains. The result is in the weight's precision.
+in bf16, as `bf16.py` explains. The result is in the precision of `x`.
 """
 
 from typing import Any
@@ -12,6 +12,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+WIDENED_ROWS = 4096  # of a weight in bf16, whose copy in fp32 exists at once
 
 
 def linear_kernel(x: Tensor, weight: Tensor, bias: Tensor | None = None, plus: Tensor | None = None) -> Tensor:
@@ -51,11 +53,26 @@ PREFERRED = AVAILABLE and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, plus: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias + plus` by the faster library, without a gradient. It may overwrite `plus`."""
+    if x.dtype != weight.dtype:
+        return _widened_product(x, weight, bias, plus)
     if PREFERRED:
         return linear_kernel(x, weight, bias, plus)
     if plus is None:
         return F.linear(x, weight, bias)
     return (plus if bias is None else plus.add_(bias)).addmm_(x, weight.T)
+
+
+def _widened_product(x: Tensor, weight: Tensor, bias: Tensor | None, plus: Tensor | None) -> Tensor:
+    """`product` in fp32, of a weight that is stored in bf16."""
+    if weight.is_contiguous():
+        parts = [product(x, part.float()) for part in weight.split(WIDENED_ROWS)]
+        result = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+        plus = result if plus is None else result.add_(plus)
+    else:  # a transposed view, whose stored rows are summed over
+        for columns, part in zip(x.split(WIDENED_ROWS, -1), weight.split(WIDENED_ROWS, 1), strict=True):
+            plus = product(columns, part.float(), plus=plus)
+    assert plus is not None
+    return plus if bias is None else plus.add_(bias)
 
 
 def is_eager_cpu(x: Tensor) -> bool:
@@ -67,19 +84,18 @@ def is_eager_cpu(x: Tensor) -> bool:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` by the faster library, with gradients, on any device."""
-    if not (PREFERRED and is_eager_cpu(x)):
+    if not (is_eager_cpu(x) and (PREFERRED or x.dtype != weight.dtype)):
         return F.linear(x, weight, bias)
-    rows = x.reshape(-1, x.shape[-1]).to(weight.dtype)
-    return _OneDnnLinearFunction.apply(rows, weight, bias).view(*x.shape[:-1], -1)
+    return _LinearFunction.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
 
 
-class _OneDnnLinearFunction(torch.autograd.Function):
-    """`linear_kernel` with a backward pass. `x` is [tokens, in_features]."""
+class _LinearFunction(torch.autograd.Function):
+    """`product` with a backward pass. `x` is [tokens, in_features]."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)  # only the weight's gradient reads x
-        return linear_kernel(x, weight, bias)
+        return product(x, weight, bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -87,8 +103,8 @@ class _OneDnnLinearFunction(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         x_needs_grad, weight_needs_grad, bias_needs_grad = ctx.needs_input_grad
 
-        grad_x = linear_kernel(grad_output, weight.T) if x_needs_grad else None
-        grad_weight = linear_kernel(grad_output.T, x.T) if weight_needs_grad else None
+        grad_x = product(grad_output, weight.T) if x_needs_grad else None
+        grad_weight = product(grad_output.T, x.T) if weight_needs_grad else None
         grad_bias = grad_output.sum(0) if bias_needs_grad else None
         return grad_x, grad_weight, grad_bias
 
@@ -105,8 +121,22 @@ class Bf16Linear(TunedLinear):
 
     in_bf16 = True
 
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x.bfloat16(), self.weight, self.bias)
 
-LINEAR_TYPES = (torch.nn.Linear, TunedLinear, Bf16Linear)  # by exact type: other subclasses may compute anything
+
+class WidenedLinear(TunedLinear):
+    """One whose frozen weight is stored in bf16, and multiplied in fp32."""
+
+
+# By exact type: other subclasses may compute anything.
+LINEAR_TYPES = (torch.nn.Linear, TunedLinear, Bf16Linear, WidenedLinear)
+
+
+def product_dtype(layer: Any) -> torch.dtype:
+    """The precision in which a linear layer, which may have an adapter, is multiplied outside autocast."""
+    layer = getattr(layer, "base_layer", layer)
+    return torch.float32 if type(layer) is WidenedLinear else layer.weight.dtype
 
 
 def tune_linear_layers(model: torch.nn.Module) -> None:

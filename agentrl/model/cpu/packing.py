@@ -1,4 +1,4 @@
-"""Frozen linear layers in half the bytes, packed for sampling.
+"""Frozen linear layers in half the bytes, packed for forward passes.
 
 A decode step on a CPU mostly waits for the weights to come from memory. Most models are published in bf16, whose values
 fp16 can hold. So torch's FBGEMM stores them in fp16 and multiplies in fp32, with the same result. Layers that are
@@ -62,17 +62,25 @@ def pack_frozen(layers: Sequence[Any]) -> PackedProduct | None:
     return by_addresses[addresses]
 
 
+def for_updates(layers: Sequence[Any]) -> PackedProduct | None:
+    """The sampler's packed copy, where it is also the fastest for an update's forward pass."""
+    return pack_frozen(layers) if type(layers[0]) is onednn.WidenedLinear and not onednn.PREFERRED else None
+
+
 def joined_bias(layers: Sequence[Any]) -> Tensor | None:
     """The bias of linear layers whose outputs come side by side."""
-    return None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+    if layers[0].bias is None:
+        return None
+    return torch.cat([layer.bias for layer in layers]).to(onednn.product_dtype(layers[0]))
 
 
 def _pack(layers: Sequence[Any]) -> PackedProduct | None:
     weight = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight.detach()
     bias = joined_bias(layers)
-    if weight.dtype == torch.bfloat16:
+    if onednn.product_dtype(layers[0]) == torch.bfloat16:
         packed = onednn.pack_weight(weight)
         return lambda x, plus: onednn.linear_kernel(x, packed, bias, plus)
+    weight = weight.float()
     if not AVAILABLE or any((rows.half() - rows).abs_().max() > FP16_UNDERFLOW for rows in weight.split(_CHECKED_ROWS)):
         return None
     return _pack_fp16(weight, bias)

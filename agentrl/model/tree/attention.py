@@ -28,6 +28,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from agentrl.model.cpu import attention as cpu_attention
+from agentrl.model.cpu import onednn
 from agentrl.model.device import upload
 from agentrl.model.tree.trie import Tree
 
@@ -87,6 +88,7 @@ class Blocks:
         self.query_counts = [len(block.query_depth) for block in blocks]
         self.key_counts = [len(block.keys) for block in blocks]
         self._mask_cache: dict[tuple[int | None, torch.dtype, int], list[Tensor]] = {}
+        self._chunk_cache: dict[tuple[int | None, torch.dtype], list[cpu_attention.ChunkedBlock]] = {}
 
     @classmethod
     def of(cls, tree: Tree, device: torch.device, start: int = 0, store: KeyValueStore | None = None) -> "Blocks":
@@ -102,9 +104,9 @@ class Blocks:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float | None) -> Tensor:
         """See `AttentionLayout.attend`."""
-        if cpu_attention.applies_to(query):
-            masks = self._masks(window, query.dtype, group_size=1)
-            return cpu_attention.attend_blocks(query, key, value, self.keys.split(self.key_counts), masks, scale)
+        is_update_in_fp32 = torch.is_grad_enabled() and query.dtype == torch.float32 and onednn.is_eager_cpu(query)
+        if is_update_in_fp32 or cpu_attention.applies_to(query):
+            return cpu_attention.attend_blocks(query, key, value, self._chunked(window, query.dtype), scale)
 
         queries = query.split(self.query_counts)
         keys = key.index_select(0, self.keys).split(self.key_counts)
@@ -116,6 +118,13 @@ class Blocks:
         for block_query, block_key, block_value, mask in zip(queries, keys, values, masks, strict=True):
             outputs.append(_attend_block(block_query, block_key, block_value, mask, scale))
         return torch.cat(outputs)
+
+    def _chunked(self, window: int | None, dtype: torch.dtype) -> list[cpu_attention.ChunkedBlock]:
+        """The blocks as a CPU takes them, made once for all layers."""
+        if (window, dtype) not in self._chunk_cache:
+            chunks = [cpu_attention.chunks_of(visible_within(block, window), dtype) for block in self.blocks]
+            self._chunk_cache[window, dtype] = list(zip(self.keys.split(self.key_counts), chunks, strict=True))
+        return self._chunk_cache[window, dtype]
 
     def _masks(self, window: int | None, dtype: torch.dtype, group_size: int) -> list[Tensor]:
         """Each block's additive mask, made once for all layers."""

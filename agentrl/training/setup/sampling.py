@@ -52,8 +52,8 @@ async def open_inference(
         folder = Path(scratch) if scratch else None
         opening = open_sampling(config, lambda runner: runner.check(tasks), folder, now, frozen=True, logs=logs)
         async with opening as inference:
-            if config.engine == "local" and config.compute.precision == "auto":
-                inference.policy.use_bf16_products()
+            if config.engine == "local":
+                inference.policy.halve_frozen_weights(may_round=config.compute.precision == "auto")
             await inference.engine.update_weights(inference.policy, version=0)
             yield inference
 

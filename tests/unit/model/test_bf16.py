@@ -47,7 +47,7 @@ def published(tiny, tmp_path):
 def test_log_probs_gradients_and_samples_are_those_of_fp32_but_for_rounding(published, kind, changes):
     policy = make_policy(published(kind, **changes))
     flat = plain_model(policy)
-    policy.use_bf16_products()
+    policy.halve_frozen_weights()
     assert policy.has_bf16_products
 
     rows = forked_rows()
@@ -68,35 +68,71 @@ def test_log_probs_gradients_and_samples_are_those_of_fp32_but_for_rounding(publ
         assert (torch.tensor(turn.logprobs) - exact).abs().mean() < 0.02
 
 
+@pytest.mark.parametrize("prefers_onednn", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [("granite4", {}), ("llama", {"attention_bias": True, "mlp_bias": True}), ("llama", {"hidden_act": "gelu"})],
+)
+def test_weights_that_are_only_stored_in_bf16_give_the_results_of_fp32(
+    published, monkeypatch, kind, changes, prefers_onednn
+):
+    monkeypatch.undo()
+    monkeypatch.setattr(onednn, "PREFERRED", prefers_onednn and onednn.AVAILABLE)
+    monkeypatch.setattr(onednn, "WIDENED_ROWS", 50)
+    policy = make_policy(published(kind, **changes))
+    flat = plain_model(policy)
+    policy.halve_frozen_weights(may_round=False)
+    assert policy.model.get_output_embeddings().weight.dtype == torch.bfloat16
+    assert not policy.has_bf16_products
+
+    rows = forked_rows()
+    for read in ("logprobs", "entropy"):
+        expected, actual = flat_logprobs(flat, rows, 0.7), policy.score(rows, 0.7, read).logprobs
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+        advantages = torch.randn_like(expected)
+        (advantages * expected).mean().backward()
+        (advantages * actual).mean().backward()
+        for name, gradient in gradients(flat).items():
+            assert (gradients(policy.model)[name] - gradient).norm() < 1e-4 * gradient.norm(), name
+
+    for turn in sample(policy, PROMPTS, temperature=1.0):
+        ids = turn.prompt_ids + turn.output_ids
+        exact = plain_logprobs(flat, ids, range(len(turn.prompt_ids), len(ids)))
+        torch.testing.assert_close(torch.tensor(turn.logprobs), exact, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("tokens", [1, 300])
 def test_an_adapter_far_below_the_rounding_still_moves_the_output_by_its_size(tokens):
     torch.manual_seed(0)
     x, weight = torch.rand(tokens, 64) + 1, torch.randn(60_000 // tokens, 64).bfloat16() / 8
     down, up = torch.ones(1, 64) / 96, torch.ones(len(weight), 1)
-    before, after = (fused_lora(x, None, [weight], [None], down, [size * up])[0].float() for size in (0, 2e-4))
+    before, after = (
+        fused_lora(x.bfloat16(), None, [weight], [None], down, [size * up])[0].float() for size in (0, 2e-4)
+    )
 
     is_coarse = before.abs() > 0.5  # where bf16 has steps of 4e-3 and more
     assert (after - before)[is_coarse].mean() == pytest.approx(2e-4, rel=0.15)
 
 
+@pytest.mark.parametrize(("dtype", "rounding"), [(torch.bfloat16, 0.02), (torch.float32, 1e-5)])
 @pytest.mark.parametrize("kv_heads", [2, 6])
-def test_attention_has_the_values_and_gradients_of_fp32(kv_heads):
+def test_attention_has_the_values_and_gradients_of_torchs_own(kv_heads, dtype, rounding):
     torch.manual_seed(0)
     prefix = (0,) * 700  # so deep that a block has several chunks
     tree = Tree.of([prefix + (branch,) * 50 for branch in (1, 2, 3)])
     layout = Blocks.of(tree, torch.device("cpu"), start=20)
     shapes = [(len(tree) - 20, 6, 16), (len(tree), kv_heads, 16), (len(tree), kv_heads, 8)]
-    inputs = [torch.randn(shape).bfloat16().requires_grad_() for shape in shapes]
+    inputs = [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
 
     for window in (None, 30):
-        expected = layout.attend(*(tensor.float() for tensor in inputs), window, 0.3)
+        expected = layout.attend(*(tensor.double() for tensor in inputs), window, 0.3).float()
         with Operations() as operations:
             actual = layout.attend(*inputs, window, 0.3)
         assert not operations.count("scaled_dot_product")
-        torch.testing.assert_close(actual.float(), expected, atol=0.04, rtol=0)
+        torch.testing.assert_close(actual.float(), expected, atol=2 * rounding, rtol=0)
         gradients_of = [torch.autograd.grad(output.square().sum(), inputs) for output in (actual, expected)]
         for own, plain in zip(*gradients_of, strict=True):
-            assert (own - plain).norm() < 0.02 * plain.norm()
+            assert (own - plain).norm() < rounding * plain.norm()
 
 
 def test_the_samplers_attention_has_the_logsumexp_of_fp32():
@@ -111,11 +147,11 @@ def test_the_samplers_attention_has_the_logsumexp_of_fp32():
     assert torch.equal(output, attention.attend(query, key, value, mask.bfloat16(), 0.3))
 
 
-def test_an_update_keeps_under_half_the_bytes(published):
+def test_an_update_keeps_bytes_in_proportion_to_its_tokens_and_half_as_many_in_bf16(published):
     policy = make_policy(published("llama"))
-    rows = [Row(tuple(torch.randint(3, 600, (900,)).tolist()), [899])]
 
-    def bytes_kept():
+    def bytes_kept(tokens):
+        rows = [Row(tuple(torch.randint(3, 600, (tokens,)).tolist()), [tokens - 1])]
         sizes = {}
 
         def keep(tensor):
@@ -126,9 +162,10 @@ def test_an_update_keeps_under_half_the_bytes(published):
             policy.score(rows)
         return sum(sizes.values())
 
-    in_fp32 = bytes_kept()
-    policy.use_bf16_products()
-    assert bytes_kept() < in_fp32 / 2
+    in_fp32 = bytes_kept(900)
+    assert in_fp32 <= 3 * bytes_kept(300)
+    policy.halve_frozen_weights()
+    assert bytes_kept(900) / in_fp32 == pytest.approx(0.5, abs=0.02)
 
 
 @pytest.mark.parametrize("vocab", [500, 128 * 80])
@@ -136,7 +173,7 @@ def test_the_largest_logits_are_exact_where_bf16_would_be_coarse(vocab):
     torch.manual_seed(0)
     weight, states, bias = torch.randn(vocab, 64).bfloat16(), torch.randn(5, 64), torch.randn(vocab).bfloat16()
     exact = states @ weight.float().T + bias
-    rounded = onednn.linear(states, weight, bias)
+    rounded = onednn.linear(states.bfloat16(), weight, bias)
     top = exact.topk(bf16.EXACT_LOGITS // 2).indices
 
     assert (rounded - exact).gather(1, top).abs().max() > 0.03
@@ -147,7 +184,7 @@ def test_the_largest_logits_are_exact_where_bf16_would_be_coarse(vocab):
 def test_weights_that_bf16_would_round_stay_as_they_are(published, dtype, rank):
     policy = make_policy(published(dtype=dtype), rank)
     before = policy.score(forked_rows()).logprobs
-    policy.use_bf16_products()
+    policy.halve_frozen_weights()
     assert not policy.has_bf16_products
     assert torch.equal(policy.score(forked_rows()).logprobs, before)
 
@@ -157,7 +194,7 @@ def test_a_model_whose_code_reads_a_weight_itself_goes_back_to_fp32(published):
     mlp = policy.model.model.layers[1].mlp
     mlp.forward = lambda x: x @ mlp.up_proj.weight.T @ mlp.down_proj.weight.T
     before = policy.score(forked_rows()).logprobs
-    policy.use_bf16_products()
+    policy.halve_frozen_weights()
     assert not policy.has_bf16_products
     assert torch.equal(policy.score(forked_rows()).logprobs, before)
 
