@@ -5,6 +5,7 @@ import ctypes
 import io
 import os
 import sys
+from pathlib import Path
 
 from agentrl.model.distributed import interrupts
 
@@ -18,8 +19,8 @@ INT_MAX = 2**31 - 1
 # By default, oneDNN keeps kernels for 1,024 shapes, of up to 0.5 MB each. A pass has about 100, most in attention.
 KERNEL_CACHE_SHAPES = 192
 
-# glibc's per-thread cache keeps the slivers that it cuts off an aligned tensor. A freed tensor's place is then too small
-# for the next of its size, and an update takes up to twice the memory.
+# glibc's per-thread cache keeps the slivers that it cuts off an aligned tensor. A freed tensor's place is then too
+# small for the next of its size, and an update takes up to twice the memory.
 NO_THREAD_CACHE = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 
 
@@ -29,7 +30,7 @@ def restart_without_thread_cache() -> None:
     Another program that calls the command's code is left alone, as is a process with tunables of its user's.
     """
     program = sys.orig_argv[-len(sys.argv)] if len(sys.orig_argv) > len(sys.argv) else ""
-    is_command = os.path.basename(program) == "agentrl"
+    is_command = Path(program).name == "agentrl"
     if is_command and sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | NO_THREAD_CACHE)
 
