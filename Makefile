@@ -5,7 +5,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 # uv installs many packages in seconds. The Python to install them for follows.
 UV_INSTALL := $(BIN)/python -m uv pip install -q --system-certs --python
 
-.PHONY: install install-gpu check-installs sglang vllm llama.cpp clients others bench bench-learning gpu gpu-pytest demo test test-all test-fast lint
+.PHONY: install install-gpu check-installs sglang vllm llama.cpp clients others bench bench-learning bench-bfcl gpu gpu-pytest demo test test-all test-fast lint
 
 install: .venv/.installed $(addprefix .venv/.extra-,$(subst $(COMMA), ,$(EXTRAS)))
 install-gpu: .venv-gpu/.installed .venv-gpu-sglang/.installed
@@ -22,8 +22,12 @@ demo: install
 bench: install
 	$(BIN)/python benchmarks/run.py $(addprefix --part ,$(PART))
 
-bench-learning: install
-	$(BIN)/python benchmarks/learning.py
+# TASK is tools, support, sql, workspace, gsm8k or reasoning.
+bench-learning: install .venv/.extra-reasoning
+	$(BIN)/python benchmarks/learning.py $(addprefix --task ,$(TASK))
+
+bench-bfcl: install
+	$(BIN)/python benchmarks/leaderboard.py $(addprefix --model ,$(MODEL))
 
 # It installs nothing, so that it runs on a host without a network. PART is tests, update or steps.
 GPU_PYTHON := $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard .venv-gpu/bin/python $(BIN)/python) $(PYTHON)),$(PYTHON))

@@ -1,12 +1,11 @@
-"""RL against its two controls on the `support` environment: SFT on the demonstrations, and rejection sampling.
+"""One set of defaults on six tasks: held-out success at the start, after RL, and after rejection sampling.
 
-Each method keeps the model that does best on the tuning tasks, and only that one sees the held-out tasks.
-docs/reference/results.md has the method. Run it again to go on: what is done is not repeated. Other flags are settings
-for every run.
+The last line is JSON. docs/reference/results.md has the method. Run it again to go on: what is done is not repeated.
+Other flags are settings for every run.
 """
 
 import argparse
-import itertools
+import asyncio
 import json
 import math
 import shutil
@@ -14,192 +13,178 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-import fixed_policies
 from objectives import run_agentrl
 
-from agentrl import Episode
-from agentrl.algorithms.imitation import Ranking
+from agentrl.cli.process import prepare_process
 from agentrl.config.config import Config
 from agentrl.config.parsing import parse_config
-from agentrl.data.native import call_to_json, task_to_row
-from agentrl.report.replay.export_data import training_groups
+from agentrl.episode import Groups, Json, Task
+from agentrl.report.replay.export_data import StoredGroup, training_groups, write_sft
 from agentrl.rollout.rewards.terms import solves
+from agentrl.rollout.sources import Aid
+from agentrl.runs.episodes import encode
 from agentrl.runs.records import read_metrics
-from agentrl.training.setup.tasks import load_tasks
+from agentrl.system.files.atomic import write_lines
+from agentrl.training.curriculum import hint_of
+from agentrl.training.evaluation.evaluate import EPISODES_FILE
+from agentrl.training.setup.sampling import open_inference
 
-NAMES = {"sft": "SFT on 32 demonstrations", "rejection": "Rejection sampling", "rl": "RL"}
-COLOURS = {"sft": "#999999", "rejection": "#d55e00", "rl": "#0072b2"}
-SUPERVISED = (
-    "--loss.name sft --loss.advantage null --loss.max_surprise null --loss.average tokens --curriculum.max_group null "
-    "--warm_start.steps 0 --optim.minibatch 0 --optim.warmup 2"
-)
-LONGER_SFT = 5 / 3  # times the warm start's steps
+METHODS = ("rl", "rejection")  # RL first, since it decides the other's tasks and rollouts
 REJECTION_ROUNDS = 2  # the second samples from the model of the first
-REJECTION_LR = 7e-4
+REJECTION_BATCH = 4  # as many episodes as an update of RL has
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """What one method did with one seed."""
+class Benchmark:
+    """All that may differ between tasks."""
 
-    model: Path
-    curve: dict[int, float]  # success on the tuning tasks, by the rollouts sampled so far
+    env: str
+    train: str = "train"
+    held_out: str = "heldout"
+    limit: int | None = None  # of the held-out tasks
+
+
+# They were fixed before any was run as part of this suite.
+TASKS = {
+    "tools": Benchmark("tools"),
+    "support": Benchmark("support"),
+    "sql": Benchmark("sql"),
+    "workspace": Benchmark("workspace"),
+    "gsm8k": Benchmark("gsm8k", "hf:openai/gsm8k:main@train", "hf:openai/gsm8k:main@test", limit=300),
+    "reasoning": Benchmark("reasoning"),
+}
 
 
 @dataclass(frozen=True)
 class Trial:
-    """The runs of one seed."""
+    """The runs of one task and one seed. Each method is judged by its last model, and nothing is chosen by a score."""
 
+    benchmark: Benchmark
     folder: Path
-    flags: Sequence[str]
+    settings: Sequence[str]
+    model: str
 
     @property
-    def config(self) -> Config:
-        return parse_config(self.flags)
+    def flags(self) -> list[str]:
+        limit = ["--eval.limit", str(self.benchmark.limit)] if self.benchmark.limit else []
+        return ["--env", self.benchmark.env, *limit, *self.settings]
 
     def train(self, name: str, *flags: object) -> Path:
-        run_agentrl("train", *self.flags, *flags, "--out", self.folder / name, "--resume")
-        return self.folder / name
-
-    def warm_start(self) -> Path:
-        return self.train("warm-start", "--steps", 0)
-
-    def go_on(self, name: str, *flags: object) -> Path:
-        """A run that resumes from a copy of the warm start, which all methods share."""
-        if not (self.folder / name).exists():
-            shutil.copytree(self.warm_start(), self.folder / name)
-        return self.train(name, *flags)
-
-    def evaluate(self, name: str, model: Path, *flags: object) -> Path:
         out = self.folder / name
-        if not (out / "report.json").exists():
-            run_agentrl("eval", *self.flags, "--model", model, *flags, "--out", out)
+        unevaluated = ["--eval.every", 0, "--eval.split", 0]
+        run_agentrl("train", *self.flags, "--model", self.model, *unevaluated, *flags, "--out", out, "--resume")
         return out
 
-    def held_out_success(self, method: str, model: Path, limit: int) -> float:
-        out = self.evaluate(f"{method}-heldout", model, "--data", "heldout", "--eval.limit", limit)
-        return json.loads((out / "report.json").read_text())["accuracy"]
+    def evaluate(self, name: str, model: object, against: str | None = None) -> Json:
+        """The report on the held-out tasks, with a paired comparison `against` an earlier evaluation."""
+        out = self.folder / f"{name}-heldout"
+        if not (out / "report.json").exists():
+            shutil.rmtree(out, ignore_errors=True)  # of an evaluation that was stopped
+            baseline = ["--against", self.folder / f"{against}-heldout"] if against else []
+            run_agentrl(
+                "eval", *self.flags, "--model", model, "--data", self.benchmark.held_out, *baseline, "--out", out
+            )
+        return json.loads((out / "report.json").read_text())
 
 
-def tuning_successes(run: Path) -> dict[int, float]:
-    return {line["step"]: line["accuracy"] for line in read_metrics(run) if line["phase"] == "eval"}
+def run_rl(trial: Trial) -> Json:
+    run = trial.train("rl", "--data", trial.benchmark.train)
+    steps = [line for line in read_metrics(run) if line["phase"] == "train"]
+    report = trial.evaluate("rl", run / "model", against="start")
+    return {
+        "rl": report["accuracy"],
+        "rl_against_start": report["against"]["accuracy"],
+        "rl_rollouts": sum(step["episodes"] + step["dropped"] for step in steps),
+        "rl_minutes": round(sum(step["seconds"] for step in steps) / 60, 1),
+    }
 
 
-def rollouts_by_step(run: Path) -> list[int]:
-    """The rollouts sampled so far, from step 0 on."""
-    rollouts = [line["episodes"] for line in read_metrics(run) if line["phase"] == "train"]
-    return [0, *itertools.accumulate(rollouts)]
+async def sample_evenly(config: Config, tasks: Sequence[Task], rollouts: int, seed: str) -> Groups:
+    """So many `rollouts` of each task. As in RL, a task gets its hint once the first `config.group` have failed."""
+    async with open_inference(config, tasks) as inference:
+        runner, engine = inference.runner, inference.engine
+        first = await runner.sample(engine, tasks, min(config.group, rollouts), seed)
+        aids = {
+            slot: Aid(hint=None if any(map(solves, group)) else hint_of(tasks[slot], config))
+            for slot, group in enumerate(first)
+        }
+        members = range(config.group, rollouts)
+        later = await runner.play_groups(engine, dict(enumerate(tasks)), members, seed, greedy=False, aids=aids)
+        return [[*early, *late] for early, late in zip(first, runner.without_failures(later), strict=True)]
 
 
-def run_rl(trial: Trial) -> Outcome:
-    run = trial.go_on("rl")
-    sampled = rollouts_by_step(run)
-    return Outcome(run / "best", {sampled[step]: success for step, success in tuning_successes(run).items()})
+def run_rejection(trial: Trial) -> Json:
+    """On RL's tasks, with its rollouts shared out evenly and rounded up.
 
-
-def run_sft(trial: Trial) -> Outcome:
-    """The better of RL's own warm start and a longer one."""
-    steps = math.ceil(LONGER_SFT * trial.config.warm_start.num_steps)
-    runs = [trial.warm_start(), trial.go_on("sft", "--steps", 0, "--warm_start.steps", steps)]
-    best = max(runs, key=lambda run: tuning_successes(run)[0])
-    return Outcome(
-        best / "best", dict.fromkeys([0, rollouts_by_step(trial.folder / "rl")[-1]], tuning_successes(best)[0])
-    )
-
-
-def as_demonstration(episode: Episode) -> dict[str, Any]:
-    calls = [call_to_json(call) for call in episode.calls]
-    return task_to_row(episode.task) | {"calls": calls, "notes": [reply.content for reply in episode.replies]}
-
-
-def successes_in(sampled: Path, max_surprise: float | None) -> list[dict[str, Any]]:
-    """Each task's best success, chosen as RL does, among those in the demonstrations' form of one call a reply."""
-    rows = []
-    for group in training_groups(sampled, None):
-        episodes = [episode for episode in group.episodes if has_one_call_a_reply(episode)]
-        ranking = Ranking([episodes], solves, max_surprise)
-        if episodes and not ranking.lacks_success(episodes):
-            rows.append(as_demonstration(ranking.best(episodes)))
-    return rows
-
-
-def has_one_call_a_reply(episode: Episode) -> bool:
-    return all(len(reply.calls) == 1 and not reply.calls[0].error for reply in episode.replies)
-
-
-def write_rows(path: Path, rows: Sequence[dict[str, Any]]) -> Path:
-    numbered = [row | {"id": str(number)} for number, row in enumerate(rows)]
-    path.write_text("".join(json.dumps(row) + "\n" for row in numbered))
-    return path
-
-
-def run_rejection(trial: Trial) -> Outcome:
-    """From RL's warm start, on RL's tasks, with its rollouts shared out evenly and rounded up.
-
-    Each round takes one pass over the successes that it found and the demonstrations.
+    Each round trains the start model anew, for one pass over the best success of each task so far.
     """
-    config = trial.config
-    tasks = [group.episodes[0].task for group in training_groups(trial.folder / "rl", None)]
-    samples = math.ceil(rollouts_by_step(trial.folder / "rl")[-1] / len(tasks))
-    demonstrations = [task_to_row(task) for task in load_tasks("support", "demonstrations", "")]
+    rl_groups = list(training_groups(trial.folder / "rl", None))
+    tasks = [group.episodes[0].task for group in rl_groups]
+    rollouts = math.ceil(sum(len(group.episodes) for group in rl_groups) / len(tasks))
 
-    run = trial.warm_start()
-    curve = {0: tuning_successes(run)[0]}
-    for number in range(1, REJECTION_ROUNDS + 1):
-        name = f"rejection-{number}"
-        prompts = [task_to_row(task) for task in tasks[number - 1 :: REJECTION_ROUNDS]]
-        sampling = ["--data", write_rows(trial.folder / f"{name}-tasks.jsonl", prompts), "--eval.limit", len(prompts)]
-        sampled = trial.evaluate(f"{name}-samples", run / "best", *sampling, "--samples", samples)
-        rows = demonstrations + successes_in(sampled, config.loss.max_surprise)
+    model = trial.model
+    groups: list[StoredGroup] = []
+    for number in range(REJECTION_ROUNDS):
+        name = f"rejection-{number + 1}"
+        samples = trial.folder / f"{name}-samples"
+        if not (samples / EPISODES_FILE).exists():
+            config = parse_config([*trial.flags, "--model", model])
+            own_tasks = tasks[number::REJECTION_ROUNDS]
+            sampled = asyncio.run(sample_evenly(config, own_tasks, rollouts, f"{config.seed}/{name}"))
+            samples.mkdir(exist_ok=True)
+            write_lines(samples / EPISODES_FILE, encode(sampled, None, name))
+        groups += training_groups(samples, None)
 
-        steps = math.ceil(len(rows) / config.warm_start.batch)
-        data = ["--data", write_rows(trial.folder / f"{name}.jsonl", rows), "--batch", config.warm_start.batch]
-        schedule = ["--steps", steps, "--eval.every", steps, "--optim.lr", REJECTION_LR]
-        run = trial.train(name, *SUPERVISED.split(), *data, *schedule, "--model", run / "best")
-        curve[max(curve) + len(prompts) * samples] = max(tuning_successes(run).values())
-    return Outcome(run / "best", curve)
+        if solved := [group for group in groups if any(map(solves, group.episodes))]:
+            rows = trial.folder / f"{name}.jsonl"
+            steps = math.ceil(write_sft(solved, rows, min_reward=None) / REJECTION_BATCH)
+            supervised = ["--config", "sft", "--data", rows, "--batch", REJECTION_BATCH, "--steps", steps]
+            model = str(trial.train(name, *supervised) / "model")
+
+    report = trial.evaluate("rejection", model, against="rl")
+    return {
+        "rejection": report["accuracy"],
+        "rejection_against_rl": report["against"]["accuracy"],
+        "rejection_rollouts": sum(len(group.episodes) for group in groups),
+    }
 
 
-METHODS = {"rl": run_rl, "sft": run_sft, "rejection": run_rejection}  # RL first, since it decides the others' budget
-
-
-def save_plot(outcomes: dict[str, list[Outcome]], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure((6, 3.6), layout="constrained")
-    axes = figure.subplots()
-    for method, by_seed in outcomes.items():
-        for index, outcome in enumerate(by_seed):
-            label = NAMES[method] if index == 0 else None
-            axes.plot(list(outcome.curve), list(outcome.curve.values()), "o-", color=COLOURS[method], label=label)
-    axes.set(title="Success on the tuning tasks, a line for each seed", xlabel="Rollouts sampled", ylim=(0, 1))
-    axes.legend(frameon=False)
-    figure.savefig(path, dpi=110)
+def run_trial(trial: Trial, methods: Sequence[str]) -> Json:
+    figures = {"start": trial.evaluate("start", trial.model)["accuracy"]} | run_rl(trial)
+    return figures | (run_rejection(trial) if "rejection" in methods else {})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--task", action="append", choices=TASKS, help="run only this one; by default, all")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--model", default=Config.model, help="such as RUN/model, after a warm start")
+    parser.add_argument("--no-control", action="store_true", help="leave rejection sampling out")
+    parser.add_argument("--gsm8k", type=Path, help="a folder with train.jsonl and test.jsonl; by default, the hub")
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--held-out", type=int, default=200, help="the number of held-out tasks")
     args, settings = parser.parse_known_args()
 
-    outcomes: dict[str, list[Outcome]] = {method: [] for method in METHODS}
-    held_out: dict[str, list[float]] = {method: [] for method in METHODS}
-    for seed in args.seeds:
-        trial = Trial(args.out / f"seed-{seed}", ["--config", "support", *settings, "--seed", str(seed)])
-        for method, run_method in METHODS.items():
-            outcome = run_method(trial)
-            outcomes[method].append(outcome)
-            held_out[method].append(trial.held_out_success(method, outcome.model, args.held_out))
-            print(f"seed {seed}  {NAMES[method]}  {held_out[method][-1]:.3f}", flush=True)
+    benchmarks = dict(TASKS)
+    if args.gsm8k:
+        files = (str(args.gsm8k.resolve() / f"{split}.jsonl") for split in ("train", "test"))
+        benchmarks["gsm8k"] = Benchmark("gsm8k", *files, limit=TASKS["gsm8k"].limit)
+    methods = METHODS[:1] if args.no_control else METHODS
 
-    save_plot(outcomes, args.out / "learning.png")
-    means = {method: fmean(successes) for method, successes in held_out.items()}
-    print(json.dumps(means | {"by_seed": held_out, "fixed_policies": fixed_policies.successes()}))
+    tasks: dict[str, Json] = {}
+    for name in args.task or TASKS:
+        by_seed = {}
+        for seed in args.seeds:
+            trial = Trial(benchmarks[name], args.out / f"{name}-{seed}", [*settings, "--seed", str(seed)], args.model)
+            trial.folder.mkdir(parents=True, exist_ok=True)
+            by_seed[seed] = run_trial(trial, methods)
+            successes = "  ".join(f"{key} {by_seed[seed][key]:.3f}" for key in ("start", *methods))
+            print(f"{name}, seed {seed}:  {successes}", flush=True)
+        means = {key: fmean(figures[key] for figures in by_seed.values()) for key in ("start", *methods)}
+        tasks[name] = means | {"by_seed": by_seed}
+    print(json.dumps({"tasks": tasks, "mean_gain": fmean(task["rl"] - task["start"] for task in tasks.values())}))
 
 
 if __name__ == "__main__":
+    prepare_process()
     main()

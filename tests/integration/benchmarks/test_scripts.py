@@ -8,8 +8,9 @@ import sys
 import pytest
 import torch
 
+from agentrl.report.replay.export_data import training_groups
 from agentrl.runs.episodes import read_episodes
-from tests.helpers.files import ROOT
+from tests.helpers.files import ROOT, read_lines, write_rows
 
 BENCHMARKS = ROOT / "benchmarks"
 
@@ -60,10 +61,10 @@ def test_the_rollout_loop_holds_1024_episodes_at_once(tiny):
     assert summary["at_once"] == 1024
 
 
-def test_the_learning_benchmark_gives_rejection_sampling_as_many_rollouts_as_rl(tiny, tmp_path):
+def test_the_support_benchmark_gives_rejection_sampling_as_many_rollouts_as_rl(tiny, tmp_path):
     sizes = "--steps 2 --batch 2 --curriculum.max_group 3 --warm_start.steps 1 --warm_start.batch 32 --eval.limit 2"
     limits = "--rollout.max_new_tokens 200 --rollout.max_tokens 4000"
-    command = [sys.executable, "learning.py", "--seeds", "0", "--held-out", "2", "--out", tmp_path, "--model", tiny()]
+    command = [sys.executable, "support.py", "--seeds", "0", "--held-out", "2", "--out", tmp_path, "--model", tiny()]
     command += [*sizes.split(), *limits.split()]
     process = subprocess.run(command, cwd=BENCHMARKS, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
@@ -75,13 +76,80 @@ def test_the_learning_benchmark_gives_rejection_sampling_as_many_rollouts_as_rl(
     assert sum(len(list(episodes)) for episodes in sampled) == sum(len(list(episodes)) for episodes in trained) == 12
 
 
+EVEN_REPLIES = """
+from agentrl import Environment, Observation, Step
+
+class Even(Environment):
+    rewards = ("success",)
+
+    def load_tasks(self, split):
+        return [{"messages": [{"role": "user", "content": f"{split} {n}"}], "hint": "Be brief."} for n in range(12)]
+
+    async def reset(self, task):
+        return Observation(task.messages)
+
+    async def step(self, reply):
+        return Step(done=True)
+
+    def succeeded(self, episode):
+        return episode.stop == "done" and len(episode.ids) % 2 == 0
+"""
+
+
+def last_line(*arguments):
+    process = subprocess.run([sys.executable, *map(str, arguments)], cwd=BENCHMARKS, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    return json.loads(process.stdout.splitlines()[-1])
+
+
+def test_the_suites_control_gets_rls_tasks_rollouts_and_hints_and_nothing_is_done_twice(tiny, tmp_path):
+    (tmp_path / "even.py").write_text(EVEN_REPLIES)
+    script = f"import learning as l; l.TASKS = dict(even=l.Benchmark({str(tmp_path / 'even.py')!r})); l.main()"
+    command = ["-c", script, "--model", tiny(), "--out", tmp_path, "--steps", 2, "--batch", 6]
+    task = last_line(*command)["tasks"]["even"]
+
+    figures = task["by_seed"]["0"]
+    assert figures["rl_against_start"]["this"] == figures["rejection_against_rl"]["other"] == task["rl"]
+    assert figures["rl_against_start"]["other"] == task["start"]
+    assert figures["rl_rollouts"] <= figures["rejection_rollouts"] < figures["rl_rollouts"] + 12
+
+    folder = tmp_path / "even-0"
+    groups = [group.episodes for samples in folder.glob("*-samples") for group in training_groups(samples, None)]
+    assert sorted(group[0].task.id for group in groups) == sorted(
+        group.episodes[0].task.id for group in training_groups(folder / "rl", None)
+    )
+    hints = {(any(episode.success for episode in group[:2]), group[1].hint, group[-1].hint) for group in groups}
+    assert hints == {(True, None, None), (False, None, "Be brief.")}
+    rows = read_lines(folder / "rejection-2.jsonl")
+    assert len(rows) == sum(any(episode.success for episode in group) for group in groups)
+    assert "Be brief" not in json.dumps(rows)
+
+    written = {path: path.stat().st_mtime_ns for path in folder.glob("**/episodes*") if path.is_file()}
+    assert last_line(*command)["tasks"]["even"] == task
+    assert {path: path.stat().st_mtime_ns for path in written} == written
+
+
+def test_the_leaderboard_takes_arguments_in_a_string_for_no_call_and_agentrl_for_a_call(tiny, tmp_path):
+    pytest.importorskip("bfcl_eval")
+    arguments = {"base": 10, "height": 5}
+    calls = [{"name": "calculate_triangle_area", "arguments": form} for form in (arguments, json.dumps(arguments))]
+    command = ["leaderboard.py", "--model", tiny(), "--out", tmp_path, "--limit", 1]
+    command += ["--category", "simple_python", "--category", "irrelevance"]
+
+    def scores():
+        return [(own["official"], own["agentrl"]) for own in last_line(*command)["categories"].values()]
+
+    assert scores() == [(0, 0), (100, 100)]  # a random model calls nothing
+    for call, expected in zip(calls, ([(100, 100), (0, 0)], [(0, 100), (100, 0)]), strict=True):
+        for path in tmp_path.glob("**/*-replies.jsonl"):
+            write_rows(path, [{"text": f"<tool_call>\n{json.dumps(call)}\n</tool_call>", "cut_off": False}])
+        assert scores() == expected
+
+
 def measure(*call):
     """One measurement of run.py."""
     function, *arguments = call
-    command = [sys.executable, "run.py", "--call", function, json.dumps(arguments)]
-    process = subprocess.run(command, cwd=BENCHMARKS, capture_output=True, text=True)
-    assert process.returncode == 0, process.stderr
-    return json.loads(process.stdout.splitlines()[-1])
+    return last_line("run.py", "--call", function, json.dumps(arguments))
 
 
 def test_the_operations_of_a_sampling_pass_do_not_grow_with_its_streams(tiny):
