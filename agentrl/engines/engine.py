@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class SamplingParams:
     """How to sample one reply.
 
-    Only the local engine reads `ends` and `top_p`, which are for users' own loops. Of a run's rollouts, only a search
+    Only the local engine reads `ends`, `top_p` and `given`, which no rollout sets. Of a run's rollouts, only a search
     sets `top_k`, because the trainer checks the distribution that the others' tokens were sampled from.
     """
 
@@ -31,6 +31,7 @@ class SamplingParams:
     grammar: Grammar | None = None  # tokens that it forbids are masked before all else, and so before the log-probs
     top_logprobs: int = 0  # how many of the likeliest tokens to report at each place
     on_progress: Callable[[Turn], None] | None = None  # gets the unfinished reply whenever that has grown
+    given: tuple[int, ...] = ()  # the `max_new_tokens` ids of the reply, which is then only scored, from the KV cache
 
 
 class Engine(Protocol):

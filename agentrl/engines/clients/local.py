@@ -20,8 +20,7 @@ from agentrl.engines.local.engine import LocalEngine
 from agentrl.episode import Json, Message, Reply
 from agentrl.errors import InputError, RunError
 from agentrl.model.context import load_context
-from agentrl.model.loading import choose_device, load_model
-from agentrl.model.policy import Policy, Row
+from agentrl.model.policy import Policy
 from agentrl.system.files import strict_json
 
 MAX_STRING_TOKENS = 96  # of one string in a JSON reply
@@ -40,9 +39,8 @@ class LocalLlm:
         self._codec = Codec(tokenizer, self._context)
         self._stop_ids = frozenset({tokenizer.eos_token_id, *load_limits(name).stop_ids})
 
-        device, dtype = choose_device(compute)
-        weights = load_model(name, dtype).to(device)  # a Policy would keep its own in fp32, to train them
-        self._policy = Policy(name, LoraSettings(rank=0), compute, base=weights)
+        self._policy = Policy(name, LoraSettings(rank=0), compute, frozen=True)
+        self._policy.halve_frozen_weights(may_round=compute.precision == "auto")
         self._engine = LocalEngine(LocalSettings(repeatable=False))
         self._slots = asyncio.Semaphore(concurrency)
         self._open_requests = 0
@@ -138,7 +136,7 @@ class LocalLlm:
         if schema["type"] == "string":
             return strict_json.dumps(await self._sample_string(before + '"', request))
         if schema["type"] == "number":
-            return strict_json.dumps(self._expected_number(before, schema["minimum"], schema["maximum"]))
+            return strict_json.dumps(await self._expected_number(before, schema["minimum"], schema["maximum"]))
 
         text = "{"
         for index, (name, value_schema) in enumerate(schema["properties"].items()):
@@ -159,23 +157,20 @@ class LocalLlm:
         turn = await self._engine.generate(ids, sampling)
         return self._decode(turn.output_ids).partition('"')[0].removesuffix("\\").strip()
 
-    @torch.no_grad()
-    def _expected_number(self, before: str, minimum: float, maximum: float) -> float:
+    async def _expected_number(self, before: str, minimum: float, maximum: float) -> float:
         """The mean of evenly spaced values, weighted by the model's probability of writing each.
 
         A small model writes the same number for most inputs, while these probabilities still tell them apart.
         """
         prompt_ids = self._encode(before.rstrip())  # the space belongs to the number's first token
         values = [minimum + (maximum - minimum) * step / NUMBER_STEPS for step in range(NUMBER_STEPS + 1)]
-        rows = []
-        for value in values:
-            ids = prompt_ids + self._codec.encode(f" {value:.1f}")
-            self._room(ids)
-            rows.append(Row(ids, range(len(prompt_ids), len(ids))))
+        spellings = [self._codec.encode(f" {value:.1f}") for value in values]
+        self._room(prompt_ids + max(spellings, key=len))
 
-        token_logprobs = self._policy.score(rows).logprobs.float().cpu()
-        by_value = token_logprobs.split([len(row.positions) for row in rows])
-        probabilities = torch.stack([logprobs.sum() for logprobs in by_value]).softmax(0)
+        # Through the engine, whose KV cache has the prompt already.
+        scoring = [SamplingParams(0.0, len(ids), frozenset(), given=ids) for ids in spellings]
+        turns = await asyncio.gather(*(self._engine.generate(prompt_ids, params) for params in scoring))
+        probabilities = torch.tensor([sum(turn.logprobs) for turn in turns]).softmax(0)
         if not probabilities.isfinite().all():
             raise LlmError(f"{self._name} gave probabilities that are not finite.")
         return round(float(probabilities @ torch.tensor(values)), 4)

@@ -23,7 +23,7 @@ from agentrl.engines.local.merged import half_precision_model, sampling_model
 from agentrl.engines.local.padded_cache import SequenceCache, batching_problem
 from agentrl.engines.local.patience import Patience
 from agentrl.engines.local.request import DecodeRequest
-from agentrl.engines.local.sampling import LogitsTransform, sample_tokens
+from agentrl.engines.local.sampling import LogitsTransform, sample_tokens, score_tokens
 from agentrl.engines.local.speculation import NgramDrafter
 from agentrl.episode import Turn
 from agentrl.errors import RunError, brief
@@ -383,7 +383,12 @@ def _sample_group(logits: Tensor, transform: LogitsTransform, group: RowsByReque
     if transform.is_masked:  # requests that share a row may have different grammars
         logits = masked(logits[all_rows], [mask for request in group for mask in request.next_masks()])
         all_rows = list(range(len(all_rows)))
-    sampled = sample_tokens(transform.apply(logits), all_rows, None if is_greedy else uniforms, transform.top_logprobs)
+    logits = transform.apply(logits)
+    if transform.is_given:
+        given = [token for request, rows in group.items() for token in request.next_given(len(rows))]
+        sampled = score_tokens(logits, all_rows, given)
+    else:
+        sampled = sample_tokens(logits, all_rows, None if is_greedy else uniforms, transform.top_logprobs)
 
     start = 0
     for request, rows in group.items():

@@ -51,15 +51,19 @@ class DecodeRequest:
             self._uniforms.append(self._random.random())
         return self._uniforms[start : start + count]
 
+    def next_given(self, count: int) -> list[int]:
+        """The next `count` tokens of a reply that is given."""
+        return list(self.sampling.given[len(self._logprobs) :][:count])
+
     def next_masks(self) -> list[Mask]:
         """What its grammar allows after the sequence, and then after each draft token."""
         assert self._matcher
         return self._matcher.masks_along(self.sequence.draft)
 
     def forced_draft(self, max_tokens: int) -> list[int]:
-        """The tokens that its grammar leaves no choice about, which are a draft that is always right."""
+        """The tokens that are given, or that its grammar leaves no choice about: a draft that is always right."""
         if not self._matcher:
-            return []
+            return self.next_given(max_tokens)
         forced = self._matcher.forced_ids()[:max_tokens]
         return list(itertools.takewhile(lambda token: token not in self.sampling.stop_ids, forced))
 

@@ -28,12 +28,14 @@ class LogitsTransform(NamedTuple):
     top_p: float
     is_masked: bool = False  # by a grammar
     top_logprobs: int = 0
+    is_given: bool = False  # whether the tokens are only scored
 
     @classmethod
     def from_params(cls, sampling: SamplingParams) -> "LogitsTransform":
         """Greedy decoding ignores top-k and top-p."""
         top_k, top_p = (sampling.top_k, sampling.top_p) if sampling.temperature else (0, 1.0)
-        return cls(sampling.temperature, top_k, top_p, sampling.grammar is not None, sampling.top_logprobs)
+        is_masked = sampling.grammar is not None
+        return cls(sampling.temperature, top_k, top_p, is_masked, sampling.top_logprobs, bool(sampling.given))
 
     def apply(self, logits: Tensor) -> Tensor:
         """Scales and filters `logits`, [rows, vocab], which it overwrites."""
@@ -77,6 +79,12 @@ def sample_tokens(logits: Tensor, rows: Sequence[int], uniforms: Sequence[float]
         raise FloatingPointError("the model's logits are not finite; lower the learning rate or raise the precision")
     top_logprobs = _top_logprobs(probs[row_index], top) if top else []
     return SampledTokens(ids.long().tolist(), np.array(logprobs, np.float32).tolist(), top_logprobs)
+
+
+def score_tokens(logits: Tensor, rows: Sequence[int], ids: list[int]) -> SampledTokens:
+    """What `sample_tokens` would return, had it drawn these `ids`."""
+    row_index, tokens = upload([rows, ids], logits.device, np.int64)
+    return SampledTokens(ids, logits.log_softmax(-1)[row_index, tokens].tolist(), [])
 
 
 def _top_logprobs(probs: Tensor, count: int) -> list[TopLogprobs]:

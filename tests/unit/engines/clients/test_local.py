@@ -48,6 +48,17 @@ def test_a_number_is_the_mean_under_the_models_probabilities(folder):
     assert json.loads(answer.reply.content) == {"score": pytest.approx(expected, abs=1e-3)}
 
 
+def test_a_verdicts_prompt_is_computed_once(folder):
+    llm = LocalLlm(folder, ComputeSettings(device="cpu"), concurrency=2)
+    messages = [{"role": "user", "content": "ß" * 500}]
+    schema = {"type": "object", "properties": {"reason": {"type": "string"}, "score": SCORE}}
+    computed = []
+    llm._policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: computed.append(ids[0].numel()))
+
+    asyncio.run(llm.complete(LlmRequest(messages, 0.0, 5, schema=schema)))
+    assert 0 < sum(computed) - len(llm._encode(llm._prompt(messages))) < 100
+
+
 def test_a_request_that_is_too_long_is_refused_and_not_truncated(folder):
     with pytest.raises(LlmContextFull, match="takes 4096 tokens"):
         complete(folder, [{"role": "user", "content": "ß" * 4096}])
