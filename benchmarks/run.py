@@ -50,7 +50,8 @@ class Result(NamedTuple):
 MODEL = "ibm-granite/granite-4.0-350m"
 GROUP = 8
 TOOLS = Contest("tools", 6, 1, (TrlSetting(1, False), TrlSetting(4, True)), 1, 4)
-AGENT = Contest("agent", 2, 1, (TrlSetting(1, False), TrlSetting(2, True)), 1, 2)
+# One episode fills the processor, and two would not fit in memory. Only continuous batching shares the long prompt.
+AGENT = Contest("agent", 2, 1, (TrlSetting(1, True),), 1, 2)
 MIN_AGENT_TURNS = 4
 MIN_AGENT_PROMPT_TOKENS = 1500
 
@@ -115,6 +116,8 @@ def fastest_trl_precision() -> str:
 
 def fastest_trl_setting(contest: Contest, model: str, precision: str) -> TrlSetting:
     """Sampling and the update have a setting each, so each is chosen by the time of its own phase in a trial."""
+    if len(contest.trials) == 1:
+        return contest.trials[0]
     trials = {
         setting: figures for setting in contest.trials if (figures := try_trl(contest, model, setting, precision))
     }
