@@ -90,6 +90,7 @@ class Learner:
                 logprobs_by_index.update(zip(indices, scores.logprobs.detach().split(counts), strict=True))
                 entropy_by_index.update(zip(indices, scores.entropy.detach().split(counts), strict=True))
                 sums["entropy"] += scores.entropy.detach().sum()
+                del scores, loss  # their graph's small nodes would keep the next pass from reusing this one's memory
 
         if self.critic and self.critic.separate:
             self._separate_critic_backward(self.critic, samples, sums)

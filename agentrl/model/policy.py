@@ -175,8 +175,8 @@ class Policy(Weights):
 
         for planned in self._walk_plan(self._plan(rows, bundle)):
             indices = rows_of_bundles(planned.bundles, bundle)
-            scores = self._score_tree([rows[index] for index in indices], temperature, read, planned.prefix)
-            yield ScoredRows(indices, scores)
+            own_rows = [rows[index] for index in indices]
+            yield ScoredRows(indices, self._score_tree(own_rows, temperature, read, planned.prefix))
 
     def score_by_row(
         self,

@@ -1,5 +1,7 @@
 """What a step computes and measures, whatever its loss."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -96,3 +98,21 @@ def test_moe_loss_trains_the_router_whatever_the_micro_batch_size(tiny):
         return trainer_gradients
 
     torch.testing.assert_close(router_update(1), router_update(4096), atol=1e-7, rtol=1e-4)
+
+
+def test_a_micro_batchs_graph_is_gone_before_the_next_begins(tiny):
+    class Marker:
+        pass
+
+    policy = make_policy(tiny(), micro_batch_tokens=30)
+    markers = weakref.WeakSet()
+    alive = []
+
+    def mark(module, inputs, output):
+        alive.append(len(markers))
+        markers.add(output.grad_fn.metadata.setdefault("marker", Marker()))
+
+    policy.model.model.norm.register_forward_hook(mark)
+    make_trainer(policy, OptimSettings(lr=1e-3, target_kl=None), advantage="group").update(make_groups(), ADVANTAGES, 1)
+    assert len(alive) > 2
+    assert not any(alive)
