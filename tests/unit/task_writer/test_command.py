@@ -195,14 +195,17 @@ def test_functions_start_from_the_given_state(write):
 
 
 def test_a_failing_writer_loses_nothing_and_the_work_can_be_resumed(write, tmp_path):
-    remaining = iter(range(3))
+    write(OFFICE, writer(), "--count=12")
+    answered = {request_of(row) for row in read_lines(tmp_path / "tasks.jsonl")[:3]}  # of plans that make sound tasks
+    for path in tmp_path.glob("tasks*.jsonl"):
+        path.unlink()
 
     def failing(body):
-        is_up = "response_format" not in body or next(remaining, None) is not None
+        is_up = "response_format" not in body or writer()(body)["request"] in answered
         return writer()(body) if is_up else refusal(402, "no credit")
 
     status, err, first = write(OFFICE, failing, "--count=12")
-    assert (status, len(first)) == (1, 3)
+    assert (status, sorted(map(request_of, first))) == (1, sorted(answered))
     assert "no credit" in err
     assert "add --resume" in err
 
