@@ -64,7 +64,7 @@ def test_the_rollout_loop_holds_1024_episodes_at_once(tiny):
 def test_the_support_benchmark_gives_rejection_sampling_as_many_rollouts_as_rl(tiny, tmp_path):
     sizes = "--steps 2 --batch 2 --curriculum.max_group 3 --warm_start.steps 1 --warm_start.batch 32 --eval.limit 2"
     limits = "--rollout.max_new_tokens 200 --rollout.max_tokens 4000"
-    command = [sys.executable, "support.py", "--seeds", "0", "--held-out", "2", "--out", tmp_path, "--model", tiny()]
+    command = [sys.executable, "controls.py", "--seeds", "0", "--held-out", "2", "--out", tmp_path, "--model", tiny()]
     command += [*sizes.split(), *limits.split()]
     process = subprocess.run(command, cwd=BENCHMARKS, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
