@@ -110,7 +110,7 @@ def measure(name: str, model: str, count: int, folder: Path) -> Json:
         ids = [task.id for task in read_tasks(str(data))]
         saved.write_text("".join(json.dumps({"id": id, "text": f"Once upon a time, {id}."}) + "\n" for id in ids))
         return time_command(*AGENTRL, "eval", *flags, "--env", "chat", "--predictions", saved, "--judge.model", model)
-    own_flags = {
+    own_flags: dict[str, list[object]] = {
         "eval": ["eval", "--tool.builtin", "false"],
         "endpoint": ["eval", "--agent.run", f"{__file__}:agent"],
         "dry_run": ["train", "--agent.run", f"{__file__}:agent", "--dry_run", "--out", folder / "run"],

@@ -38,7 +38,7 @@ class Leaderboard:
     """The prompt, the parser and the checker of the package bfcl-eval."""
 
     def __init__(self) -> None:
-        models = collections.defaultdict(lambda: types.SimpleNamespace(underscore_to_dot=False))
+        models: dict[str, Any] = collections.defaultdict(lambda: types.SimpleNamespace(underscore_to_dot=False))
         stand_ins = {  # for modules that import every vendor's client
             "bfcl_eval.constants.model_config": types.SimpleNamespace(MODEL_CONFIG_MAPPING=models),
             "bfcl_eval.model_handler.local_inference.base_oss_handler": types.SimpleNamespace(OSSHandler=object),
@@ -77,7 +77,7 @@ def read_lines(path: Path) -> list[Any]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
-def write_lines(path: Path, rows: Sequence[Json]) -> Path:
+def write_lines(path: Path, rows: Sequence[Any]) -> Path:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
 

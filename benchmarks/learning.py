@@ -167,8 +167,8 @@ def main() -> None:
 
     benchmarks = dict(TASKS)
     if args.gsm8k:
-        files = (str(args.gsm8k.resolve() / f"{split}.jsonl") for split in ("train", "test"))
-        benchmarks["gsm8k"] = Benchmark("gsm8k", *files, limit=TASKS["gsm8k"].limit)
+        train, test = (str(args.gsm8k.resolve() / f"{split}.jsonl") for split in ("train", "test"))
+        benchmarks["gsm8k"] = Benchmark("gsm8k", train, test, limit=TASKS["gsm8k"].limit)
     methods = METHODS[:1] if args.no_control else METHODS
 
     tasks: dict[str, Json] = {}
