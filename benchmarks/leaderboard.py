@@ -25,6 +25,7 @@ from agentrl.config.config import Config
 from agentrl.config.parsing import parse_config
 from agentrl.engines.engine import SamplingParams
 from agentrl.episode import Json
+from agentrl.system.files.atomic import write_lines
 from agentrl.training.setup.sampling import open_inference
 
 DATA = Path(bfcl_eval.__file__).with_name("data")
@@ -77,11 +78,6 @@ def read_lines(path: Path) -> list[Any]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
-def write_lines(path: Path, rows: Sequence[Any]) -> Path:
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
-
-
 async def sample(config: Config, prompts: Sequence[str]) -> list[Json]:
     """A greedy reply to each."""
     async with open_inference(config, ()) as inference:
@@ -100,7 +96,7 @@ def score(category: str, config: Config, out: Path, limit: int | None) -> dict[s
     leaderboard = Leaderboard()
     rows = read_lines(DATA / f"BFCL_v4_{category}.json")[:limit]
     answers = DATA / "possible_answer" / f"BFCL_v4_{category}.json"
-    golds = read_lines(answers)[:limit] if answers.exists() else [None] * len(rows)
+    golds: list[Any] = read_lines(answers)[:limit] if answers.exists() else [None] * len(rows)
 
     saved = out / f"{category}-replies.jsonl"
     if not saved.exists():
@@ -109,12 +105,12 @@ def score(category: str, config: Config, out: Path, limit: int | None) -> dict[s
     texts = [reply["text"] for reply in replies]
 
     predictions = [{"id": row["id"], "text": text} for row, text in zip(rows, texts, strict=True)]
-    files = {
-        "data": write_lines(out / f"BFCL_v4_{category}.json", rows),
-        "predictions": write_lines(out / f"{category}-predictions.jsonl", predictions),
-    }
+    files = {"data": out / f"BFCL_v4_{category}.json", "predictions": out / f"{category}-predictions.jsonl"}
+    write_lines(files["data"], rows)
+    write_lines(files["predictions"], predictions)
     if answers.exists():
-        files["answers"] = write_lines(out / f"{category}-answers.jsonl", golds)
+        files["answers"] = out / f"{category}-answers.jsonl"
+        write_lines(files["answers"], golds)
     verdicts = [leaderboard.passes(category, *case) for case in zip(rows, golds, texts, strict=True)]
     return {
         "official": round(100 * fmean(verdicts), 1),

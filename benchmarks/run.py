@@ -50,7 +50,7 @@ class Result(NamedTuple):
 MODEL = "ibm-granite/granite-4.0-350m"
 GROUP = 8
 TOOLS = Contest("tools", 6, 1, (TrlSetting(1, False), TrlSetting(4, True)), 1, 4)
-# One episode fills the processor, and two would not fit in memory. Only continuous batching shares the long prompt.
+# One episode fills the processor, and already takes 10 GB. Only continuous batching shares the long prompt.
 AGENT = Contest("agent", 2, 1, (TrlSetting(1, True),), 1, 2)
 MIN_AGENT_TURNS = 4
 MIN_AGENT_PROMPT_TOKENS = 1500
