@@ -5,7 +5,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 # uv installs many packages in seconds. The Python to install them for follows.
 UV_INSTALL := $(BIN)/python -m uv pip install -q --system-certs --python
 
-.PHONY: install install-gpu check-installs sglang vllm llama.cpp clients others bench bench-learning bench-bfcl gpu gpu-pytest demo test test-all test-fast lint
+.PHONY: install install-gpu check-installs sglang vllm llama.cpp clients others bench bench-learning bench-race bench-bfcl gpu gpu-pytest demo test test-all test-fast lint
 
 install: .venv/.installed $(addprefix .venv/.extra-,$(subst $(COMMA), ,$(EXTRAS)))
 install-gpu: .venv-gpu/.installed .venv-gpu-sglang/.installed
@@ -25,6 +25,9 @@ bench: install
 # TASK is tools, support, sql, workspace, gsm8k or reasoning.
 bench-learning: install .venv/.extra-reasoning
 	$(BIN)/python benchmarks/learning.py $(addprefix --task ,$(TASK))
+
+bench-race: install
+	$(BIN)/python benchmarks/race.py
 
 bench-bfcl: install
 	$(BIN)/python benchmarks/leaderboard.py $(addprefix --model ,$(MODEL))

@@ -8,13 +8,12 @@ import argparse
 import asyncio
 import json
 import math
-import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
-from objectives import run_agentrl
+from trials import COLOURS, Benchmark, Trial, train_steps
 
 from agentrl.cli.process import prepare_process
 from agentrl.config.config import Config
@@ -24,73 +23,29 @@ from agentrl.report.replay.export_data import StoredGroup, training_groups, writ
 from agentrl.rollout.rewards.terms import solves
 from agentrl.rollout.sources import Aid
 from agentrl.runs.episodes import encode
-from agentrl.runs.records import read_metrics
 from agentrl.system.files.atomic import write_lines
 from agentrl.training.curriculum import hint_of
 from agentrl.training.evaluation.evaluate import EPISODES_FILE
 from agentrl.training.setup.sampling import open_inference
 
 METHODS = ("rl", "rejection")  # RL first, since it decides the other's tasks and rollouts
+LABELS = {"start": "At the start", "rejection": "After rejection sampling", "rl": "After RL"}
 REJECTION_ROUNDS = 2  # the second samples from the model of the first
-REJECTION_BATCH = 4  # as many episodes as an update of RL has
 
-
-@dataclass(frozen=True)
-class Benchmark:
-    """All that may differ between tasks."""
-
-    env: str
-    train: str = "train"
-    held_out: str = "heldout"
-    limit: int | None = None  # of the held-out tasks
-
-
-# They were fixed before any was run as part of this suite.
+# They were fixed before any was run as part of this suite. GSM8K has fewer steps, since 24 would take over an hour.
 TASKS = {
     "tools": Benchmark("tools"),
     "support": Benchmark("support"),
     "sql": Benchmark("sql"),
     "workspace": Benchmark("workspace"),
-    "gsm8k": Benchmark("gsm8k", "hf:openai/gsm8k:main@train", "hf:openai/gsm8k:main@test", limit=300),
+    "gsm8k": Benchmark("gsm8k", "hf:openai/gsm8k:main@train", "hf:openai/gsm8k:main@test", limit=300, steps=12),
     "reasoning": Benchmark("reasoning"),
 }
 
 
-@dataclass(frozen=True)
-class Trial:
-    """The runs of one task and one seed. Each method is judged by its last model, and nothing is chosen by a score."""
-
-    benchmark: Benchmark
-    folder: Path
-    settings: Sequence[str]
-    model: str
-
-    @property
-    def flags(self) -> list[str]:
-        limit = ["--eval.limit", str(self.benchmark.limit)] if self.benchmark.limit else []
-        return ["--env", self.benchmark.env, *limit, *self.settings]
-
-    def train(self, name: str, *flags: object) -> Path:
-        out = self.folder / name
-        unevaluated = ["--eval.every", 0, "--eval.split", 0]
-        run_agentrl("train", *self.flags, "--model", self.model, *unevaluated, *flags, "--out", out, "--resume")
-        return out
-
-    def evaluate(self, name: str, model: object, against: str | None = None) -> Json:
-        """The report on the held-out tasks, with a paired comparison `against` an earlier evaluation."""
-        out = self.folder / f"{name}-heldout"
-        if not (out / "report.json").exists():
-            shutil.rmtree(out, ignore_errors=True)  # of an evaluation that was stopped
-            baseline = ["--against", self.folder / f"{against}-heldout"] if against else []
-            run_agentrl(
-                "eval", *self.flags, "--model", model, "--data", self.benchmark.held_out, *baseline, "--out", out
-            )
-        return json.loads((out / "report.json").read_text())
-
-
 def run_rl(trial: Trial) -> Json:
-    run = trial.train("rl", "--data", trial.benchmark.train)
-    steps = [line for line in read_metrics(run) if line["phase"] == "train"]
+    run = trial.train("rl")
+    steps = train_steps(run)
     report = trial.evaluate("rl", run / "model", against="start")
     return {
         "rl": report["accuracy"],
@@ -138,9 +93,7 @@ def run_rejection(trial: Trial) -> Json:
 
         if solved := [group for group in groups if any(map(solves, group.episodes))]:
             rows = trial.folder / f"{name}.jsonl"
-            steps = math.ceil(write_sft(solved, rows, min_reward=None) / REJECTION_BATCH)
-            supervised = ["--config", "sft", "--data", rows, "--batch", REJECTION_BATCH, "--steps", steps]
-            model = str(trial.train(name, *supervised) / "model")
+            model = str(trial.imitate(name, rows, write_sft(solved, rows, min_reward=None)) / "model")
 
     report = trial.evaluate("rejection", model, against="rl")
     return {
@@ -150,16 +103,46 @@ def run_rejection(trial: Trial) -> Json:
     }
 
 
-def run_trial(trial: Trial, methods: Sequence[str]) -> Json:
+def run_trial(trial: Trial, methods: Sequence[str], warm_start: int) -> Json:
+    trial.claim_folder(*(["--warm-start", warm_start] if warm_start else []))
+    if warm_start:
+        run = trial.train("warm-start", "--steps", 0, "--warm_start.steps", warm_start)
+        trial = replace(trial, model=str(run / "model"))
     figures = {"start": trial.evaluate("start", trial.model)["accuracy"]} | run_rl(trial)
     return figures | (run_rejection(trial) if "rejection" in methods else {})
+
+
+def save_plot(tasks: Mapping[str, Json], methods: Sequence[str], path: Path) -> None:
+    """A bar for each method on each task."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((7, 3.2), layout="constrained")
+    axes = figure.subplots()
+    keys = ["start", *methods[::-1]]
+    width = 0.8 / len(keys)
+    for index, key in enumerate(keys):
+        places = [place + (index + 0.5) * width - 0.4 for place in range(len(tasks))]
+        bars = axes.bar(
+            places,
+            [task[key] for task in tasks.values()],
+            width,
+            color=COLOURS.get(key, COLOURS["control"]),
+            label=LABELS[key],
+        )
+        axes.bar_label(bars, fmt="%.2f", fontsize=8)
+    axes.set_xticks(range(len(tasks)), list(tasks))
+    axes.set(ylabel="Success on held-out tasks", ylim=(0, 1.08))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(frameon=False, loc="outside upper center", ncols=len(keys))
+    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--task", action="append", choices=TASKS, help="run only this one; by default, all")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--model", default=Config.model, help="such as RUN/model, after a warm start")
+    parser.add_argument("--model", default=Config.model)
+    parser.add_argument("--warm-start", type=int, default=0, help="supervised steps that make each task's start model")
     parser.add_argument("--no-control", action="store_true", help="leave rejection sampling out")
     parser.add_argument("--gsm8k", type=Path, help="a folder with train.jsonl and test.jsonl; by default, the hub")
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
@@ -168,7 +151,7 @@ def main() -> None:
     benchmarks = dict(TASKS)
     if args.gsm8k:
         train, test = (str(args.gsm8k.resolve() / f"{split}.jsonl") for split in ("train", "test"))
-        benchmarks["gsm8k"] = Benchmark("gsm8k", train, test, limit=TASKS["gsm8k"].limit)
+        benchmarks["gsm8k"] = replace(TASKS["gsm8k"], train=train, held_out=test)
     methods = METHODS[:1] if args.no_control else METHODS
 
     tasks: dict[str, Json] = {}
@@ -176,12 +159,12 @@ def main() -> None:
         by_seed = {}
         for seed in args.seeds:
             trial = Trial(benchmarks[name], args.out / f"{name}-{seed}", [*settings, "--seed", str(seed)], args.model)
-            trial.folder.mkdir(parents=True, exist_ok=True)
-            by_seed[seed] = run_trial(trial, methods)
+            by_seed[seed] = run_trial(trial, methods, args.warm_start)
             successes = "  ".join(f"{key} {by_seed[seed][key]:.3f}" for key in ("start", *methods))
             print(f"{name}, seed {seed}:  {successes}", flush=True)
         means = {key: fmean(figures[key] for figures in by_seed.values()) for key in ("start", *methods)}
         tasks[name] = means | {"by_seed": by_seed}
+    save_plot(tasks, methods, args.out / "learning.png")
     print(json.dumps({"tasks": tasks, "mean_gain": fmean(task["rl"] - task["start"] for task in tasks.values())}))
 
 

@@ -8,7 +8,8 @@ import re
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -24,12 +25,16 @@ from workload import SETTINGS, first_tasks, print_result, settings_of
 import datasets
 from agentrl.chat.syntaxes import call_from_json
 from agentrl.config.config import Config
+from agentrl.config.parsing import parse_config
+from agentrl.config.settings import RolloutSettings
 from agentrl.episode import Episode, Json, Message, Reply, StopReason, Task
 from agentrl.model.loading import DTYPES
 from agentrl.rollout.rewards.terms import TERMS
 from agentrl.system.files.modules import load_module
 from agentrl.system.files.reading import builtin_folder
 from agentrl.training.setup.environments import open_env_tools
+
+MOST_STEPS = 10_000  # of a run that the clock ends
 
 
 @dataclass(frozen=True)
@@ -40,20 +45,24 @@ class Workload:
     schemas: Sequence[Json]
     handlers: Mapping[str, Callable[..., Any]]
     terms: Sequence[Callable[[Episode], float | None]]
+    succeeded: Callable[[Episode], bool | None] = lambda episode: None
 
     @classmethod
-    def named(cls, name: str) -> "Workload":
-        config = settings_of(name)
+    def named(cls, name: str, config: Config) -> "Workload":
         with open_env_tools(config) as tools:
             schemas = [tool.schema() for tool in tools]
             names = [tool.name for tool in tools]
         if name == "agent":
             return cls(config, schemas, {name: getattr(help_desk, name) for name in names}, [help_desk.progress])
         handlers = {name: getattr(load_module(builtin_folder("tools") / f"{name}.py"), name) for name in names}
-        return cls(config, schemas, handlers, [TERMS[term] for term in config.reward.terms or ()])
+        env = load_module(builtin_folder("envs") / "tools.py").ToolsEnvironment()
+        return cls(
+            config, schemas, handlers, [TERMS[term] for term in config.reward.terms or env.rewards], env.succeeded
+        )
 
     def reward(self, episode: Episode) -> float:
         """The clipped sum of the terms. One that does not apply gives None."""
+        episode = replace(episode, success=self.succeeded(episode))
         total = sum(term(episode) or 0.0 for term in self.terms)
         clip = self.config.reward.clip or math.inf
         return max(-clip, min(clip, total))
@@ -80,9 +89,9 @@ class StepTimer(transformers.TrainerCallback):
 class TimedGRPOTrainer(trl.GRPOTrainer):
     """Tells a StepTimer when sampling starts and ends, and how much work it was."""
 
-    def __init__(self, *args: Any, timer: StepTimer, **kwargs: Any) -> None:
-        super().__init__(*args, callbacks=[timer], **kwargs)
-        self._step_timer = timer
+    def __init__(self, *args: Any, callbacks: list[Any], **kwargs: Any) -> None:
+        super().__init__(*args, callbacks=callbacks, **kwargs)
+        self._step_timer: StepTimer = callbacks[0]
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         self._step_timer.start_sampling()
@@ -100,6 +109,25 @@ class TimedGRPOTrainer(trl.GRPOTrainer):
         return batch
 
 
+class TimeLimit(transformers.TrainerCallback):
+    """Saves the adapter as each of the `marks` is passed, in seconds of training, and stops at the last."""
+
+    def __init__(self, timer: StepTimer, marks: Sequence[float], out: Path) -> None:
+        self.saved: list[Json] = []
+        self._timer = timer
+        self._marks = marks
+        self._out = out
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        seconds = sum(step["seconds"] for step in self._timer.steps)
+        if seconds >= self._marks[0]:
+            adapter = self._out / f"{state.global_step:06d}"
+            kwargs["model"].save_pretrained(adapter)
+            self.saved.append({"step": state.global_step, "minutes": seconds / 60, "model": str(adapter)})
+            self._marks = [mark for mark in self._marks if mark > seconds]
+            control.should_training_stop = not self._marks
+
+
 def tool_tasks(
     workload_name: str,
     model: str,
@@ -110,9 +138,44 @@ def tool_tasks(
     continuous_batching: bool,
     precision: str,
 ) -> None:
-    """Times RL steps of `batch` tasks each."""
-    workload = Workload.named(workload_name)
-    tasks = first_tasks(batch * steps, workload.config)
+    """Times RL steps of `batch` tasks each, with the objective of agentrl's side."""
+    workload = Workload.named(workload_name, settings_of(workload_name))
+    options = _execution(batch * group, micro_batch, continuous_batching, precision) | {
+        "loss_type": "cispo",
+        "epsilon_high": SETTINGS.loss.ratio_max,
+        "beta": 0.0,
+        "num_generations": group,
+        "max_steps": steps,
+        "learning_rate": workload.config.optim.lr,
+        "adam_beta2": SETTINGS.optim.beta2,
+    }
+    timer = StepTimer()
+    _train(workload, model, first_tasks(batch * steps, workload.config), options, [timer])
+    print_result(timer.steps)
+
+
+def against_the_clock(
+    flags: Sequence[str],
+    rate: float,
+    marks: Sequence[float],
+    out: str,
+    micro_batch: int,
+    continuous_batching: bool,
+    precision: str,
+) -> None:
+    """Trains on the demo's tasks, in agentrl's order, with TRL's default objective and batch. Prints what it saved."""
+    config = parse_config(flags)
+    episodes = trl.GRPOConfig.per_device_train_batch_size
+    options = _execution(episodes, micro_batch, continuous_batching, precision)
+    options |= {"learning_rate": rate, "max_steps": MOST_STEPS, "seed": config.seed}
+    timer = StepTimer()
+    limit = TimeLimit(timer, marks, Path(out))
+    _train(Workload.named("tools", config), config.model, first_tasks(MOST_STEPS, config), options, [timer, limit])
+    print(json.dumps({"saved": limit.saved, "steps": timer.steps}))
+
+
+def _train(workload: Workload, model: str, tasks: Sequence[Task], options: Json, callbacks: list[Any]) -> None:
+    """The first of the `callbacks` is a StepTimer."""
     rows = [{"prompt": list(task.messages), "index": index} for index, task in enumerate(tasks)]
     tokenizer = _load_tokenizer(model, workload.schemas)
 
@@ -126,25 +189,22 @@ def tool_tasks(
             rewards.append(workload.reward(_to_episode(tasks[task_index], completion, finished, workload.schemas)))
         return rewards
 
-    timer = StepTimer()
     with tempfile.TemporaryDirectory() as scratch:
-        config = _grpo_config(
-            scratch, workload.config, batch, group, steps, micro_batch, continuous_batching, precision
-        )
         lora = peft.LoraConfig(r=SETTINGS.lora.rank, lora_alpha=SETTINGS.lora.alpha, target_modules="all-linear")
         trainer = TimedGRPOTrainer(
-            transformers.AutoModelForCausalLM.from_pretrained(model, dtype=DTYPES[precision]),
+            transformers.AutoModelForCausalLM.from_pretrained(
+                model, dtype=DTYPES["bf16" if options["bf16"] else "fp32"]
+            ),
             reward,
-            config,
+            _grpo_config(scratch, workload.config.rollout, options),
             datasets.Dataset.from_list(rows),
             processing_class=tokenizer,
             peft_config=lora,
             tools=[_make_tool(schema["function"], workload.handlers) for schema in workload.schemas],
-            timer=timer,
+            callbacks=callbacks,
         )
         with mock.patch.object(trl.trainer.grpo_trainer, "parse_response", _parse_response):
             trainer.train()
-    print_result(timer.steps)
 
 
 def _parse_response(*arguments: Any, **options: Any) -> Message:
@@ -169,45 +229,35 @@ def _load_tokenizer(model: str, schemas: Sequence[Json]) -> Any:
     return tokenizer
 
 
-def _grpo_config(
-    out: str,
-    ours: Config,
-    batch: int,
-    group: int,
-    steps: int,
-    micro_batch: int,
-    continuous_batching: bool,
-    precision: str,
-) -> Any:
-    """agentrl's default objective and limits, in TRL's words."""
-    limits = ours.rollout
+def _execution(episodes: int, micro_batch: int, continuous_batching: bool, precision: str) -> Json:
+    """How TRL computes a step of so many episodes. This changes its speed, and not what it learns."""
     batching_config = {"num_blocks": 128, "max_batch_tokens": 512} if continuous_batching else None
+    return {
+        "use_cpu": True,
+        "bf16": precision == "bf16",
+        "activation_checkpointing": False,  # its default costs a further forward pass
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": episodes // micro_batch,
+        "use_transformers_continuous_batching": continuous_batching,
+        "transformers_continuous_batching_config": batching_config,
+    }
+
+
+def _grpo_config(out: str, limits: RolloutSettings, options: Json) -> Any:
+    """agentrl's limits, in TRL's words."""
     return trl.GRPOConfig(
         out,
-        use_cpu=True,
-        bf16=precision == "bf16",
-        activation_checkpointing=False,  # its default costs a further forward pass
-        loss_type="cispo",
-        epsilon_high=SETTINGS.loss.ratio_max,
-        beta=0.0,
         temperature=limits.temperature,
-        num_generations=group,
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=batch * group // micro_batch,
-        max_steps=steps,
         max_completion_length=limits.max_tokens,
         generation_kwargs={"max_new_tokens": limits.max_new_tokens},  # limits each reply, as ours does
         max_tool_calling_iterations=limits.turns - 1,
-        use_transformers_continuous_batching=continuous_batching,
-        transformers_continuous_batching_config=batching_config,
-        learning_rate=ours.optim.lr,
         lr_scheduler_type="constant",
-        adam_beta2=SETTINGS.optim.beta2,
         shuffle_dataset=False,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
         logging_strategy="no",
+        **options,
     )
 
 

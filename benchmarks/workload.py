@@ -51,7 +51,7 @@ def settings_of(workload: str) -> Config:
 def first_tasks(count: int, config: Config = SETTINGS) -> list[Task]:
     """The first tasks that `agentrl train` would take, in its order."""
     tasks = load_split(config, config.sources()[""], "train", "data")
-    return list(itertools.islice(shuffled(tasks, "0/train"), count))
+    return list(itertools.islice(shuffled(tasks, f"{config.seed}/train"), count))
 
 
 def random_prompts(count: int, length: int, vocab_size: int) -> list[tuple[int, ...]]:

@@ -19,6 +19,7 @@ class ToolsEnvironment(Environment):
 
     rewards = ("success", "progress", "unfinished", "malformed")
     replay: LogReplay | None = None
+    single_turn = False
 
     async def reset(self, task: Task) -> Observation:
         if LogReplay.fits(task):
@@ -31,7 +32,7 @@ class ToolsEnvironment(Environment):
 
         # Where nothing can run, errors would only draw further calls, which then count against the model.
         only_calls_matter = bool(self.tools) and not can_run_any and not task.answers
-        self.single_turn = task.extra.get("single_turn") or only_calls_matter
+        self.single_turn = bool(task.extra.get("single_turn")) or only_calls_matter
         return Observation(task.messages, self.tools)
 
     async def step(self, reply: Reply) -> Step:

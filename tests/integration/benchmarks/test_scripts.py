@@ -7,10 +7,12 @@ import sys
 
 import pytest
 import torch
+import transformers
 
+from agentrl.config.config import Config
 from agentrl.report.replay.export_data import training_groups
-from agentrl.runs.episodes import read_episodes
-from tests.helpers.files import ROOT, read_lines, write_rows
+from tests.helpers.files import ROOT, read_lines, shared, write_rows
+from tests.helpers.models import ARCHITECTURES, TINY_CONFIG
 
 BENCHMARKS = ROOT / "benchmarks"
 
@@ -59,21 +61,6 @@ def test_the_rollout_loop_holds_1024_episodes_at_once(tiny):
     summary = json.loads(process.stdout)
     assert summary["turns"] == 2048
     assert summary["at_once"] == 1024
-
-
-def test_the_support_benchmark_gives_rejection_sampling_as_many_rollouts_as_rl(tiny, tmp_path):
-    sizes = "--steps 2 --batch 2 --curriculum.max_group 3 --warm_start.steps 1 --warm_start.batch 32 --eval.limit 2"
-    limits = "--rollout.max_new_tokens 200 --rollout.max_tokens 4000"
-    command = [sys.executable, "controls.py", "--seeds", "0", "--held-out", "2", "--out", tmp_path, "--model", tiny()]
-    command += [*sizes.split(), *limits.split()]
-    process = subprocess.run(command, cwd=BENCHMARKS, capture_output=True, text=True)
-    assert process.returncode == 0, process.stderr
-
-    summary = json.loads(process.stdout.splitlines()[-1])
-    assert [summary[method] for method in ("sft", "rejection", "rl")] == [0, 0, 0]  # a random model solves nothing
-    sampled = [read_episodes(path) for path in tmp_path.glob("seed-0/rejection-*-samples/episodes*")]
-    trained = [read_episodes(path) for path in tmp_path.glob("seed-0/rl/episodes/train-*")]
-    assert sum(len(list(episodes)) for episodes in sampled) == sum(len(list(episodes)) for episodes in trained) == 12
 
 
 EVEN_REPLIES = """
@@ -127,6 +114,57 @@ def test_the_suites_control_gets_rls_tasks_rollouts_and_hints_and_nothing_is_don
     written = {path: path.stat().st_mtime_ns for path in folder.glob("**/episodes*") if path.is_file()}
     assert last_line(*command)["tasks"]["even"] == task
     assert {path: path.stat().st_mtime_ns for path in written} == written
+
+    other = subprocess.run([sys.executable, *map(str, command), "--batch=2"], cwd=BENCHMARKS, capture_output=True)
+    assert other.returncode == 1
+    assert b"holds a trial with other settings" in other.stderr
+
+
+def test_in_the_race_trl_has_at_least_our_time_and_its_adapter_is_evaluated(tmp_path):
+    pytest.importorskip("trl")
+    model = tmp_path / "model"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(Config.model)  # TRL's side reads only Granite's replies
+    tokens = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    config = transformers.AutoConfig.for_model(**TINY_CONFIG | ARCHITECTURES["llama"] | tokens)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(model)
+    tokenizer.save_pretrained(model)
+
+    script = "import race; race.SHARES = (1.0,); race.main()"
+    sizes = "--steps 1 --batch 1 --curriculum.search 0 --rollout.max_new_tokens 2 --eval.limit 2 --rates 1e-3"
+    result = last_line("-c", script, "--model", model, "--out", tmp_path, *sizes.split())
+
+    [(our_minutes, _)] = result["agentrl"]
+    [(trl_minutes, _)] = result["trl"]["0.001"]
+    assert 0 < our_minutes <= trl_minutes
+    [record] = read_lines(tmp_path / "tools-0/trl-0.001.jsonl")
+    assert sum(step["seconds"] for step in record["steps"][:-1]) < our_minutes * 60
+    assert len(list(tmp_path.glob("tools-0/trl-*-heldout/report.json"))) == 1
+
+
+def test_the_tasks_from_seal_tools_are_apart_from_bfcl_and_offer_just_the_tools_that_they_should():
+    data = pytest.importorskip("bfcl_eval").__path__[0] + "/data"
+    source = shared("data/seal_tools")
+    script = (
+        "import json, pathlib, sys, seal_tools; print(json.dumps(seal_tools.make_tasks(pathlib.Path(sys.argv[1]))))"
+    )
+    splits = last_line("-c", script, source)
+    tasks = splits["train"] + splits["tuning"]
+    assert len({task["messages"][0]["content"] for task in tasks}) == len(tasks) == 704
+
+    rows = {row["id"]: row for file in [*source.glob("dev*"), *source.glob("test*")] for row in read_lines(file)}
+    in_bfcl = {
+        function["name"]
+        for category in ("simple_python", "multiple", "parallel", "parallel_multiple", "irrelevance")
+        for row in read_lines(f"{data}/BFCL_v4_{category}.json")
+        for function in row["function"]
+    }
+    for task in tasks:
+        offered = {tool["function"]["name"] for tool in task["tools"]}
+        needed = {call["api"] for call in rows[task["id"]]["calling"]}
+        assert offered & needed == (needed if task["calls"] else set())
+        assert not offered & in_bfcl
+        assert "API_call" not in json.dumps(task["calls"])
+    assert sum(not task["calls"] for task in tasks) == 176
 
 
 def test_the_leaderboard_takes_arguments_in_a_string_for_no_call_and_agentrl_for_a_call(tiny, tmp_path):
