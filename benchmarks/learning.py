@@ -32,14 +32,14 @@ METHODS = ("rl", "rejection")  # RL first, since it decides the other's tasks an
 LABELS = {"start": "At the start", "rejection": "After rejection sampling", "rl": "After RL"}
 REJECTION_ROUNDS = 2  # the second samples from the model of the first
 
-# They were fixed before any was run as part of this suite. GSM8K has fewer steps, since 24 would take over an hour.
+# They were fixed before any was run as part of this suite. Two have fewer steps, to fit in an hour on 2 cores.
 TASKS = {
     "tools": Benchmark("tools"),
     "support": Benchmark("support"),
     "sql": Benchmark("sql"),
     "workspace": Benchmark("workspace"),
     "gsm8k": Benchmark("gsm8k", "hf:openai/gsm8k:main@train", "hf:openai/gsm8k:main@test", limit=300, steps=12),
-    "reasoning": Benchmark("reasoning"),
+    "reasoning": Benchmark("reasoning", steps=12),
 }
 
 
