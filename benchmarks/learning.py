@@ -129,7 +129,7 @@ def save_plot(tasks: Mapping[str, Json], methods: Sequence[str], path: Path) -> 
             color=COLOURS.get(key, COLOURS["control"]),
             label=LABELS[key],
         )
-        axes.bar_label(bars, fmt="%.2f", fontsize=8)
+        axes.bar_label(bars, fmt="%.3f", fontsize=8)
     axes.set_xticks(range(len(tasks)), list(tasks))
     axes.set(ylabel="Success on held-out tasks", ylim=(0, 1.08))
     axes.spines[["top", "right"]].set_visible(False)
