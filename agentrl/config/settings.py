@@ -174,7 +174,8 @@ class CurriculumSettings:
     the advantage best, and otherwise no group grows."""
     search: int = bounded(24, least=0)
     """For the advantage best: a group that still has no success, and no hint, gets this many rollouts that try the
-    policy's less likely tokens. At most a quarter of a batch's groups do. 0 turns the search off."""
+    policy's less likely tokens, if half of its rollouts made the same calls. At most a quarter of a batch's groups do.
+    0 turns the search off."""
     hint: str | None = None
     """Help for the tasks whose row has no hint of its own. The policy sees it only when a group has no success without
     it, and it is never part of a trained or evaluated prompt."""

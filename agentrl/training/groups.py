@@ -73,11 +73,21 @@ async def sample_groups(
 
 
 def _searches(unsolved: Mapping[int, Sequence[Episode]], slots: Sequence[int]) -> dict[int, Aid]:
-    """For the groups whose rollouts are most alike, since more of the same would help those least."""
-    by_variety = sorted(unsolved, key=lambda slot: len({episode.ids for episode in unsolved[slot]}))
+    """For the settled groups whose rollouts are most alike, since more of the same would help those least."""
+    settled = [slot for slot, group in unsolved.items() if _is_settled(group)]
+    by_variety = sorted(settled, key=lambda slot: len({episode.ids for episode in unsolved[slot]}))
     allowed = sum(slot % TASKS_PER_SEARCH == 0 for slot in slots)  # so also where each group is played by itself
     searches = {}
     for slot in by_variety[:allowed]:
         best = max(unsolved[slot], key=lambda episode: episode.reward)
         searches[slot] = Aid(search_turns=len(best.all_turns))
     return searches
+
+
+def _is_settled(group: Sequence[Episode]) -> bool:
+    """Whether half of the rollouts or more make the same calls, or make none.
+
+    Where the calls vary, the policy explores by itself. A search there mostly finds wrong calls that hit the answer.
+    """
+    calls = [episode.calls for episode in group]
+    return 2 * max(map(calls.count, calls)) >= len(calls)

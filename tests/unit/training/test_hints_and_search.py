@@ -2,12 +2,15 @@
 
 import asyncio
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 
+from agentrl.config.parsing import parse_config
 from agentrl.config.settings import AgentSettings
 from agentrl.rollout.agents.player import open_player
 from agentrl.rollout.sources import SEARCH_TOP_K, Aid
+from agentrl.training.groups import sample_groups
 from tests.helpers.agents import write_agent
 from tests.helpers.episodes import Script, ask, call, make_runner
 from tests.helpers.files import read_lines, write_rows
@@ -69,6 +72,34 @@ def test_a_search_heats_one_turn_of_each_rollout_and_takes_the_others_greedily(b
     assert [sampling.temperature for _, sampling in requests] == [1, 0, 0, 1]
     assert {sampling.top_k for _, sampling in requests} == {SEARCH_TOP_K}
     assert [episode.searched for episode in episodes] == [True, True]
+
+
+def calculation(expression, answer="No idea."):
+    return [call("calculate_math", expression=expression), answer]
+
+
+@pytest.mark.parametrize(
+    ("rollouts", "is_searched"),
+    [
+        ([calculation("6+7", f"It is {number}.") for number in range(4)], True),
+        ([calculation(expression) for expression in ("6+7", "6+7", "6-7", "6/7")], True),
+        ([[f"It is {number}."] for number in range(4)], True),
+        ([calculation(expression) for expression in ("6+7", "7+6", "6-7", "6/7")], False),
+    ],
+    ids=["the same call", "half the same", "no call", "all different"],
+)
+def test_a_group_is_searched_only_if_its_calls_have_settled(builtin_tools, rollouts, is_searched):
+    runner = make_runner(builtin_tools, concurrency=1)
+    engine = Script(runner.chat, [reply for rollout in [*rollouts, calculation("6*7", "42")] for reply in rollout])
+
+    async def play(tasks, members, seed, keep_cache, aids):
+        return await runner.play_groups(engine, tasks, members, seed, False, aids=aids)
+
+    config = parse_config(["--curriculum.max_group=4", "--curriculum.search=1"])
+    workers = SimpleNamespace(play=play, engine=engine)
+    [group] = asyncio.run(sample_groups(config, workers, {0: ask(answers=("42",))}, "seed"))
+    assert [episode.searched for episode in group.episodes()] == [False] * 4 + [True] * is_searched
+    assert group.is_unsolved != is_searched
 
 
 # Only a task that says so is solved without help. The others are solved by the episodes that were sampled with a hint.
