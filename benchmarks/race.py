@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from run import TrlSetting, run_process
+from run import run_process
 from trials import COLOURS, Benchmark, Trial, train_steps
 
 from agentrl.config.config import Config
@@ -40,13 +40,13 @@ def our_curve(trial: Trial) -> list[Point]:
     ]
 
 
-def trl_curve(trial: Trial, rate: float, minutes: float, execution: Sequence[object]) -> list[Point]:
+def trl_curve(trial: Trial, rate: float, minutes: float, precision: str) -> list[Point]:
     """TRL may finish the step in which its time runs out."""
     name = f"trl-{rate:g}"
     record = trial.folder / f"{name}.jsonl"
     if not record.exists():
         marks = [share * minutes * 60 for share in SHARES]
-        arguments = [[*trial.flags, "--model", trial.model], rate, marks, str(trial.folder / name), *execution]
+        arguments = [[*trial.flags, "--model", trial.model], rate, marks, str(trial.folder / name), precision]
         process = run_process("with_trl.against_the_clock", *arguments)
         if process.returncode != 0:
             sys.exit(process.stderr)
@@ -87,8 +87,7 @@ def main() -> None:
     trial.claim_folder()
     start = Point(0.0, trial.evaluate("start", trial.model)["accuracy"])
     ours = our_curve(trial)
-    execution = (*TrlSetting(micro_batch=1, continuous_batching=True), args.trl_precision)
-    by_rate = {rate: trl_curve(trial, rate, ours[-1].minutes, execution) for rate in args.rates}
+    by_rate = {rate: trl_curve(trial, rate, ours[-1].minutes, args.trl_precision) for rate in args.rates}
     save_plot(start, ours, by_rate, args.out / "race.png")
 
     best = max(itertools.chain(*by_rate.values()), key=lambda point: (point.accuracy, -point.minutes))

@@ -89,9 +89,9 @@ class StepTimer(transformers.TrainerCallback):
 class TimedGRPOTrainer(trl.GRPOTrainer):
     """Tells a StepTimer when sampling starts and ends, and how much work it was."""
 
-    def __init__(self, *args: Any, callbacks: list[Any], **kwargs: Any) -> None:
-        super().__init__(*args, callbacks=callbacks, **kwargs)
-        self._step_timer: StepTimer = callbacks[0]
+    def __init__(self, *args: Any, timer: StepTimer, callbacks: Sequence[Any], **kwargs: Any) -> None:
+        super().__init__(*args, callbacks=[timer, *callbacks], **kwargs)
+        self._step_timer = timer
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         self._step_timer.start_sampling()
@@ -150,32 +150,26 @@ def tool_tasks(
         "adam_beta2": SETTINGS.optim.beta2,
     }
     timer = StepTimer()
-    _train(workload, model, first_tasks(batch * steps, workload.config), options, [timer])
+    _train(workload, model, first_tasks(batch * steps, workload.config), options, timer)
     print_result(timer.steps)
 
 
-def against_the_clock(
-    flags: Sequence[str],
-    rate: float,
-    marks: Sequence[float],
-    out: str,
-    micro_batch: int,
-    continuous_batching: bool,
-    precision: str,
-) -> None:
+def against_the_clock(flags: Sequence[str], rate: float, marks: Sequence[float], out: str, precision: str) -> None:
     """Trains on the demo's tasks, in agentrl's order, with TRL's default objective and batch. Prints what it saved."""
     config = parse_config(flags)
     episodes = trl.GRPOConfig.per_device_train_batch_size
-    options = _execution(episodes, micro_batch, continuous_batching, precision)
+    # The fastest in the trials of run.py.
+    options = _execution(episodes, micro_batch=1, continuous_batching=True, precision=precision)
     options |= {"learning_rate": rate, "max_steps": MOST_STEPS, "seed": config.seed}
     timer = StepTimer()
     limit = TimeLimit(timer, marks, Path(out))
-    _train(Workload.named("tools", config), config.model, first_tasks(MOST_STEPS, config), options, [timer, limit])
+    _train(Workload.named("tools", config), config.model, first_tasks(MOST_STEPS, config), options, timer, limit)
     print(json.dumps({"saved": limit.saved, "steps": timer.steps}))
 
 
-def _train(workload: Workload, model: str, tasks: Sequence[Task], options: Json, callbacks: list[Any]) -> None:
-    """The first of the `callbacks` is a StepTimer."""
+def _train(
+    workload: Workload, model: str, tasks: Sequence[Task], options: Json, timer: StepTimer, *callbacks: Any
+) -> None:
     rows = [{"prompt": list(task.messages), "index": index} for index, task in enumerate(tasks)]
     tokenizer = _load_tokenizer(model, workload.schemas)
 
@@ -201,6 +195,7 @@ def _train(workload: Workload, model: str, tasks: Sequence[Task], options: Json,
             processing_class=tokenizer,
             peft_config=lora,
             tools=[_make_tool(schema["function"], workload.handlers) for schema in workload.schemas],
+            timer=timer,
             callbacks=callbacks,
         )
         with mock.patch.object(trl.trainer.grpo_trainer, "parse_response", _parse_response):
