@@ -31,11 +31,15 @@ from agentrl.training.setup.sampling import open_inference
 METHODS = ("rl", "rejection")  # RL first, since it decides the other's tasks and rollouts
 LABELS = {"start": "At the start", "rejection": "After rejection sampling", "rl": "After RL"}
 REJECTION_ROUNDS = 2  # the second samples from the model of the first
+SUPPORT_HINT = (
+    "Find the order number with list_orders, and read it with get_order. "
+    "Then call the one action that the policy gives for that record. Do not reply in words."
+)
 
 # They were fixed before any was run as part of this suite. Two have fewer steps, to fit in an hour on 2 cores.
 TASKS = {
     "tools": Benchmark("tools"),
-    "support": Benchmark("support"),
+    "support": Benchmark("support", hint=SUPPORT_HINT),
     "sql": Benchmark("sql"),
     "workspace": Benchmark("workspace"),
     "gsm8k": Benchmark("gsm8k", "hf:openai/gsm8k:main@train", "hf:openai/gsm8k:main@test", limit=300, steps=12),

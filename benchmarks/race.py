@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from run import run_process
+from run import fastest_trl_precision, run_process
 from trials import COLOURS, Benchmark, Trial, train_steps
 
 from agentrl.config.config import Config
@@ -40,12 +40,13 @@ def our_curve(trial: Trial) -> list[Point]:
     ]
 
 
-def trl_curve(trial: Trial, rate: float, minutes: float, precision: str) -> list[Point]:
+def trl_curve(trial: Trial, rate: float, minutes: float) -> list[Point]:
     """TRL may finish the step in which its time runs out."""
     name = f"trl-{rate:g}"
     record = trial.folder / f"{name}.jsonl"
     if not record.exists():
         marks = [share * minutes * 60 for share in SHARES]
+        precision = fastest_trl_precision(trial.model)
         arguments = [[*trial.flags, "--model", trial.model], rate, marks, str(trial.folder / name), precision]
         process = run_process("with_trl.against_the_clock", *arguments)
         if process.returncode != 0:
@@ -76,9 +77,6 @@ def main() -> None:
     parser.add_argument("--model", default=Config.model)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rates", type=float, nargs="+", default=RATES)
-    parser.add_argument(
-        "--trl-precision", choices=("fp32", "bf16"), default="fp32", help="`make bench` finds the faster"
-    )
     parser.add_argument("--out", type=Path, default=Path("runs/race"))
     args, settings = parser.parse_known_args()
 
@@ -87,7 +85,7 @@ def main() -> None:
     trial.claim_folder()
     start = Point(0.0, trial.evaluate("start", trial.model)["accuracy"])
     ours = our_curve(trial)
-    by_rate = {rate: trl_curve(trial, rate, ours[-1].minutes, args.trl_precision) for rate in args.rates}
+    by_rate = {rate: trl_curve(trial, rate, ours[-1].minutes) for rate in args.rates}
     save_plot(start, ours, by_rate, args.out / "race.png")
 
     best = max(itertools.chain(*by_rate.values()), key=lambda point: (point.accuracy, -point.minutes))

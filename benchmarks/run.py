@@ -105,11 +105,11 @@ def try_trl(contest: Contest, model: str, setting: TrlSetting, precision: str) -
 
 
 @functools.cache
-def fastest_trl_precision() -> str:
+def fastest_trl_precision(model: str = MODEL) -> str:
     """Without instructions for it, bf16 is many times slower than fp32, and is not tried."""
     if not measure("this processor", "run.processor")["has_bf16"]:
         return "fp32"
-    trials = {precision: try_trl(TOOLS, MODEL, TOOLS.trials[0], precision) for precision in ("bf16", "fp32")}
+    trials = {precision: try_trl(TOOLS, model, TOOLS.trials[0], precision) for precision in ("bf16", "fp32")}
     seconds = {precision: figures["seconds"] for precision, figures in trials.items() if figures}
     return min(seconds, key=seconds.__getitem__)
 

@@ -25,6 +25,7 @@ class Benchmark:
     held_out: str = "heldout"
     limit: int | None = None  # of the held-out tasks
     steps: int = Config.steps
+    hint: str | None = None  # for tasks whose rows have none
 
 
 def run_agentrl(*flags: object) -> None:
@@ -47,7 +48,8 @@ class Trial:
     @property
     def flags(self) -> list[str]:
         limit = ["--eval.limit", str(self.benchmark.limit)] if self.benchmark.limit else []
-        return ["--env", self.benchmark.env, "--steps", str(self.benchmark.steps), *limit, *self.settings]
+        hint = ["--curriculum.hint", self.benchmark.hint] if self.benchmark.hint else []
+        return ["--env", self.benchmark.env, "--steps", str(self.benchmark.steps), *limit, *hint, *self.settings]
 
     def claim_folder(self, *variant: object) -> None:
         """Exits if the folder holds another trial, whose results would pass for this one's."""
@@ -70,7 +72,8 @@ class Trial:
     def imitate(self, name: str, rows: Path, count: int) -> Path:
         """One pass of SFT over a file of so many rows."""
         steps = -(-count // SFT_BATCH)
-        return self.train(name, "--config", "sft", "--data", rows, "--batch", SFT_BATCH, "--steps", steps)
+        sft = ["--config", "sft", "--curriculum.hint", "null"]
+        return self.train(name, *sft, "--data", rows, "--batch", SFT_BATCH, "--steps", steps)
 
     def evaluate(self, name: str, model: object, against: str | None = None) -> Json:
         """The report on the held-out tasks, with a paired comparison `against` an earlier evaluation."""
